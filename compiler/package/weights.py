@@ -122,7 +122,8 @@ def _with_records(
         records = replace(existing.learned, parameters=imported.parameters)
     elif kept and source:
         # They are this artifact's model, trained further elsewhere, so they read data as it does.
-        earlier, records = source, replace(imported, data=source.learned.data)
+        data, data_files = source.learned.data, source.learned.data_files
+        earlier, records = source, replace(imported, data=data, data_files=data_files)
     else:
         return imported
     return carry_progress(records, earlier.meta, describe(network), kept)

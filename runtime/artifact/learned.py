@@ -16,6 +16,7 @@ from runtime.artifact.meta import PARAMS
 STATE = "state.safetensors"
 TRAINING = "training.json"
 LEARNED_FILES = (PARAMS, STATE, TRAINING)
+_DATA_FOLDER = "reading/"
 
 Tensors: TypeAlias = Mapping[str, NDArray[Any]]
 
@@ -41,6 +42,7 @@ class Learned:
     run: Mapping[str, Any] | None = None  # where an unfinished training run stands
     history: tuple[Mapping[str, Any], ...] = ()  # one record for each epoch
     data: Mapping[str, Any] | None = None  # column names, class names and vocabulary
+    data_files: Mapping[str, bytes] = field(default_factory=dict)  # what is too large for `data`
 
     def first_non_finite(self) -> str | None:
         """The name of a tensor that holds a NaN or an infinity, if any does."""
@@ -59,6 +61,7 @@ class Learned:
             PARAMS: _encode_tensors(self.parameters),
             STATE: _encode_tensors({**self.optimizer, **self.gradients, **self.best}),
             TRAINING: json.dumps(record, indent=1).encode(),
+            **{_DATA_FOLDER + name: content for name, content in self.data_files.items()},
         }
 
     @staticmethod
@@ -79,7 +82,16 @@ class Learned:
             run=record["run"],
             history=tuple(record["history"]),
             data=record["data"],
+            data_files={
+                name.removeprefix(_DATA_FOLDER): content
+                for name, content in files.items()
+                if name.startswith(_DATA_FOLDER)
+            },
         )
+
+
+def is_learned(name: str) -> bool:
+    return name in LEARNED_FILES or name.startswith(_DATA_FOLDER)
 
 
 def _encode_tensors(tensors: Tensors) -> bytes:

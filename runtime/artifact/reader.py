@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runtime.artifact.journal import COMMITTED, steady
-from runtime.artifact.learned import LEARNED_FILES, TRAINING, Learned
+from runtime.artifact.learned import TRAINING, Learned, is_learned
 from runtime.artifact.meta import META, PARAMS, SPEC, Meta, checksum, parse_meta
 from runtime.errors import ArtifactError
 
@@ -59,7 +59,8 @@ def read_meta(directory: str | os.PathLike[str]) -> Meta:
 def read_learned(directory: str | os.PathLike[str]) -> Learned:
     """What an artifact has learned, which can be rescued even if its code is damaged."""
     with reading(directory) as meta:
-        return Learned.decode({name: read_file(directory, meta, name) for name in LEARNED_FILES})
+        names = filter(is_learned, meta["checksums"])
+        return Learned.decode({name: read_file(directory, meta, name) for name in names})
 
 
 def read_artifact(directory: str | os.PathLike[str]) -> Artifact:
@@ -70,7 +71,7 @@ def read_artifact(directory: str | os.PathLike[str]) -> Artifact:
 def read_contents(directory: str | os.PathLike[str], meta: Meta) -> Artifact:
     """Every file that `meta` lists. Call it within `reading`."""
     files = {name: read_file(directory, meta, name) for name in meta["checksums"]}
-    learned = Learned.decode({name: files.pop(name) for name in LEARNED_FILES})
+    learned = Learned.decode({name: files.pop(name) for name in list(filter(is_learned, files))})
     return Artifact(meta, files, learned)
 
 
