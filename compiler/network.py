@@ -45,6 +45,18 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Scores:
+    """What the loss reads in place of probabilities: the output, with some layers left out."""
+
+    activations: frozenset[Node]  # those left out: all `sigmoid`, or all `softmax`
+    later: frozenset[Node]  # between them and the output; these only move elements
+
+    @property
+    def activation(self) -> str:
+        return next(iter(self.activations)).layer.name
+
+
+@dataclass(frozen=True)
 class Network:
     name: str
     inputs: tuple[Input, ...]
@@ -55,6 +67,8 @@ class Network:
     trained: frozenset[str]  # the full names of the parameters that a step updates
     # The least value of each length at which no axis of any node is empty.
     least_lengths: Mapping[str, int]
+    scores: Scores | None = None  # None if the loss reads the output itself
+    notes: tuple[str, ...] = ()  # what `check` and `build` tell the user
 
     @property
     def parameters(self) -> dict[str, Parameter]:

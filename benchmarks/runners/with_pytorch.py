@@ -43,7 +43,7 @@ def calls(
 
         return [partial(predict, inputs) for inputs, _ in batches]
 
-    criterion = loss_function(training)
+    criterion = loss_function(training, network.scores)
     loss_on = prepare(lambda inputs, target: criterion(twin(*inputs), target))
     updater = Updater(training, twin.trained_parameters().values())
     share = torch.tensor(1 / training.accumulate)

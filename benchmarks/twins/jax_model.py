@@ -62,7 +62,8 @@ class JaxTwin:
     def loss(self, trained: Tensors, state: State, batch: Placed) -> tuple[Array, Tensors]:
         """The training loss, and what `state.fixed` becomes."""
         output, fixed = self.forward(trained, state, batch[0], training=True)
-        return mean_loss(training_of(self.network).loss, output, batch[1]), fixed
+        loss = training_of(self.network).loss
+        return mean_loss(loss, output, batch[1], self.network.scores), fixed
 
     def forward(
         self, trained: Tensors, state: State, inputs: Tensors, training: bool

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial, reduce
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.twins.arguments import chosen_arguments
 from benchmarks.twins.axes import batched_axis, reshaped_sizes
 from compiler.network import Node
 from compiler.sizes import largest
@@ -31,7 +31,7 @@ class Normalize(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, node: Node, mean: Any, std: Any) -> None:
+    def __init__(self, node: Node, mean: Any = 0.0, std: Any = 1.0) -> None:
         super().__init__()
         along_first_axis = (-1,) + (1,) * (len(node.shape) - 1)
         for name, value in ("mean", mean), ("std", std):
@@ -53,7 +53,7 @@ class PositionEmbedding(nn.Module):
 class SelfAttention(nn.MultiheadAttention):
     """The same parameters and numbers, without the copies that its general `forward` makes."""
 
-    def __init__(self, node: Node, heads: int, causal: bool) -> None:
+    def __init__(self, node: Node, heads: int, causal: bool = False) -> None:
         super().__init__(_width(node), heads, batch_first=True)
         self.causal = causal
 
@@ -69,7 +69,8 @@ class SelfAttention(nn.MultiheadAttention):
 
 
 def module_for(node: Node) -> nn.Module:
-    return _BUILDERS[node.layer.name](node, **asdict(node.layer))
+    arguments = chosen_arguments(node.layer, layers="num_layers", slope="negative_slope")
+    return _BUILDERS[node.layer.name](node, **arguments)
 
 
 def _channels(node: Node) -> int:
@@ -93,8 +94,8 @@ def _pool(module: type[nn.Module]) -> Callable[..., nn.Module]:
 
 
 def _recurrence(module: type[nn.Module]) -> Callable[..., nn.Module]:
-    def build(node: Node, hidden: int, layers: int, bidirectional: bool) -> nn.Module:
-        rnn = module(_width(node), hidden, layers, batch_first=True, bidirectional=bidirectional)
+    def build(node: Node, hidden: int, **rest: Any) -> nn.Module:
+        rnn = module(_width(node), hidden, batch_first=True, **rest)
         rnn.register_forward_hook(lambda _, sources, outputs_and_state: outputs_and_state[0])
         return rnn
 
@@ -106,6 +107,11 @@ def _batch_norm(node: Node, **arguments: Any) -> nn.Module:
     module = by_rank[len(node.shape) - 1](_channels(node), **arguments)
     module.num_batches_tracked = None
     return module
+
+
+def _rms_norm(node: Node, eps: float = torch.finfo(torch.float32).eps) -> nn.Module:
+    """PyTorch's default follows the type, and a twin in float64 must keep that of float32."""
+    return nn.RMSNorm(_width(node), eps)
 
 
 def _broadcast(operation: Callable[[Tensor, Tensor], Tensor], node: Node) -> nn.Module:
@@ -129,7 +135,7 @@ def _global_avg_pool(node: Node) -> nn.Module:
 
 
 _BUILDERS: dict[str, Callable[..., nn.Module]] = {
-    "dense": lambda node, out, bias: nn.Linear(_width(node), out, bias),
+    "dense": lambda node, out, **rest: nn.Linear(_width(node), out, **rest),
     "conv1d": _convolution(nn.Conv1d),
     "conv2d": _convolution(nn.Conv2d),
     "conv_transpose2d": _convolution(nn.ConvTranspose2d),
@@ -140,9 +146,9 @@ _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "global_avg_pool": _global_avg_pool,
     "upsample": lambda node, scale: nn.Upsample(scale_factor=scale),
     "batch_norm": _batch_norm,
-    "layer_norm": lambda node, eps: nn.LayerNorm(_width(node), eps),
-    "rms_norm": lambda node, eps: nn.RMSNorm(_width(node), eps),
-    "group_norm": lambda node, groups, eps: nn.GroupNorm(groups, _channels(node), eps),
+    "layer_norm": lambda node, **rest: nn.LayerNorm(_width(node), **rest),
+    "rms_norm": _rms_norm,
+    "group_norm": lambda node, groups, **rest: nn.GroupNorm(groups, _channels(node), **rest),
     "normalize": Normalize,
     "dropout": _as_is(nn.Dropout),
     "embedding": lambda node, count, width: nn.Embedding(count, width),
@@ -152,7 +158,7 @@ _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "attention": SelfAttention,
     "relu": _as_is(nn.ReLU),
     "relu6": _as_is(nn.ReLU6),
-    "leaky_relu": lambda node, slope: nn.LeakyReLU(slope),
+    "leaky_relu": _as_is(nn.LeakyReLU),
     "gelu": _as_is(nn.GELU),
     "silu": _as_is(nn.SiLU),
     "tanh": _as_is(nn.Tanh),
@@ -167,5 +173,5 @@ _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "last": lambda node: Function(lambda x: x[:, -1]),
     "add": partial(_broadcast, torch.add),
     "mul": partial(_broadcast, torch.mul),
-    "concat": lambda node, axis: Function(lambda *parts: torch.cat(parts, batched_axis(axis))),
+    "concat": lambda node, axis=0: Function(lambda *parts: torch.cat(parts, batched_axis(axis))),
 }

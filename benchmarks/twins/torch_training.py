@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn, optim
 from torch.nn import functional
 
+from benchmarks.twins.arguments import chosen_arguments
 from benchmarks.twins.axes import batched_axis
+from compiler.network import Scores
+from compiler.training.losses import ClassLoss
 from compiler.training.settings import Training
 
 _LOSSES: dict[str, Callable[..., Tensor]] = {
@@ -32,11 +35,24 @@ _OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
 }
 
 
-def loss_function(training: Training) -> Callable[[Tensor, Tensor], Tensor]:
-    arguments = asdict(training.loss)
-    class_axis = arguments.pop("axis", None)
+# From probabilities to scores that give them.
+_INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": lambda p: p.logit(torch.finfo(p.dtype).eps),
+    "softmax": lambda p: p.clamp(min=torch.finfo(p.dtype).tiny).log(),
+}
+
+
+def loss_function(
+    training: Training, scores: Scores | None = None
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """Of the model's output, which is probabilities if the network has `scores`."""
+    if scores:
+        on_scores, inverse = loss_function(training), _INVERSES[scores.activation]
+        return lambda output, target: on_scores(inverse(output), target)
+    arguments = chosen_arguments(training.loss)
+    class_axis = arguments.pop("axis", -1)
     loss = partial(_LOSSES[training.loss.name], **arguments)
-    if class_axis is None:
+    if not isinstance(training.loss, ClassLoss):
         return loss
 
     def class_loss(output: Tensor, target: Tensor) -> Tensor:
@@ -55,7 +71,7 @@ class Updater:
         self.training = training
         self.parameters = list(parameters)
         self.optimizer = _OPTIMIZERS[training.optimizer.name](
-            self.parameters, **asdict(training.optimizer)
+            self.parameters, **chosen_arguments(training.optimizer)
         )
         self.scheduler = _scheduler(self.optimizer, training.schedule)
         self.batches = 0
@@ -77,7 +93,8 @@ def _scheduler(optimizer: optim.Optimizer, schedule: Any) -> optim.lr_scheduler.
     if schedule is None:
         return None
     if schedule.name == "step":
-        return optim.lr_scheduler.StepLR(optimizer, schedule.every, schedule.factor)
+        arguments = chosen_arguments(schedule, every="step_size", factor="gamma")
+        return optim.lr_scheduler.StepLR(optimizer, **arguments)
     floor = schedule.min_lr / optimizer.defaults["lr"]
 
     # CosineAnnealingLR climbs again after its last step, where the language stays at `min_lr`.

@@ -8,6 +8,7 @@ from compiler.elaborate.expansion import Expansion
 from compiler.elaborate.expressions import Evaluator
 from compiler.elaborate.graph import Graph
 from compiler.elaborate.lengths import LengthsTied, least_lengths
+from compiler.elaborate.loss import loss_notes
 from compiler.elaborate.report import Report, Stopped
 from compiler.elaborate.train import check_loss, read_training, select_trained
 from compiler.network import Network
@@ -21,14 +22,16 @@ def read_network(
     return elaborate(parse(text, filename), overrides)
 
 
-def elaborate(file: ast.File, overrides: Mapping[str, str] | None = None) -> Network:
+def elaborate(
+    file: ast.File, overrides: Mapping[str, str] | None = None, checks_loss: bool = True
+) -> Network:
     """Expand the model and infer every shape. Raises SpecError with all the mistakes found."""
     ties: dict[str, str] = {}
     while True:
         report, network = Report(), None
         try:
             with suppress(Stopped):
-                network = _attempt(file, overrides or {}, ties, report)
+                network = _attempt(file, overrides or {}, ties, report, checks_loss)
         except LengthsTied as tie:
             # Each round leaves one length fewer, and a model has only a few.
             ties[tie.replaced.name] = tie.kept.name
@@ -39,7 +42,11 @@ def elaborate(file: ast.File, overrides: Mapping[str, str] | None = None) -> Net
 
 
 def _attempt(
-    file: ast.File, overrides: Mapping[str, str], ties: Mapping[str, str], report: Report
+    file: ast.File,
+    overrides: Mapping[str, str],
+    ties: Mapping[str, str],
+    report: Report,
+    checks_loss: bool,
 ) -> Network | None:
     definitions = gather(file, overrides, report)
     train = definitions.train
@@ -50,11 +57,12 @@ def _attempt(
     output = expansion.expand_model()
     if output is None:
         return None
-    if train and training:
-        check_loss(train, training.loss, output, report)
+    inputs, nodes, output = graph.finish(output)
+    scores = None
+    if train and training and checks_loss:
+        scores = check_loss(train, training.loss, nodes, output, report)
     if expansion.is_incomplete:
         return None
-    inputs, nodes, output = graph.finish(output)
     return Network(
         name=definitions.model.name.text,
         inputs=inputs,
@@ -66,4 +74,6 @@ def _attempt(
         if train and training
         else frozenset(),
         least_lengths=least_lengths(size for value in inputs + nodes for size in value.shape),
+        scores=scores,
+        notes=loss_notes(training.loss, output, scores) if training else (),
     )

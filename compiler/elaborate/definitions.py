@@ -124,23 +124,15 @@ def _check_calls(
     group: ast.Group, blocks: Mapping[str, ast.Block], report: Report, may_declare_inputs: bool
 ) -> None:
     """Find what is wrong without expanding, so in unused blocks and in `repeat 0` too."""
-    for entry in group.entries:
-        bodies: Iterable[ast.Group | None] = ()
+    allowed = {entry.span for entry in group.entries if may_declare_inputs}
+    for entry in group.walk():
         match entry:
-            case ast.Input() if not may_declare_inputs:
+            case ast.Input() if entry.span not in allowed:
                 report.add(
                     entry.span, "an input belongs directly in the model, not in a group or a block"
                 )
             case ast.Statement(thing=ast.Call() as call):
                 _check_call(call, blocks, report)
-            case ast.Statement(thing=ast.Group() as body):
-                bodies = (body,)
-            case ast.Statement(thing=ast.Repeat(body=body) | ast.Checkpoint(body=body)):
-                bodies = (body,)
-            case ast.Statement(thing=ast.Residual() as residual):
-                bodies = (residual.body, residual.shortcut)
-        for inner in filter(None, bodies):
-            _check_calls(inner, blocks, report, may_declare_inputs=False)
 
 
 def _check_call(call: ast.Call, blocks: Mapping[str, ast.Block], report: Report) -> None:

@@ -12,10 +12,11 @@ from compiler.diagnostics import did_you_mean, suggest
 from compiler.elaborate.calls import blame, construct, signature_of
 from compiler.elaborate.expressions import Evaluator
 from compiler.elaborate.graph import ancestors
+from compiler.elaborate.loss import find_scores
 from compiler.elaborate.report import AlreadyReported, Report
 from compiler.layers.arguments import Configured, Refusal, show
 from compiler.layers.normalization import BatchNorm
-from compiler.network import Input, Node
+from compiler.network import Input, Node, Scores
 from compiler.sizes import most_elements
 from compiler.syntax import ast
 from compiler.training.losses import Loss
@@ -79,14 +80,19 @@ def _as_call(value: ast.Expression) -> ast.Call | None:
     return value if isinstance(value, ast.Call) else None
 
 
-def check_loss(train: ast.Train, loss: Loss, output: Input | Node, report: Report) -> None:
-    try:
-        loss.target(output.shape)
-    except Refusal as refusal:
-        call = _as_call(_setting(train, "loss"))
-        assert call is not None
-        with suppress(AlreadyReported):
+def check_loss(
+    train: ast.Train, loss: Loss, nodes: Sequence[Node], output: Input | Node, report: Report
+) -> Scores | None:
+    """What the loss reads, unless that is the output."""
+    call = _as_call(_setting(train, "loss"))
+    assert call is not None
+    with suppress(AlreadyReported):
+        try:
+            loss.target(output.shape)
+        except Refusal as refusal:
             blame(refusal, type(loss), call, report, f"the model's output is {show(output.shape)}")
+        return find_scores(loss, call.span, nodes, output, report)
+    return None
 
 
 def select_trained(

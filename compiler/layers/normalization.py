@@ -94,6 +94,7 @@ class LayerNorm(Norm):
 @dataclass(frozen=True)
 class RmsNorm(LayerNorm):
     name = "rms_norm"
+    eps: NonNegative = 1.1920929e-7  # the spacing of float32 at 1
 
     def parameters(self, *sources: Shape) -> dict[str, Parameter]:
         return {"weight": super().parameters(*sources)["weight"]}

@@ -12,7 +12,7 @@ from tvm import relax
 from compiler.layers.site import Arranged, Site
 from compiler.lower.function import Trace
 from compiler.lower.slicing import batch_slices, sliced_nodes
-from compiler.network import Input, Network, Node
+from compiler.network import Input, Network, Node, Scores
 from compiler.primitives.base import TensorType
 from compiler.primitives.movement import Place, Slice
 from compiler.sizes import Varying
@@ -24,13 +24,16 @@ Values = dict[Input | Node, Arranged]
 
 def trace_forward(trace: Trace, network: Network, is_training: bool, with_loss: bool) -> None:
     forward = _Forward(trace, network, is_training)
-    output = forward.output()
+    values = forward.values()
+    output = values[network.output]
     trace.tracer.layer = None
     trace.write(OUTPUT, output.row_major().tensor)
     if with_loss and network.training:
         loss = network.training.loss
         dtype, shape = loss.target(network.output.shape)
         target = trace.read(TARGET, TensorType((forward.batch, *shape), dtype))
+        if network.scores:
+            loss, output = loss.on_scores(), forward.scores(network.scores, values)
         trace.write(LOSS, loss.lower(output, Arranged.plain(target)))
 
 
@@ -40,7 +43,7 @@ class _Forward:
         most_samples = network.training.batch if network.training else PREDICTION_BATCH
         self.batch = Varying.of("batch", most_samples)
 
-    def output(self) -> Arranged:
+    def values(self) -> Values:
         network, values = self.network, Values()
         for input in network.inputs:
             type = TensorType((self.batch, *input.shape), input.dtype)
@@ -58,11 +61,22 @@ class _Forward:
             self._lower(number, values)
             for _ in range(stops[number + 1]):
                 self._mark(values, node, relax.op.grad.end_checkpoint)
-        return values[network.output]
+        return values
+
+    def scores(self, scores: Scores, values: Values) -> Arranged:
+        """Lower the last layers again, without their activations."""
+        unsquashed: Values = {node: values[node.sources[0]] for node in scores.activations}
+        for number, node in enumerate(self.network.nodes):
+            if node in scores.later:
+                self._apply(number, unsquashed)
+        return unsquashed[self.network.output]
 
     def _lower(self, number: int, values: Values) -> None:
-        node = self.network.nodes[number]
         self.trace.tracer.layer = number
+        self._apply(number, values)
+
+    def _apply(self, number: int, values: Values) -> None:
+        node = self.network.nodes[number]
         site = Site(node, number, self.is_training, self.network.trained, self.trace)
         values[node] = node.layer.lower(site, *(values[source] for source in node.sources))
         assert values[node].shape == node.shape, f"{node.layer.name} breaks its own shape rule"
@@ -79,7 +93,8 @@ class _Forward:
             slices.append(values)
         join = Place(0, tuple(starts), self.batch)
         front, rest = self.network.nodes[:count], self.network.nodes[count:]
-        used = {self.network.output, *(source for node in rest for source in node.sources)}
+        readers = (*rest, *(self.network.scores.activations if self.network.scores else ()))
+        used = {self.network.output, *(source for node in readers for source in node.sources)}
         return {
             node: slices[0][node].holding(join(*(values[node].tensor for values in slices)))
             for node in front

@@ -24,7 +24,8 @@ def describe(network: Network) -> dict[str, Any]:
             for length in input_lengths(network)
         },
         "inputs": [_input(one) for one in network.inputs],
-        "outputs": [{"shape": describe_shape(network.output.shape)}],
+        "outputs": [_output(network)],
+        "notes": list(network.notes),
         "parameters": [
             {
                 "name": name,
@@ -62,6 +63,11 @@ def _input(one: Input) -> dict[str, Any]:
         "shape": [size if isinstance(size, int) else _sole_length(size).name for size in one.shape],
         "index_limit": one.index_limit,
     }
+
+
+def _output(network: Network) -> dict[str, Any]:
+    activation = {"activation": network.scores.activation} if network.scores else {}
+    return {"shape": describe_shape(network.output.shape), **activation}
 
 
 def _layer(node: Node, network: Network) -> dict[str, Any]:

@@ -33,7 +33,9 @@ class Recipe:
     def of(source: Source, target: str, executor: str = "static") -> Recipe:
         if executor not in EXECUTORS:
             raise UserError(f"unknown executor '{executor}': choose from {', '.join(EXECUTORS)}")
-        network = source.elaborate()
+        network = source.elaborate_to_build()
+        for note in network.notes:
+            print(note, file=sys.stderr)
         return Recipe(source, network, _for_precision(resolve(target), network), executor)
 
     @property

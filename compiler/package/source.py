@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import TypeAlias
 
 from compiler import limits
-from compiler.elaborate import read_network
+from compiler.diagnostics import SpecError
+from compiler.elaborate import elaborate, read_network
 from compiler.elaborate.definitions import SETTING_PREFIX
 from compiler.layers.arguments import show
 from compiler.network import Network
+from compiler.package.migration import from_format_1
 from compiler.syntax import ast, decode, format_ast, parse
 from runtime.errors import UserError
 
@@ -25,11 +27,23 @@ class Source:
     filename: str
     overrides: Mapping[str, str]  # each value as a spec would write it
     artifact: Path | None = None  # the one that holds this spec
+    is_format_1: bool = False  # then it was built before losses were checked
 
     def syntax_tree(self) -> str:
         return format_ast(parse(self.text, self.filename))
 
     def elaborate(self) -> Network:
+        """Whatever an artifact was built from is accepted, so that it can still be exported."""
+        try:
+            return self.elaborate_to_build()
+        except SpecError as refusal:
+            if not self.is_format_1:
+                raise
+            network = elaborate(parse(self.text, self.filename), self.overrides, checks_loss=False)
+            note = f"note: this artifact runs, but building it again would be refused:\n{refusal}"
+            return replace(network, notes=(note,))
+
+    def elaborate_to_build(self) -> Network:
         return read_network(self.text, self.filename, self.overrides)
 
 
@@ -59,7 +73,9 @@ def _read_stored(path: Path) -> Source:
 
     with reading(path) as meta:
         text = read_file(path, meta, SPEC).decode()
-    return Source(text, str(path / SPEC), meta["overrides"], path)
+    filename, is_format_1 = str(path / SPEC), meta["format_version"] == 1
+    text = from_format_1(text, filename) if is_format_1 else text
+    return Source(text, filename, meta["overrides"], path, is_format_1)
 
 
 def _read_text(path: Path) -> str:

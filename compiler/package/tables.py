@@ -11,7 +11,7 @@ _TEXT_COLUMNS = 3  # the rest are figures, and line up on the right
 
 def layer_table(meta: Mapping[str, Any]) -> str:
     rows = [*_input_rows(meta), *map(_layer_row, meta["layers"])]
-    return "\n".join([_align(_LAYER_HEADINGS, rows), "", _parameter_summary(meta)])
+    return "\n".join([_align(_LAYER_HEADINGS, rows), "", _parameter_summary(meta), *meta["notes"]])
 
 
 def cost_table(meta: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -67,6 +68,22 @@ class Input(Located):
 @dataclass(frozen=True)
 class Group(Located):
     entries: tuple[Input | Statement, ...]
+
+    def walk(self) -> Iterator[Input | Statement]:
+        """Its entries, each followed by those nested in it."""
+        for entry in self.entries:
+            yield entry
+            match entry:
+                case Statement(thing=Residual(body=body, shortcut=Group() as shortcut)):
+                    yield from body.walk()
+                    yield from shortcut.walk()
+                case Statement(
+                    thing=(Group() as body)
+                    | Repeat(body=body)
+                    | Residual(body=body)
+                    | Checkpoint(body=body)
+                ):
+                    yield from body.walk()
 
 
 @dataclass(frozen=True)

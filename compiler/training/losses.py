@@ -24,6 +24,10 @@ class Loss(Configured):
         """How many classes there are, where targets are classes."""
         return None
 
+    def on_scores(self) -> "Loss":
+        """The same loss, given the scores before the model's last `sigmoid` or `softmax`."""
+        return self
+
     def lower(self, output: Arranged, target: Arranged) -> Tensor:
         """The mean of the primitive of its own name, with its arguments as the constants."""
         formula = getattr(losses, self.name)
@@ -71,6 +75,9 @@ class Nll(ClassLoss):
     name = "nll"
     ignore_index: Integer = -100
     axis: Integer = -1
+
+    def on_scores(self) -> Loss:
+        return CrossEntropy(ignore_index=self.ignore_index, axis=self.axis)
 
 
 class Mse(Loss):

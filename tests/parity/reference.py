@@ -53,7 +53,7 @@ class Reference:
     def __init__(self, network: Network) -> None:
         training = training_of(network)
         self.exact, self.rounded = TorchTwin(network).double(), TorchTwin(network)
-        self.loss = loss_function(training)
+        self.loss = loss_function(training, network.scores)
         self.nudge = NUDGES[training.precision]
         self.statistics = [name for name, it in network.parameters.items() if it.is_statistic]
 

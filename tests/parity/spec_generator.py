@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from math import prod
 from random import Random
 
@@ -55,7 +56,11 @@ class _Generator:
             self._extend(lambda: [self.pick(["flatten", "global_avg_pool", "mean(0)", "last"])])
         while not self._network().parameters:
             self._extend(lambda: [self._layer()])
-        return self._text(self.statements, **self._settings())
+        while True:
+            text = self._text(self.statements, **self._settings())
+            with suppress(SpecError):  # the loss may not suit the last layer
+                read_network(text)
+                return text
 
     def _chance(self, probability: float) -> bool:
         return self.random.random() < probability
