@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from math import prod
+from math import inf, prod
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from runtime.artifact import Counters, Learned, Meta
-from runtime.artifact.learned import Tensors
+from runtime.artifact.streams import Streamed, Tensors, streams_of
+from runtime.artifact.tensor_file import spill
 from runtime.data.dataset import Dataset
 from runtime.data.signature import Array, Batch, Signature, Slot
 from runtime.errors import UserError
-from runtime.executors.base import Controls, Executor
+from runtime.executors.base import Controls, Executor, gradient_name
 from runtime.parallel import Ranks
+from runtime.schedule import ScheduleEnd
 from runtime.scores import Tally
+from runtime.state import State
+
+_log = logging.getLogger(__name__)
 
 _NO_CONTROLS = Controls()
 
@@ -28,24 +33,36 @@ class Engine:
     counters: Counters
     records: Learned  # the state that compiled code never sees; its other fields are not kept up
 
-    def __init__(self, executor: Executor, meta: Meta, learned: Learned) -> None:
-        self.executor = executor
+    def __init__(self, executor: Executor, meta: Meta, learned: Learned, directory: Path) -> None:
+        """Large copies of the state are set aside in `directory`."""
+        self._state, self.directory = State(executor, meta), directory
         self.signature = Signature.from_meta(meta)
         self.shapes = {one["name"]: tuple(one["shape"]) for one in meta["parameters"]}
         self._trained = [one["name"] for one in meta["parameters"] if one["trained"]]
         self._statistics = [one["name"] for one in meta["parameters"] if one["is_statistic"]]
-        self._optimizer_shapes = meta["optimizer_state"]
+        self._slots = list(meta["optimizer_state"])
+        self._gradients = [gradient_name(name) for name in self._trained]
 
         training = meta["training"] or {}
         self.lr: float = training["optimizer"]["lr"] if training else 0.0
         self.seed: int = training.get("seed", 0)
         self.epochs: int = training.get("epochs", 0)
         self.accumulate: int = training.get("accumulate", 1)
+        self.schedule_end = ScheduleEnd.of(training.get("schedule"))
+        self._warning_due = self.schedule_end.updates if self.schedule_end.is_zero else inf
         self._batch_norms = [
             Slot(path, False, tuple(shape))
             for path, shape in training.get("batch_norm_shapes", {}).items()
         ]
-        self._load(learned)
+        self.restore(learned)
+
+    @property
+    def executor(self) -> Executor:
+        return self._state.executor
+
+    @executor.setter
+    def executor(self, executor: Executor) -> None:
+        self._state.abandon(executor)
 
     def own_part(self, dataset: Dataset) -> Dataset:
         """The data set whose batches this engine takes, out of those that all ranks take."""
@@ -58,6 +75,10 @@ class Engine:
 
     def train(self, batch: Batch, lr: float) -> float:
         """Train on a batch and return its loss. Every `accumulate`-th batch ends in an update."""
+        if not self._state.is_changing:
+            self._begin_changing()
+        if self.counters.updates >= self._warning_due:
+            self._warn_of_ended_schedule()
         if self.accumulate > 1:
             loss = self.backward(batch, 1 / self.accumulate)
             if self.counters.accumulated >= self.accumulate:
@@ -85,16 +106,18 @@ class Engine:
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         """The gradients that the next step would compute, with all state left as it was."""
-        statistics = {name: self.executor.read(name) for name in self._statistics}
-        waiting = self.accumulated_gradients()
+        self._state.load_all()
+        touched = [*self._statistics, *(self._gradients if self.counters.accumulated else ())]
+        before = {name: self.executor.read(name) for name in touched}
         try:
-            if waiting:
+            if self.counters.accumulated:
                 self._clear_gradients()
             self.executor.run("backward", batch.feeds, batch.sizes, self._controls(0.0, 1.0))
-            return {name: self.executor.read(f"gradient/{name}") for name in self._trained}
+            return {name: self.executor.read(gradient_name(name)) for name in self._trained}
         finally:
             self._clear_gradients()
-            self.write({**statistics, **waiting})
+            for name, tensor in before.items():
+                self.executor.write(name, tensor)
 
     def predict(self, batch: Batch) -> Array:
         """The output, which is valid until the next call."""
@@ -130,13 +153,24 @@ class Engine:
     def parameters(self) -> dict[str, Array]:
         return {name: self.executor.read(name) for name in self.shapes}
 
-    def accumulated_gradients(self) -> dict[str, Array]:
-        names = self._trained if self.counters.accumulated else []
-        return {f"gradient/{name}": self.executor.read(f"gradient/{name}") for name in names}
+    def write(self, parameters: Tensors) -> None:
+        """Replace some parameters, also for an unfinished run that goes on."""
+        self._state.write(streams_of(parameters))
+        latest, best = (
+            Streamed({n: one for n, one in kept.items() if n.partition("/")[2] not in parameters})
+            for kept in map(streams_of, (self.records.latest, self.records.best))
+        )
+        self.note(latest=latest, best=best)
 
-    def write(self, tensors: Tensors) -> None:
-        for name, tensor in tensors.items():
-            self.executor.write(name, tensor)
+    def take(self, parameters: Tensors) -> None:
+        """Replace some parameters by those of a kept snapshot."""
+        self._state.set(streams_of(parameters))
+
+    def restart_optimizer(self) -> None:
+        """The compiled code has one count for the schedule and the bias correction."""
+        self._state.set(dict.fromkeys(self._slots))
+        self.counters.earlier_updates += self.counters.updates
+        self.counters.updates = 0
 
     def note(self, **changes: Any) -> None:
         """Change fields of `records`."""
@@ -147,33 +181,46 @@ class Engine:
         return self.records.is_trained or self.counters.batches > 0
 
     def snapshot(self) -> Learned:
-        """A copy of all state."""
+        """All state, with nothing copied: save it or `keep` it before the next change."""
         return replace(
             self.records,
-            parameters=self.parameters(),
+            parameters=self._state.streams(self.shapes),
             is_trained=self.is_trained,
-            optimizer={name: self.executor.read(name) for name in self._optimizer_shapes},
-            gradients=self.accumulated_gradients(),
+            optimizer=self._state.streams(self._slots),
+            gradients=self._state.streams(self._gradients if self.counters.accumulated else ()),
             counters=replace(self.counters),
         )
 
-    def restore(self, snapshot: Learned) -> None:
-        if self.counters.accumulated:
-            self._clear_gradients()
-        self._load(snapshot)
+    def keep(self, *groups: Tensors) -> None:
+        """Make a snapshot's tensors outlast changes. Those that are saved cost nothing."""
+        spill(streams_of(*groups), self.directory)
 
-    def _load(self, learned: Learned) -> None:
-        self.write({**learned.parameters, **learned.optimizer, **learned.gradients})
-        self.counters = replace(learned.counters)
-        self.records = replace(learned, parameters={}, optimizer={}, gradients={})
+    def restore(self, snapshot: Learned) -> None:
+        """From a snapshot that was saved or kept."""
+        held = streams_of(snapshot.parameters, snapshot.optimizer, snapshot.gradients)
+        self._state.set(dict.fromkeys((*self._slots, *self._gradients)) | held)
+        self.counters = replace(snapshot.counters)
+        self.records = replace(snapshot, parameters={}, optimizer={}, gradients={})
+
+    def _begin_changing(self) -> None:
+        self._state.begin_changing()
+        # An unfinished run cannot go on after other training.
+        self.note(latest={}, best={})
+
+    def _warn_of_ended_schedule(self) -> None:
+        self._warning_due = inf
+        _log.warning(
+            "warning: the schedule's learning rate reached 0 after %d updates, so steps now learn "
+            "nothing; `fit` starts the schedule again, and a build can lengthen it",
+            self.schedule_end.updates,
+        )
 
     def _count_batch(self) -> None:
         self.counters.batches += 1
         self.counters.accumulated += 1
 
     def _clear_gradients(self) -> None:
-        for name in self._trained:
-            self.executor.write(f"gradient/{name}", np.zeros(self.shapes[name], np.float32))
+        self.executor.combine_gradients(lambda gradients: gradients.fill(0))
 
     def _controls(self, lr: float, weight: float) -> Controls:
         return Controls(lr, self.counters.updates, self.counters.batches, self.seed, weight)

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
-from runtime.artifact import Artifact, ArtifactWriter, Learned, Meta, read_learned, read_meta
-from runtime.artifact.reader import read_contents, reading
+from runtime.artifact import Artifact, ArtifactWriter, Learned, Meta
+from runtime.artifact.reader import open_learned, read_contents, reading, verify_tensors
 from runtime.engine import Engine
 from runtime.errors import ArtifactError, NonFiniteError, require_count
 from runtime.executors import open_executor
 from runtime.executors.base import Executor
 
 Save = Callable[[Learned], None]
-MakeEngine = Callable[[Executor, Meta, Learned], Engine]
+MakeEngine = Callable[[Executor, Meta, Learned, Path], Engine]
 
 
 def open_engine(
@@ -27,7 +27,8 @@ def open_engine(
     with reading(directory) as meta:
         artifact = read_contents(directory, meta)
         executor = open_executor(path, meta, threads)
-    return make(executor, meta, artifact.learned), Store(path, artifact)
+    verify_tensors(artifact.learned)
+    return make(executor, meta, artifact.learned, path), Store(path, artifact)
 
 
 class Store:
@@ -63,12 +64,14 @@ class Store:
             yield save
 
     def _refuse_to_replace_others(self, directory: Path) -> None:
-        if read_meta(directory)["revision"] in self._ancestors:
-            return
+        with reading(directory) as meta:
+            if meta["revision"] in self._ancestors:
+                return
+            is_trained = open_learned(directory, meta).is_trained
         advice = "save to another directory, or pass force=True to replace it"
         if directory.resolve() == self.directory.resolve():
             raise ArtifactError(
                 f"another writer has saved {directory} since this model was loaded: {advice}"
             )
-        if read_learned(directory).is_trained:
+        if is_trained:
             raise ArtifactError(f"{directory} holds another trained model: {advice}")

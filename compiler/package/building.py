@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from compiler.codegen.c.weights import weight_sources
+from compiler.package.migration import from_format_1
 from compiler.package.recipe import Recipe
 from compiler.package.source import Location, read_source
-from compiler.package.weights import Saved, Start, choose_weights
-from runtime.artifact import Artifact, ArtifactWriter, read_artifact
+from compiler.package.start import Start, is_same_experiment
+from compiler.package.weights import Saved, choose_weights
+from runtime.artifact import Artifact, ArtifactWriter, Meta, read_artifact
+from runtime.artifact.reader import verify_tensors
+from runtime.artifact.streams import Streamed, streams_of
 from runtime.errors import ArtifactError
+
+Compile = Callable[[Recipe], tuple[dict[str, Any], dict[str, bytes]]]
 
 _log = logging.getLogger(__name__)
 
@@ -36,60 +43,111 @@ def build(
 
     out        defaults to build/<model name>
     overrides  values for `let` constants and `train` settings
-    params     a safetensors or npz file of weights to start from
+    params     a safetensors or npz file, or an artifact, whose weights to start from
     reinit     patterns of parameter names to draw afresh
     memory     the most that a training step may hold: bytes, or a size such as "28 MiB"
     force      compile even if nothing changed, and discard trained weights that cannot be kept
     resume     leave out `params` and `reinit` if `out` was started from them, and go on from there
     """
     recipe = Recipe.of(read_source(spec, overrides, memory), target, executor)
-    directory = Path("build", recipe.network.name) if out is None else Path(out)
-    patterns = [reinit] if isinstance(reinit, str) else reinit
-    start = Start(None if params is None else Path(params), patterns)
-    with ArtifactWriter(directory) as writer:
-        _build_into(writer, recipe, start, force, resume)
-    return directory
+    with ArtifactWriter(destination(recipe, out)) as writer:
+        Build(writer, recipe, Start.of(params, reinit), force, resume).write()
+    return writer.directory
 
 
-def _build_into(
-    writer: ArtifactWriter, recipe: Recipe, start: Start, force: bool, resume: bool
-) -> None:
-    began, directory = time.perf_counter(), writer.directory
-    existing = _read_existing(directory, force) if writer.holds_artifact else None
-    if resume and existing and existing.meta.get("start") == start.digest:
-        start = Start()
-    current = None if force or not existing else _with_current_code(existing, recipe)
-    if current and not start.params and not start.reinit:
-        _log.info("%s is up to date", directory)
-        return
+def destination(recipe: Recipe, out: Location | None) -> Path:
+    return Path("build", recipe.network.name) if out is None else Path(out)
 
-    # Before compiling, so that a refusal comes at once.
-    source = Saved.read(recipe.source.artifact) if recipe.source.artifact else None
-    learned = choose_weights(recipe.network, start, source, existing, force)
 
-    meta, files = (current.meta, current.files) if current else recipe.compile()
-    slots = {
-        name: one for name, one in learned.optimizer.items() if name in meta["optimizer_state"]
-    }
-    earlier = source or existing
-    inherited = earlier.meta.get("start") if earlier and learned.is_trained else None
-    meta = {**meta, "start": start.digest or inherited}
-    learned = replace(learned, optimizer=slots)
-    writer.write(meta, {**files, **weight_sources(meta, learned)}, learned)
-    _log.info(
-        "built %s for %s in %.1f s", directory, meta["target"]["name"], time.perf_counter() - began
-    )
+class Build:
+    """Making one decides what the directory will hold, or refuses. Only `write` changes it."""
+
+    def __init__(
+        self, writer: ArtifactWriter, recipe: Recipe, start: Start, force: bool, resume: bool
+    ) -> None:
+        self._began, self._writer, directory = time.perf_counter(), writer, writer.directory
+        existing = _read_existing(directory, force) if writer.holds_artifact else None
+        trained = existing if existing and existing.learned.is_trained else None
+        self.recipe = recipe if force or not trained else _as_stored(recipe, directory)
+        source = Saved.read(recipe.source.artifact) if recipe.source.artifact else None
+
+        # Weights to import with a head to draw are a recipe, not an order to give up that head.
+        may_repeat = resume or bool(start.params and start.reinit and not force)
+        if (
+            start
+            and may_repeat
+            and trained
+            and start.is_that_of(trained.meta)
+            and self._is_like(trained)
+        ):
+            _log.warning("%s was started from these weights before, and goes on", directory)
+            start = Start(run=start.run)
+
+        self._current = None if force or not existing else _with_current_code(existing, self.recipe)
+        if self._current and not start:
+            self.learned = self._current.learned
+        else:
+            self.learned = choose_weights(self.recipe.network, start, source, existing, force)
+
+        self._start, earlier = start.describe(), source or existing
+        if not start:
+            is_kept = earlier and self.learned.is_trained and earlier.meta.get("start")
+            meta = earlier.meta if earlier and is_kept and self._is_like(earlier) else {}
+            run = (meta.get("start_run") or start.run) if meta else None
+            self._start = {"start": meta.get("start"), "start_run": run}
+        self._is_up_to_date = bool(
+            self._current and not start and self._start.items() <= self._current.meta.items()
+        )
+
+    def write(self, compile_recipe: Compile | None = None) -> None:
+        directory, current = self._writer.directory, self._current
+        if self._is_up_to_date:
+            _log.info("%s is up to date", directory)
+            return
+        meta: Meta
+        files: Mapping[str, bytes]
+        if current:
+            meta, files = current.meta, current.files
+        else:
+            meta, files = (compile_recipe or Recipe.compile)(self.recipe)
+        meta = {**meta, **self._start}
+        slots = streams_of(self.learned.optimizer)
+        slots = {name: slots[name] for name in meta["optimizer_state"] if name in slots}
+        learned = replace(self.learned, optimizer=Streamed(slots))
+        self._writer.write(meta, {**files, **weight_sources(meta, learned)}, learned)
+        seconds = time.perf_counter() - self._began
+        _log.info("built %s for %s in %.1f s", directory, meta["target"]["name"], seconds)
+
+    def _is_like(self, saved: Saved) -> bool:
+        return is_same_experiment(self.recipe, saved.directory, saved.meta)
+
+
+def _as_stored(recipe: Recipe, directory: Path) -> Recipe:
+    """The spec that an artifact of format 1 was trained with goes on meaning what it meant."""
+    source = recipe.source
+    migrated = from_format_1(source.text, source.filename) if "rms_norm" in source.text else None
+    if migrated in (None, source.text):
+        return recipe
+    with suppress(ArtifactError):
+        if read_source(directory).text == migrated:
+            _log.warning("%s was trained with rms_norm(eps=1e-5); only --force drops it", directory)
+            pinned = replace(source, text=migrated)
+            return replace(recipe, source=pinned, network=pinned.elaborate())
+    return recipe
 
 
 def _read_existing(directory: Path, force: bool) -> Saved | None:
     try:
-        return Saved.read(directory)
+        saved = Saved.read(directory)
+        if force:  # any other build reads only the tensors that it needs
+            verify_tensors(saved.learned)
     except ArtifactError as error:
         if force:
             return None
         raise ArtifactError(
             f"{error}\nhelp: {directory} may hold trained weights; --force builds over them"
         ) from error
+    return saved
 
 
 def _with_current_code(existing: Saved, recipe: Recipe) -> Artifact | None:

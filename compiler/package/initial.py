@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from compiler.layers.base import Constant, Normal, Parameter, Uniform
 from compiler.network import Network
+from runtime.artifact.streams import Blocks, Stream, Streamed, Tensors, block_shapes
 
 
-def initial_parameters(
-    network: Network, names: Iterable[str] | None = None
-) -> dict[str, NDArray[np.float32]]:
-    """The named parameters, or all. Each depends only on the seed, its name and its shape."""
+def initial_parameters(network: Network) -> Tensors:
+    """Each depends only on the seed, its name and its shape."""
+    return dict(Streamed(initial_streams(network, network.parameters)))
+
+
+def initial_streams(network: Network, names: Iterable[str]) -> dict[str, Stream]:
+    """The same values, drawn only as they are written."""
     seed = network.training.seed if network.training else 0
     parameters = network.parameters
     return {
-        name: _draw(parameters[name], np.random.SeedSequence(seed, spawn_key=tuple(name.encode())))
-        for name in (parameters if names is None else names)
+        name: Stream(parameters[name].shape, partial(_draw, parameters[name], seed, name))
+        for name in names
     }
 
 
-def _draw(parameter: Parameter, seed: np.random.SeedSequence) -> NDArray[np.float32]:
-    match parameter.initial:
-        case Constant(value):
-            return np.full(parameter.shape, value, np.float32)
-        case Normal():
-            return np.random.default_rng(seed).standard_normal(parameter.shape, np.float32)
-        case Uniform(bound):
-            values = np.random.default_rng(seed).random(parameter.shape, np.float32)
-            values -= 0.5
-            values *= 2 * bound
-            return values
+def _draw(parameter: Parameter, seed: int, name: str) -> Blocks:
+    random = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=tuple(name.encode())))
+    for shape in block_shapes(parameter.shape):
+        match parameter.initial:
+            case Constant(value):
+                yield np.full(shape, value, np.float32)
+            case Normal():
+                yield random.standard_normal(shape, np.float32)
+            case Uniform(bound):
+                values = random.random(shape, np.float32)
+                values -= 0.5
+                values *= 2 * bound
+                yield values

@@ -4,52 +4,77 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
-import numpy as np
-import safetensors.numpy
-from numpy.typing import NDArray
+from runtime.artifact.meta import PARAMS, Meta
+from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
 
-from runtime.artifact.meta import PARAMS
+__all__ = ["FROZEN", "TENSOR_FILES", "TRAINING", "Counters", "Learned", "Tensors", "is_learned"]
 
+FROZEN = "frozen.safetensors"
 STATE = "state.safetensors"
+TENSOR_FILES = (PARAMS, FROZEN, STATE)
 TRAINING = "training.json"
-LEARNED_FILES = (PARAMS, STATE, TRAINING)
 _DATA_FOLDER = "reading/"
 
-Tensors: TypeAlias = Mapping[str, NDArray[Any]]
+# Below this, writing frozen parameters again costs less than having them in a second file.
+_LEAST_BYTES_APART = 16 * 2**20
+# The fields of `Learned` that lie in STATE, and how their tensors' names start.
+_STATE_PREFIXES = {
+    "optimizer": "optimizer/",
+    "gradients": "gradient/",
+    "latest": "latest/",
+    "best": "best/",
+}
 
 
 @dataclass(slots=True)
 class Counters:
-    updates: int = 0  # made by the optimizer: drives the schedule and the bias correction
+    updates: int = 0  # since the optimizer started: drives the schedule and the bias correction
     batches: int = 0  # trained on: decides the dropout masks
     accumulated: int = 0  # batches whose gradients wait for the next update
+    earlier_updates: int = 0  # in schedules that have ended
 
 
 @dataclass(frozen=True)
 class Learned:
-    """Tensors are float32 in PyTorch's layout. `Learned(parameters)` is a model yet to train."""
+    """Tensors are float32 in PyTorch's layout. `Learned(parameters)` is a model yet to train.
 
-    parameters: Tensors  # running statistics included
+    Looking up a tensor may read it from a file. To pass tensors on unread, use `streams_of`.
+    """
+
+    parameters: Tensors  # running statistics included; under early stopping, the best so far
     # False while the parameters are only what the seed gives, so that replacing them loses nothing.
     is_trained: bool = False
     optimizer: Tensors = field(default_factory=dict)  # "optimizer/<slot>/<name>"; absent means zero
     gradients: Tensors = field(default_factory=dict)  # "gradient/<name>", accumulated so far
-    best: Tensors = field(default_factory=dict)  # "best/<name>", while early stopping watches
+    # "latest/<name>": where an unfinished run goes on from, if that is not `parameters`.
+    latest: Tensors = field(default_factory=dict)
+    # "best/<name>": format 1 has early stopping's weights here, and the latest in `parameters`.
+    best: Tensors = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)
     run: Mapping[str, Any] | None = None  # where an unfinished training run stands
     history: tuple[Mapping[str, Any], ...] = ()  # one record for each epoch
-    data: Mapping[str, Any] | None = None  # column names, class names and vocabulary
+    data: Mapping[str, Any] | None = None  # how files become samples
     data_files: Mapping[str, bytes] = field(default_factory=dict)  # what is too large for `data`
+
+    @property
+    def streams(self) -> dict[str, Stream]:
+        """Every tensor."""
+        return streams_of(self.parameters, *(getattr(self, name) for name in _STATE_PREFIXES))
+
+    def loaded(self) -> Learned:
+        """With every tensor in memory."""
+        groups: dict[str, Any] = {name: dict(getattr(self, name)) for name in _STATE_PREFIXES}
+        return replace(self, parameters=dict(self.parameters), **groups)
 
     def first_non_finite(self) -> str | None:
         """The name of a tensor that holds a NaN or an infinity, if any does."""
-        tensors = {**self.parameters, **self.optimizer, **self.gradients}
-        return next((name for name, array in tensors.items() if not np.isfinite(array).all()), None)
+        names = (name for name, stream in self.streams.items() if not stream.is_finite())
+        return next((name.removeprefix(_STATE_PREFIXES["latest"]) for name in names), None)
 
-    def encode(self) -> dict[str, bytes]:
+    def plain_files(self) -> dict[str, bytes]:
         record = {
             "is_trained": self.is_trained,
             "counters": asdict(self.counters),
@@ -58,44 +83,53 @@ class Learned:
             "history": self.history,
         }
         return {
-            PARAMS: _encode_tensors(self.parameters),
-            STATE: _encode_tensors({**self.optimizer, **self.gradients, **self.best}),
             TRAINING: json.dumps(record, indent=1).encode(),
             **{_DATA_FOLDER + name: content for name, content in self.data_files.items()},
         }
 
+    def tensor_files(self, meta: Meta) -> dict[str, dict[str, Stream]]:
+        streams, fixed = self.streams, frozen_parameters(meta)
+        parameters = {name: streams.pop(name) for name in self.parameters}
+        frozen = {name: stream for name, stream in parameters.items() if name in fixed}
+        is_large = sum(stream.bytes for stream in frozen.values()) >= _LEAST_BYTES_APART
+        if not is_large or meta["training"] is None or meta.get("format_version") == 1:
+            return {PARAMS: parameters, STATE: streams}
+        changing = {name: stream for name, stream in parameters.items() if name not in fixed}
+        return {PARAMS: changing, FROZEN: frozen, STATE: streams}
+
     @staticmethod
-    def decode(files: Mapping[str, bytes]) -> Learned:
-        record = json.loads(files[TRAINING])
-        state = safetensors.numpy.load(files[STATE])
-
-        def under(prefix: str) -> Tensors:
-            return {name: tensor for name, tensor in state.items() if name.startswith(prefix)}
-
+    def decode(plain: Mapping[str, bytes], tensors: Mapping[str, Mapping[str, Stream]]) -> Learned:
+        """From what `plain_files` and `tensor_files` give."""
+        record = json.loads(plain[TRAINING])
+        groups = {
+            group: Streamed({n: one for n, one in tensors[STATE].items() if n.startswith(prefix)})
+            for group, prefix in _STATE_PREFIXES.items()
+        }
         return Learned(
-            parameters=safetensors.numpy.load(files[PARAMS]),
+            parameters=Streamed({**tensors.get(FROZEN, {}), **tensors[PARAMS]}),
             is_trained=record["is_trained"],
-            optimizer=under("optimizer/"),
-            gradients=under("gradient/"),
-            best=under("best/"),
+            optimizer=groups["optimizer"],
+            gradients=groups["gradients"],
+            latest=groups["latest"],
+            best=groups["best"],
             counters=Counters(**record["counters"]),
             run=record["run"],
             history=tuple(record["history"]),
             data=record["data"],
             data_files={
                 name.removeprefix(_DATA_FOLDER): content
-                for name, content in files.items()
+                for name, content in plain.items()
                 if name.startswith(_DATA_FOLDER)
             },
         )
 
 
+def frozen_parameters(meta: Meta) -> set[str]:
+    """Those that no step changes."""
+    return {
+        one["name"] for one in meta["parameters"] if not (one["trained"] or one["is_statistic"])
+    }
+
+
 def is_learned(name: str) -> bool:
-    return name in LEARNED_FILES or name.startswith(_DATA_FOLDER)
-
-
-def _encode_tensors(tensors: Tensors) -> bytes:
-    # safetensors writes an array's buffer as it lies, whatever the strides say.
-    return safetensors.numpy.save(
-        {name: np.asarray(tensor, np.float32, order="C") for name, tensor in tensors.items()}
-    )
+    return name in (*TENSOR_FILES, TRAINING) or name.startswith(_DATA_FOLDER)

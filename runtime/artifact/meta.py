@@ -14,7 +14,7 @@ from runtime.errors import ArtifactError
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 META = "meta.json"
 SPEC = "model.tvmnet"
@@ -27,12 +27,15 @@ def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def seal(meta: Meta, files: Mapping[str, bytes]) -> Meta:
-    """Complete `meta` with the format version and the checksums of `files` and of itself."""
-    checksums = {name: checksum(content) for name, content in sorted(files.items())}
+def mismatch(path: Path) -> ArtifactError:
+    return ArtifactError(f"{path} is truncated or altered: its checksum is not that in {META}")
+
+
+def seal(meta: Meta, checksums: Mapping[str, str]) -> Meta:
+    """Complete `meta` with the checksums of the files and of itself. Any format version stays."""
     # The round trip turns tuples into lists, so this is exactly what a reader will see.
     sealed = json.loads(json.dumps({"format_version": FORMAT_VERSION, **meta}, allow_nan=False))
-    sealed["checksums"] = checksums
+    sealed["checksums"] = dict(sorted(checksums.items()))
     sealed["revision"] = _revision(sealed)
     _validator().validate(sealed)
     return dict(sealed)

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runtime.artifact.journal import COMMITTED, steady
-from runtime.artifact.learned import TRAINING, Learned, is_learned
-from runtime.artifact.meta import META, PARAMS, SPEC, Meta, checksum, parse_meta
+from runtime.artifact.learned import TENSOR_FILES, TRAINING, Learned, is_learned
+from runtime.artifact.meta import META, PARAMS, SPEC, Meta, checksum, mismatch, parse_meta
+from runtime.artifact.streams import Stream
+from runtime.artifact.tensor_file import TensorFile
 from runtime.errors import ArtifactError
 
 
 @dataclass(frozen=True)
 class Artifact:
-    """One complete save."""
+    """One complete save. Its tensors are read, and their files checked, when they are used."""
 
     meta: Meta
     files: Mapping[str, bytes]  # what the build made: the spec, ir/ and the compiled code
@@ -59,8 +61,7 @@ def read_meta(directory: str | os.PathLike[str]) -> Meta:
 def read_learned(directory: str | os.PathLike[str]) -> Learned:
     """What an artifact has learned, which can be rescued even if its code is damaged."""
     with reading(directory) as meta:
-        names = filter(is_learned, meta["checksums"])
-        return Learned.decode({name: read_file(directory, meta, name) for name in names})
+        return open_learned(directory, meta).loaded()
 
 
 def read_artifact(directory: str | os.PathLike[str]) -> Artifact:
@@ -70,20 +71,55 @@ def read_artifact(directory: str | os.PathLike[str]) -> Artifact:
 
 def read_contents(directory: str | os.PathLike[str], meta: Meta) -> Artifact:
     """Every file that `meta` lists. Call it within `reading`."""
-    files = {name: read_file(directory, meta, name) for name in meta["checksums"]}
-    learned = Learned.decode({name: files.pop(name) for name in list(filter(is_learned, files))})
-    return Artifact(meta, files, learned)
+    built = (name for name in meta["checksums"] if not is_learned(name))
+    files = {name: read_file(directory, meta, name) for name in built}
+    return Artifact(meta, files, open_learned(directory, meta))
+
+
+def open_learned(directory: str | os.PathLike[str], meta: Meta) -> Learned:
+    """With no tensor read yet. Call it within `reading`; the result outlasts later saves."""
+    names = list(filter(is_learned, meta["checksums"]))
+    return Learned.decode(
+        {name: read_file(directory, meta, name) for name in names if name not in TENSOR_FILES},
+        {name: _open_tensors(directory, meta, name) for name in names if name in TENSOR_FILES},
+    )
+
+
+def verify_tensors(learned: Learned) -> None:
+    """Hold their files against the checksums now, and not only when they are used."""
+    for file in {stream.home[0] for stream in learned.streams.values() if stream.home}:
+        file.verify()
 
 
 def read_file(directory: str | os.PathLike[str], meta: Meta, name: str) -> bytes:
     """One file that `meta` lists."""
+    with _listed_file(directory, name) as path:
+        content = path.read_bytes()
+    if checksum(content) != meta["checksums"][name]:
+        raise mismatch(path)
+    return content
+
+
+def _open_tensors(directory: str | os.PathLike[str], meta: Meta, name: str) -> dict[str, Stream]:
+    with _listed_file(directory, name) as path:
+        try:
+            file = TensorFile.open(path, meta["checksums"][name])
+        except ValueError as error:
+            raise mismatch(path) from error
+    if not file.entries:  # no use of a tensor will ever check it
+        file.verify()
+    streams = {tensor: file.stream(tensor) for tensor in file.entries}
+    for stream in streams.values():
+        stream.is_known_finite = True  # or it would not have been saved
+    return streams
+
+
+@contextmanager
+def _listed_file(directory: str | os.PathLike[str], name: str) -> Iterator[Path]:
     path = Path(directory, name)
     if not path.is_file():
         raise ArtifactError(f"{path} is missing")
     try:
-        content = path.read_bytes()
+        yield path
     except OSError as error:
         raise ArtifactError(f"cannot read {path}: {error.strerror}") from error
-    if checksum(content) != meta["checksums"][name]:
-        raise ArtifactError(f"{path} is truncated or altered: its checksum is not that in {META}")
-    return content

@@ -5,14 +5,17 @@ from __future__ import annotations
 import fcntl
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 from runtime.artifact import journal
-from runtime.artifact.learned import LEARNED_FILES, Learned
-from runtime.artifact.meta import META, Meta, seal
-from runtime.artifact.reader import is_artifact
+from runtime.artifact.learned import Learned
+from runtime.artifact.meta import META, Meta, checksum, parse_meta, seal
+from runtime.artifact.reader import Artifact, is_artifact, read_artifact, verify_tensors
+from runtime.artifact.streams import Stream
+from runtime.artifact.tensor_file import TensorFile, encode, sole_home
 from runtime.errors import ArtifactError
 
 LOCK = ".lock"
@@ -21,13 +24,16 @@ LOCK = ".lock"
 class ArtifactWriter:
     """Holds a directory against other writers for the length of a `with` block. Readers may go on.
 
-    The directory must be an artifact, empty or absent. The lock ends with the process.
+    The directory must be an artifact, empty or absent. The lock ends with the process. However
+    often it writes, what the directory held before is kept for `revert`.
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.directory = Path(directory)
         # Of the last write that was tried: one that raised may still have taken effect.
         self.revision: str | None = None
+        # Cleared by a caller whose writes only finish what an earlier writer began.
+        self.keeps_previous = True
 
     def __enter__(self) -> Self:
         try:
@@ -67,23 +73,71 @@ class ArtifactWriter:
         `files` are the spec, ir/ and the compiled code, by relative path. `meta` needs no
         format_version, checksums or revision.
         """
-        contents = {**files, **learned.encode()}
-        sealed = seal(meta, contents)
-        self.revision = sealed["revision"]
-        self._refuse_linked_folders(contents)
+        plain, tensor_files = {**files, **learned.plain_files()}, learned.tensor_files(meta)
+        checksums = {name: checksum(content) for name, content in plain.items()}
+        written = {}
+        with self._changing(plain) as change:
+            for name, content in plain.items():
+                if not self._has(name, content):
+                    change.write(name, [content])
+            for name, streams in tensor_files.items():
+                if unchanged := self._checksum_if_in_place(name, streams):
+                    checksums[name] = unchanged
+                else:
+                    checksums[name], written[name] = change.write(name, encode(streams)), streams
+            sealed = seal(meta, checksums)
+            self._commit(change, sealed)
+            for name, streams in written.items():
+                TensorFile.open(self.directory / name, checksums[name]).adopt(streams)
+        return sealed
+
+    def revert(self) -> Artifact:
+        """Swap the artifact with the one that it replaced, and give that."""
+        journal.finish_interrupted_save(self.directory)
+        kept = self.directory / journal.PREVIOUS
+        if not kept.exists():
+            raise ArtifactError(f"{self.directory} holds no earlier state to go back to")
+        previous = read_artifact(kept)
+        verify_tensors(previous.learned)
+        with self._changing(previous.meta["checksums"]) as change:
+            for name in previous.meta["checksums"]:
+                change.take(name, kept / name)
+            self._commit(change, previous.meta)
+        return previous
+
+    @contextmanager
+    def _changing(self, names: Iterable[str]) -> Iterator[journal.Change]:
+        self._refuse_linked_folders(names)
         journal.finish_interrupted_save(self.directory)
         try:
-            changed = {
-                name: content
-                for name, content in contents.items()
-                if name in LEARNED_FILES or not self._has(name, content)
-            }
-            journal.commit(self.directory, {**changed, META: json.dumps(sealed, indent=1).encode()})
-        except OSError as error:
+            with journal.Change(self.directory) as change:
+                yield change
+        except (OSError, MemoryError) as error:
+            cause = error.strerror if isinstance(error, OSError) else f"out of memory. {error}"
             raise ArtifactError(
-                f"cannot save to {self.directory}: {error.strerror}. No earlier save was harmed"
+                f"cannot save to {self.directory}: {cause}. No earlier save was harmed"
             ) from error
-        return sealed
+
+    def _commit(self, change: journal.Change, sealed: Meta) -> None:
+        self.revision = sealed["revision"]
+        change.write(META, [json.dumps(sealed, indent=1).encode()])
+        keeps = self.keeps_previous and self._present_revision() not in (None, self.revision)
+        if keeps:
+            change.keep_previous()
+        change.commit()
+        self.keeps_previous &= not keeps
+
+    def _present_revision(self) -> str | None:
+        with suppress(ArtifactError):
+            return str(parse_meta(self.directory / META)["revision"])
+        return None
+
+    def _checksum_if_in_place(self, name: str, streams: Mapping[str, Stream]) -> str | None:
+        home = sole_home(streams)
+        if home is None or not home.is_at(self.directory / name):
+            return None
+        home.verify()
+        return home.checksum
 
     def _has(self, name: str, content: bytes) -> bool:
         path = self.directory / name
@@ -98,7 +152,7 @@ class ArtifactWriter:
                 "choose a new or empty directory"
             )
 
-    def _refuse_linked_folders(self, names: Mapping[str, bytes]) -> None:
+    def _refuse_linked_folders(self, names: Iterable[str]) -> None:
         for folder in {parent for name in names for parent in Path(name).parents[:-1]}:
             path = self.directory / folder
             if path.is_symlink() or path.is_file():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -65,6 +65,12 @@ class Executor(Protocol):
 
     def write(self, name: str, array: NDArray[Any]) -> None:
         """Replace a state tensor, given in PyTorch's layout. All state starts as zeros."""
+
+    def blocks(self, name: str) -> Iterator[NDArray[Any]]:
+        """What `read` gives, cut as a stream is."""
+
+    def fill(self, name: str, blocks: Iterator[NDArray[Any]]) -> None:
+        """As `write`, from a stream's blocks."""
 
     def combine_gradients(self, combine: Callable[[NDArray[Any]], object]) -> None:
         """Let `combine` change all "gradient/" tensors in place, as one flat float32 array.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
 
@@ -26,30 +26,39 @@ def gradient_span(program: Mapping[str, Any]) -> slice:
     return slice(min((one["offset"] for one in tensors), default=0), max(ends, default=0))
 
 
-def pack(array: NDArray[Any], tensor: Mapping[str, Any], out: NDArray[Any]) -> None:
-    """`tensor` is its entry in the program, and `out` has the shape given there."""
-    if "panels" not in tensor:
-        out[...] = array
-        return
-    for stored, own in _panels(out, array.reshape(tensor["panels"])):
+def pack(
+    array: NDArray[Any], tensor: Mapping[str, Any], out: NDArray[Any], first_row: int = 0
+) -> None:
+    """`array` is some rows of `tensor`, an entry in the program. `out` is all of it, as stored."""
+    for stored, own in _pieces(out, tensor, array, first_row):
         stored[...] = own
 
 
-def unpack(stored: NDArray[Any], tensor: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[Any]:
+def unpack(
+    stored: NDArray[Any], tensor: Mapping[str, Any], shape: tuple[int, ...], first_row: int = 0
+) -> NDArray[Any]:
+    """A copy of as many rows as `shape` has."""
+    array = np.empty(shape, stored.dtype)
+    for piece, own in _pieces(stored, tensor, array, first_row):
+        own[...] = piece
+    return array
+
+
+def _pieces(
+    stored: NDArray[Any], tensor: Mapping[str, Any], array: NDArray[Any], first_row: int
+) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """Pairs of views of the same elements. Those of a panel are [output, input, tap]."""
     if "panels" not in tensor:
-        return stored.copy()
-    array = np.empty(tensor["panels"], stored.dtype)
-    for panel, own in _panels(stored, array):
-        own[...] = panel
-    return array.reshape(shape)
-
-
-def _panels(stored: NDArray[Any], array: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
-    """Each panel, and its part of the array, both viewed as [group, output, input, tap]."""
-    groups, outputs, inputs, taps = array.shape
+        first = first_row * prod(array.shape[1:])
+        yield stored.reshape(-1)[first : first + array.size].reshape(array.shape), array
+        return
+    groups, outputs, inputs, taps = tensor["panels"]
     width = stored.shape[-1]
-    panels = stored.reshape(groups, -1, taps, inputs, width).transpose(1, 0, 4, 3, 2)
-    return [
-        (panel[:, : outputs - start], array[:, start : start + width])
-        for panel, start in zip(panels, range(0, outputs, width), strict=True)
-    ]
+    panels = stored.reshape(groups, -1, taps, inputs, width).transpose(0, 1, 4, 3, 2)
+    rows, done = array.reshape(len(array), inputs, taps), 0
+    while done < len(rows):
+        group, output = divmod(first_row + done, outputs)
+        panel, lane = divmod(output, width)
+        count = min(width - lane, outputs - output, len(rows) - done)
+        yield panels[group, panel, lane : lane + count], rows[done : done + count]
+        done += count

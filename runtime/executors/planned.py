@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import prod
 from struct import Struct
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.artifact.streams import join, split
 from runtime.data.signature import axis_size
 from runtime.executors.base import LOSS, OUTPUT, TARGET, Controls, Entry, input_name
 from runtime.executors.layout import pytorch_shapes
@@ -80,6 +81,19 @@ class PlannedExecutor(ABC):
             shape = [axis_size(size, sizes) for size in self.program["output"]]
             self._output = self._view(OUTPUT).ravel()[: prod(shape)].reshape(shape)
         return self._output
+
+    @abstractmethod
+    def read(self, name: str) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def write(self, name: str, array: NDArray[Any]) -> None: ...
+
+    def blocks(self, name: str) -> Iterator[NDArray[Any]]:
+        """A tensor that is not in the host's memory travels whole, here and in `fill`."""
+        return split(self.read(name))
+
+    def fill(self, name: str, blocks: Iterator[NDArray[Any]]) -> None:
+        self.write(name, join(blocks, self._shapes[name]))
 
     def _view(self, name: str) -> NDArray[Any]:
         tensor = self.program["tensors"][name]

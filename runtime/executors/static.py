@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from errno import ENOMEM
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.artifact.streams import block_shapes
+from runtime.errors import UserError
 from runtime.executors.base import Entry, input_name
 from runtime.executors.host import require_cpu, usable_cores
 from runtime.executors.layout import gradient_span, pack, unpack
@@ -24,11 +27,16 @@ class StaticExecutor(PlannedExecutor):
         require_cpu(directory, meta["target"])
         program = meta["program"]
         threads = threads or usable_cores()
-        self.pool = Pool(
-            directory / program["library"],
-            program,
-            min(threads, program["threads"]["most"] or threads),
-        )
+        threads = min(threads, program["threads"]["most"] or threads)
+        try:
+            self.pool = Pool(directory / program["library"], program, threads)
+        except OSError as error:
+            if error.errno != ENOMEM:
+                raise
+            size = program["threads"]["offset"] + threads * program["threads"]["bytes"]
+            raise UserError(
+                f"out of memory: {directory} needs {size / 2**20:,.0f} MiB of address space"
+            ) from error
         offsets = {name: tensor["offset"] for name, tensor in program["tensors"].items()}
         super().__init__(meta, self.pool.memory, offsets)
         self._gradients = np.frombuffer(self.pool.memory, np.uint8)[gradient_span(program)]
@@ -64,6 +72,18 @@ class StaticExecutor(PlannedExecutor):
 
     def write(self, name: str, array: NDArray[Any]) -> None:
         pack(array, self.program["tensors"][name], self._view(name))
+
+    def blocks(self, name: str) -> Iterator[NDArray[Any]]:
+        row = 0
+        for shape in block_shapes(self._shapes[name]):
+            yield unpack(self._view(name), self.program["tensors"][name], shape, row)
+            row += shape[0]
+
+    def fill(self, name: str, blocks: Iterator[NDArray[Any]]) -> None:
+        row = 0
+        for block in blocks:
+            pack(block, self.program["tensors"][name], self._view(name), row)
+            row += len(block)
 
     def combine_gradients(self, combine: Callable[[NDArray[Any]], object]) -> None:
         combine(self._gradients.view(np.float32))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -31,10 +32,12 @@ def engine_for(ranks: Ranks) -> MakeEngine:
 
 
 class ParallelEngine(Engine):
-    def __init__(self, executor: Executor, meta: Meta, learned: Learned, ranks: Ranks) -> None:
+    def __init__(
+        self, executor: Executor, meta: Meta, learned: Learned, directory: Path, ranks: Ranks
+    ) -> None:
         if meta["executor"] == "debug":
             raise UserError("the debug executor runs in one process: start it without mpiexec")
-        super().__init__(executor, meta, learned)
+        super().__init__(executor, meta, learned, directory)
         self.ranks = ranks
         self._has_own_statistics = False
 
@@ -43,6 +46,8 @@ class ParallelEngine(Engine):
         return replace(dataset, share=Share(self.ranks.rank, self.ranks.size, least))
 
     def learn(self, batch: Batch, lr: float, tally: Tally) -> None:
+        if not self._state.is_changing:
+            self._begin_changing()
         # Each rank's loss is a mean over its own targets, so it counts in proportion to them.
         own = Tally()
         targets = count_targets(self.signature, batch) if batch.sizes["batch"] else 0

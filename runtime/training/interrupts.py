@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import signal
 import threading
 from typing import Any, Self
@@ -35,6 +37,8 @@ class Interrupts:
 
     def deliver(self) -> None:
         """After the block, let the signal do what it would have done."""
+        if self.received == signal.SIGPIPE:  # which Python ignores, and raises this in place of
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
         if self.received:
             signal.raise_signal(self.received)
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
 from tqdm import tqdm
 
+from runtime.scores import as_json
 from runtime.training.run import Record, Run
 
 _SECONDS_BETWEEN_REFRESHES = 0.1
@@ -31,6 +34,7 @@ class Progress:
     def __init__(self, run: Run, quiet: bool = False) -> None:
         self._run, self._quiet = run, quiet
         self.due = 0.0  # when to refresh the bar next
+        self.is_unheard = False  # its reader has gone, as `head` does
 
     def __enter__(self) -> Self:
         run, position = self._run, self._run.position
@@ -38,6 +42,7 @@ class Progress:
             self.say(f"resuming at batch {position.done + 1} of {position.batches}")
         elif run.replaces_unfinished:
             self.say("the unfinished run had other data or settings: starting a new one from there")
+        self._say_schedule()
         if run.skips_last_sample:
             self.say("each epoch leaves out one sample at random: batch_norm needs two in a batch")
         self._bar = tqdm(
@@ -66,17 +71,48 @@ class Progress:
         epoch = self._epoch(self._run.epochs_done)
         self.say(f"{epoch}  {format_scores(record)}  {record['seconds']:.2f} s")
 
-    def ended(self) -> None:
+    def ended(self, worse: Mapping[str, float] | None, can_revert: bool) -> None:
         run, position = self._run, self._run.position
         if position.best_scores:
             early = "stopped early; " if run.epochs_done < run.epochs else ""
             self.say(
                 f"{early}kept the weights of epoch {position.first_epoch + position.best_epoch}"
             )
+        if worse and position.first_scores:
+            before, after = (format_scores(as_json(one)) for one in (position.first_scores, worse))
+            kind = "validation" if run.valid else "training"
+            self.say(
+                f"warning: the model got worse. On {worse['samples']} {kind} samples:\n"
+                f"  before this run  {before}\n  after it         {after}"
+            )
+            if can_revert:
+                directory = shlex.quote(os.path.relpath(run.engine.directory))
+                self.say(f"help: `tvmnet revert {directory}` undoes this run")
 
     def say(self, line: str) -> None:
-        if not self._quiet:
+        if self._quiet:
+            return
+        try:
             tqdm.write(line, file=sys.stderr)
+        except OSError:
+            self.is_unheard = True
+
+    def _say_schedule(self) -> None:
+        run, end = self._run, self._run.engine.schedule_end
+        if run.restarts_schedule:
+            self.say(
+                f"the schedule had ended, after {end.updates:,} updates: "
+                "it and the optimizer start again"
+            )
+        if run.batches_dropped:
+            asked = run.position.batches + run.batches_dropped
+            self.say(
+                f"the schedule's learning rate reaches 0 after {end.updates:,} updates, so this "
+                f"run stops there, at batch {run.position.batches:,} of {asked:,}\n"
+                "help: to train for longer, lengthen the spec's `schedule`"
+            )
+        if run.lr == 0:
+            self.say("warning: the learning rate is 0, so only running statistics will change")
 
     def _epoch(self, of_run: int) -> str:
         first = self._run.position.first_epoch

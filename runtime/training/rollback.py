@@ -7,21 +7,29 @@ deterministic and a NaN stays, so a bisection from the last sound snapshot finds
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from runtime.artifact import Learned
+from runtime.artifact.streams import Streamed
 from runtime.errors import NonFiniteError
-from runtime.scores import Tally
+from runtime.store import Save
+from runtime.training.baseline import sampled_scores
 from runtime.training.run import Run
 
 # Weights can be finite and still ruined. They are if they multiply a batch's loss by this much.
 _RUINED = 100.0
 
 
-def sound_snapshot(run: Run) -> Learned:
-    snapshot = run.snapshot()
+def require_finite(snapshot: Learned) -> None:
     if name := snapshot.first_non_finite():
         raise NonFiniteError(f"'{name}' holds a NaN or an infinity")
+
+
+def sound_snapshot(run: Run, save: Save | None = None) -> Learned:
+    """One to come back to. It lies on disk: in the artifact if it is saved, else set aside."""
+    snapshot = run.snapshot()
+    require_finite(snapshot)
+    if save:
+        save(snapshot)
+    run.engine.keep(Streamed(snapshot.streams))
     return snapshot
 
 
@@ -66,8 +74,4 @@ def _is_ruined(run: Run, before: Learned, after: Learned) -> bool:
 
 def _first_loss(run: Run, snapshot: Learned) -> float:
     run.restore(snapshot)
-    tally = Tally()
-    # The debug executor raises where the others return NaN, which is an empty tally's loss too.
-    with suppress(NonFiniteError):
-        run.engine.score(next(run.train.batches(run.engine.signature.batch)), tally)
-    return tally.loss
+    return sampled_scores(run.engine, run.train, run_batches=1)["loss"]

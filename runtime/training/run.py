@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from math import inf, isfinite
 from typing import Any, TypeAlias
 
 from runtime.artifact import Learned
+from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
 from runtime.data import Batch, Dataset
 from runtime.engine import Engine
 from runtime.errors import NonFiniteError, UserError, require_amount, require_count
 from runtime.scores import Tally, as_json
+from runtime.training.baseline import is_worse, sampled_scores
 
 Record: TypeAlias = Mapping[str, Any]  # of one epoch
 
@@ -51,6 +53,7 @@ class Position:
     seconds: float = 0.0  # likewise
     best_epoch: int = 0  # of the run; 0 is its start
     best_scores: Mapping[str, float] | None = None
+    first_scores: Mapping[str, float] | None = None  # of a trained model, on a few samples
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> Position:
@@ -73,7 +76,7 @@ class Run:
         refuse_unfit(engine, plan, train, valid)
         self.engine, self.plan = engine, plan
         self.train, self.valid = engine.own_part(train), valid and engine.own_part(valid)
-        self._lr = engine.lr if plan.lr is None else plan.lr
+        self.lr = engine.lr if plan.lr is None else plan.lr
         self._batch = engine.signature.batch
 
         lengths = train.source.lengths
@@ -83,18 +86,17 @@ class Run:
 
         job = self._job() if resumable else {}
         stored = engine.records.run
-        self.is_resumed = bool(
-            job
-            and stored
-            and stored["job"] == job
-            and stored["first_batch"] + stored["done"] == engine.counters.batches
+        self._follows_stored = bool(
+            stored and stored["first_batch"] + stored["done"] == engine.counters.batches
         )
+        self.is_resumed = bool(job and stored and stored["job"] == job and self._follows_stored)
         self.replaces_unfinished = bool(stored and stored["job"]) and not self.is_resumed
-        if stored and self.is_resumed:
-            self.position = Position.from_json(stored)
-            self._history, self._best = list(engine.records.history), engine.records.best
-        else:
-            self._begin(job)
+        has_ended = engine.counters.updates >= engine.schedule_end.updates
+        self.restarts_schedule = has_ended and not self.is_resumed
+        self.batches_dropped = 0  # that would have come after the learning rate reached 0
+        self._history = list(engine.records.history)
+        self._best: dict[str, Stream] = {}
+        self.position = Position.from_json(stored) if stored and self.is_resumed else self._new(job)
 
     @property
     def history(self) -> list[Record]:
@@ -114,6 +116,22 @@ class Run:
         waited = self.epochs_done - self.position.best_epoch
         return self.epochs_done == self.epochs or waited >= (self.plan.patience or inf)
 
+    def start(self) -> None:
+        engine = self.engine
+        if self.is_resumed:
+            self._take_up()
+            return
+        if self._follows_stored:
+            engine.take(_unprefixed(engine.records.best))
+        engine.note(latest={}, best={})
+        if self.restarts_schedule:
+            engine.restart_optimizer()
+        # More training may only make a trained model worse, so its weights compete too.
+        if engine.is_trained and self.plan.patience and self.valid:
+            self._keep_if_best(engine.evaluate(self.valid))
+        elif engine.is_trained:
+            self.position.first_scores = self._sampled_scores()
+
     def work(self) -> Iterator[Record | None]:
         """Go on to the end, yielding wherever a snapshot may be taken: a record after each epoch.
 
@@ -124,7 +142,7 @@ class Run:
             tally = position.tally
             for batch in self.rest_of_epoch():
                 position.done += 1
-                engine.learn(batch, self._lr, tally)
+                engine.learn(batch, self.lr, tally)
                 if not isfinite(tally.loss_sum):
                     raise NonFiniteError(f"the loss is {tally.loss_sum}")
                 yield None
@@ -143,20 +161,35 @@ class Run:
         return islice(batches, count)
 
     def snapshot(self) -> Learned:
-        self.engine.note(run=asdict(self.position), history=tuple(self._history), best=self._best)
-        return self.engine.snapshot()
+        """Whoever uses its parameters gets the best so far. Only `restore` reads the latest."""
+        self.engine.note(run=asdict(self.position), history=tuple(self._history))
+        state = self.engine.snapshot()
+        if not self._best:
+            return state
+        live = streams_of(state.parameters)
+        latest = {
+            f"latest/{name}": one for name, one in live.items() if one is not self._best[name]
+        }
+        return replace(state, parameters=Streamed(self._best), latest=Streamed(latest))
 
     def restore(self, snapshot: Learned) -> None:
         assert snapshot.run is not None
         self.engine.restore(snapshot)
-        self.position = Position.from_json(snapshot.run)
-        self._history, self._best = list(snapshot.history), snapshot.best
+        self.position, self._history = Position.from_json(snapshot.run), list(snapshot.history)
+        self._take_up()
 
     def end(self) -> Learned:
         """Go back to the best weights, if any were kept, and give the state to save."""
-        self.engine.write({name.removeprefix("best/"): best for name, best in self._best.items()})
-        self.engine.note(run=None, history=tuple(self._history), best={})
+        self.engine.take(Streamed(self._best))
+        self.engine.note(run=None, history=tuple(self._history))
         return self.engine.snapshot()
+
+    def scores_if_worse(self) -> Mapping[str, float] | None:
+        """To set beside `position.first_scores`, if the model is clearly worse than it was."""
+        if self.position.first_scores is None:
+            return None
+        scores = self._sampled_scores()
+        return scores if is_worse(self.position.first_scores, scores) else None
 
     def result(self) -> dict[str, float | None]:
         """The final weights' scores on the validation data, else those over the last epoch."""
@@ -170,7 +203,7 @@ class Run:
         return {
             **asdict(self.plan),
             "epochs": None if self.plan.steps else self.plan.epochs or self.engine.epochs,
-            "lr": self._lr,
+            "lr": self.lr,
             "batch": self._batch,
             "accumulate": self.engine.accumulate,
             "seed": self.engine.seed,
@@ -178,24 +211,37 @@ class Run:
             "valid": self.valid.fingerprint if self.valid else None,
         }
 
-    def _begin(self, job: Mapping[str, Any]) -> None:
-        engine, plan = self.engine, self.plan
+    def _new(self, job: Mapping[str, Any]) -> Position:
+        engine, plan, waiting = self.engine, self.plan, self.engine.counters.accumulated
         if plan.steps:
-            batches = plan.steps * engine.accumulate - engine.counters.accumulated
+            batches = plan.steps * engine.accumulate - waiting
         else:
             batches = self.epoch_batches * require_count("epochs", plan.epochs or engine.epochs)
-        self._history, self._best = list(engine.records.history), {}
-        self.position = Position(job, len(self._history), engine.counters.batches, batches)
-        # More training may only make a trained model worse, so its weights compete too.
-        if plan.patience and self.valid and engine.is_trained:
-            self._keep_if_best(engine.evaluate(self.valid))
+        if engine.schedule_end.is_zero:
+            made = 0 if self.restarts_schedule else engine.counters.updates
+            useful = int(engine.schedule_end.updates - made) * engine.accumulate - waiting
+            self.batches_dropped = max(batches - useful, 0)
+        batches -= self.batches_dropped
+        return Position(job, len(self._history), engine.counters.batches, batches)
+
+    def _take_up(self) -> None:
+        """From a model that holds its best weights, to one that trains on from its latest."""
+        engine, records = self.engine, self.engine.records
+        best = streams_of(engine.snapshot().parameters, _unprefixed(records.best))
+        self._best = best if self.position.best_scores else {}
+        engine.keep(Streamed(self._best))
+        engine.take(_unprefixed(records.latest))
+        engine.note(latest={}, best={})
+
+    def _sampled_scores(self) -> dict[str, float]:
+        return sampled_scores(self.engine, self.valid or self.train, self.position.batches)
 
     def _end_epoch(self, validation: Tally) -> Record:
         position, signature = self.position, self.engine.signature
         scores = validation.scores(signature) if self.valid else {}
         record = {
             "epoch": len(self._history) + 1,
-            "step": self.engine.counters.updates,
+            "step": self.engine.counters.earlier_updates + self.engine.counters.updates,
             "samples": position.tally.samples,
             **as_json(position.tally.scores(signature)),
             **{f"valid_{name}": value for name, value in as_json(scores).items()},
@@ -211,4 +257,9 @@ class Run:
         position = self.position
         if scores["loss"] < (position.best_scores["loss"] if position.best_scores else inf):
             position.best_epoch, position.best_scores = self.epochs_done, scores
-            self._best = {f"best/{name}": array for name, array in self.engine.parameters().items()}
+            self._best = streams_of(self.engine.snapshot().parameters)
+            self.engine.keep(Streamed(self._best))
+
+
+def _unprefixed(tensors: Tensors) -> Streamed:
+    return Streamed({name.partition("/")[2]: one for name, one in streams_of(tensors).items()})

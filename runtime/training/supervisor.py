@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import signal
 from time import monotonic
 
 from runtime.errors import NonFiniteError
 from runtime.store import Save
 from runtime.training.interrupts import Interrupts
 from runtime.training.progress import Progress
-from runtime.training.rollback import roll_back, sound_snapshot
+from runtime.training.rollback import require_finite, roll_back, sound_snapshot
 from runtime.training.run import Run
 
 # By default a run saves this many seconds after its last save, or sooner as an epoch ends,
@@ -19,12 +20,13 @@ _SAVING_SHARE = 0.01
 
 
 class Supervisor:
-    """Without `save`, snapshots stay in memory, only to recover from a non-finite step."""
+    """Without `save`, snapshots are only set aside, to recover from a non-finite step."""
 
     def __init__(
         self, run: Run, progress: Progress, save: Save | None, save_every: float | None = None
     ) -> None:
         self._run, self._progress, self._save, self._save_every = run, progress, save, save_every
+        run.start()
         self._sound = sound_snapshot(run)
         self._saved_at: tuple[int, int] | None = None
         self._schedule(cost=0.0)
@@ -39,14 +41,15 @@ class Supervisor:
                 self._work(interrupts)
             if not run.is_finished:
                 self._checkpoint()
+                run.engine.restore(self._sound)
                 return
-            sound_snapshot(run)
+            require_finite(run.snapshot())
         except NonFiniteError as fault:
             explanation = roll_back(run, self._sound, fault)
             self._end()
             raise NonFiniteError(explanation) from None
         self._end()
-        self._progress.ended()
+        self._progress.ended(run.scores_if_worse(), can_revert=self._save is not None)
 
     def _work(self, interrupts: Interrupts) -> None:
         run, progress, position = self._run, self._progress, self._run.position
@@ -56,17 +59,19 @@ class Supervisor:
             position.seconds += now - last
             last = now
             # Ranks have their own clocks and signals, but must save and stop at the same batch.
-            is_due, signal = agree(
+            is_due, received = agree(
                 now >= (self._due_at_epoch_end if record else self._due), interrupts.received
             )
             if is_due and not run.is_finished:
                 self._checkpoint()
             if record:
                 progress.epoch_ended(record)
+                if progress.is_unheard and not interrupts.received:
+                    interrupts.received = signal.SIGPIPE
             elif now >= progress.due:
                 progress.refresh(now)
-            if signal:
-                interrupts.received = signal
+            if received:
+                interrupts.received = received
                 return
 
     def _checkpoint(self) -> None:
@@ -74,9 +79,7 @@ class Supervisor:
         if place == self._saved_at:
             return
         started = monotonic()
-        self._sound = sound_snapshot(self._run)
-        if self._save:
-            self._save(self._sound)
+        self._sound = sound_snapshot(self._run, self._save)
         self._saved_at = place
         self._schedule(cost=monotonic() - started)
 
@@ -90,6 +93,6 @@ class Supervisor:
         self._due_at_epoch_end = now + max(least, _SECONDS_BETWEEN_EPOCH_SAVES)
 
     def _end(self) -> None:
-        self._sound = self._run.end()
+        final = self._run.end()
         if self._save:
-            self._save(self._sound)
+            self._save(final)

@@ -13,6 +13,7 @@ from compiler.package import recipe
 from runtime.artifact import ArtifactWriter, read_artifact, read_learned, read_meta
 from runtime.errors import UserError
 from tests.driver.support import SPEC, contents, same, samples, train_a_little, weights
+from tests.runtime.support import saved_state
 
 
 def test_builds_into_a_directory_named_for_the_model(spec):
@@ -135,7 +136,7 @@ def test_an_unfinished_run_survives_a_build_for_another_target(trained):
         writer.write(saved.meta, saved.files, replace(saved.learned, run={"done": 3}))
     moved = read_artifact(compiler.build(trained, "arm", target="aarch64"))
     assert moved.meta["target"]["name"] == "aarch64"
-    assert moved.learned.encode() == read_learned(trained).encode()
+    assert saved_state("arm") == saved_state(trained)
 
 
 def test_an_artifact_keeps_its_overrides_and_needs_none_of_its_code(spec, compilations):

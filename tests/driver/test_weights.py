@@ -1,5 +1,6 @@
 """Where a model's starting weights come from. None of this needs compiled code."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,10 +15,13 @@ from benchmarks.twins.torch_model import TorchTwin
 from compiler.elaborate import read_network
 from compiler.package.initial import initial_parameters
 from compiler.package.metadata import describe
-from compiler.package.weights import Saved, Start, choose_weights
+from compiler.package.start import Start
+from compiler.package.weights import Saved, choose_weights
 from runtime.artifact import Counters, Learned
+from runtime.artifact.streams import Streamed
 from runtime.errors import UserError
 from tests.driver.support import SPEC, same
+from tests.runtime.support import bits
 
 NETWORK = read_network(SPEC)
 EVERY_KIND = """model m {
@@ -30,6 +34,20 @@ EVERY_KIND = """model m {
 
 def imported(path, *reinit, network=NETWORK):
     return choose_weights(network, Start(Path(path), reinit), None, None, force=False)
+
+
+EMPTY = {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]}
+
+
+def header_only(header):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text
+
+
+def records(learned):
+    """All but the parameters, in a form that `==` compares."""
+    others = {name: one for name, one in learned.streams.items() if name not in learned.parameters}
+    return learned.plain_files(), bits(Streamed(others))
 
 
 def test_initial_parameters_have_pytorchs_distributions():
@@ -95,6 +113,61 @@ def test_every_fault_in_a_weights_file_is_listed():
     ]
 
 
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda name: f"module.{name}",
+        lambda name: f"_orig_mod.{name}",
+        lambda name: f"module._orig_mod.{name}",
+        lambda name: name.replace("body.", "body._orig_mod."),
+    ],
+)
+def test_the_prefixes_of_pytorchs_wrappers_are_dropped(wrapped):
+    tensors = initial_parameters(NETWORK)
+    np.savez("weights.npz", **{wrapped(name): tensor for name, tensor in tensors.items()})
+    assert same(imported("weights.npz").parameters, tensors)
+
+
+def test_a_layer_may_be_called_module():
+    network = read_network("model m { input x: f32[2]; module: dense(2) }")
+    tensors = initial_parameters(network)
+    for prefix in ("", "module."):
+        np.savez("weights.npz", **{prefix + name: tensor for name, tensor in tensors.items()})
+        assert same(imported("weights.npz", network=network).parameters, tensors)
+
+
+def test_another_prefix_is_named_and_not_blamed_on_the_head():
+    tensors = initial_parameters(NETWORK)
+    np.savez("weights.npz", **{f"net.inner.{name}": one for name, one in tensors.items()})
+    with pytest.raises(UserError, match=r"start with 'net.inner.'.*`net: { inner: { ... } }`$"):
+        imported("weights.npz")
+    np.savez("weights.npz", weight=np.ones((2, 2)), bias=np.ones(2))
+    with pytest.raises(UserError, match=r"names lack 'fc.'"):
+        imported("weights.npz", network=read_network("model m { input x: f32[2]; fc: dense(2) }"))
+
+
+@pytest.mark.parametrize("reinit", [[], ["position_ids"]])
+def test_integer_buffers_are_passed_over(reinit):
+    tensors = initial_parameters(NETWORK)
+    buffers = {"position_ids": np.arange(4), "mask": np.ones(2, bool)}
+    safetensors.numpy.save_file(tensors | buffers, "weights.safetensors")
+    assert same(imported("weights.safetensors", *reinit).parameters, tensors)
+
+
+@pytest.mark.parametrize(
+    "body", ["wte: embedding(9, 4); head: dense(9, bias=false)", "wte: embedding(9, 4)"]
+)
+def test_ties_are_followed(body):
+    tied = torch.nn.ModuleDict(
+        {"wte": torch.nn.Embedding(9, 4), "head": torch.nn.Linear(4, 9, False)}
+    )
+    tied.head.weight = tied.wte.weight
+    safetensors.torch.save_model(tied, "weights.safetensors")
+    network = read_network(f"model m {{ input x: i32[4]; {body} }}")
+    expected = dict.fromkeys(network.parameters, tied.wte.weight.detach().numpy())
+    assert same(imported("weights.safetensors", network=network).parameters, expected)
+
+
 def test_reinit_swaps_a_head_for_one_of_another_name():
     body = {"body.weight": np.ones((5, 4), np.float32), "body.bias": np.ones(5, np.float32)}
     np.savez("weights.npz", **body, **{"fc.weight": np.ones((1000, 5))})
@@ -107,9 +180,12 @@ def test_reinit_swaps_a_head_for_one_of_another_name():
     [
         (lambda path: path.write_bytes(b""), "safetensors or npz"),
         (lambda path: torch.save({"a": torch.ones(1)}, path), "not NumPy arrays"),
-        (lambda path: np.savez(path, a=np.array([{}])), "Object arrays"),
-        (lambda path: np.savez(path, a=np.arange(3)), "a is int64"),
-        (lambda path: safetensors.numpy.save_file({"a": np.ones(1, np.int8)}, path), "a is I8"),
+        (lambda path: np.savez(path, a=np.array([{}])), "a is object"),
+        (lambda path: np.savez(path, **{"head.bias": np.arange(3)}), "head.bias is int64"),
+        (lambda path: safetensors.numpy.save_file({"head.bias": np.ones(3, "i1")}, path), "is I8"),
+        (lambda path: path.write_bytes(header_only([])), "not a safetensors file"),
+        (lambda path: path.write_bytes(header_only({"a": {**EMPTY, "shape": [-1]}})), "not valid"),
+        (lambda path: path.write_bytes(header_only({"a": {**EMPTY, "shape": [2]}})), "not fit"),
         (lambda path: path.write_bytes(b"PK\x03\x04 and no more"), "not a zip file"),
         (
             lambda path: path.write_bytes(safetensors.numpy.save({"a": np.ones(9)})[:-1]),
@@ -155,14 +231,15 @@ def test_progress_is_kept_as_far_as_it_still_applies(before, after, reinit, chan
     existing = Saved(Path("old"), describe(read_network(SPEC, overrides=before)), MID_RUN)
     network = read_network(SPEC, overrides=after)
     learned = choose_weights(network, Start(reinit=reinit), None, existing, force=False)
-    assert replace(learned, parameters={}) == replace(MID_RUN, parameters={}, **changes)
+    assert records(learned) == records(replace(MID_RUN, **changes))
 
 
 def test_importing_an_artifacts_own_weights_over_it_keeps_its_progress():
     np.savez("weights.npz", **MID_RUN.parameters)
     existing = Saved(Path("old"), describe(NETWORK), MID_RUN)
     learned = choose_weights(NETWORK, Start(Path("weights.npz")), None, existing, force=False)
-    assert learned.encode() == MID_RUN.encode()
+    assert records(learned) == records(MID_RUN)
+    assert same(learned.parameters, MID_RUN.parameters)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import numpy as np
 
 from runtime.artifact import read_learned
+from runtime.artifact.streams import Streamed
 
 SPECS = {
     # Statistics, dropout, moments and a schedule: every kind of state that a save must carry.
@@ -23,6 +24,15 @@ SPECS = {
     "accumulating": """
         model accumulating { input x: f32[4]; dense(2) }
         train { batch = 8; loss = mse; optimizer = sgd(lr=0.05); accumulate = 3 }
+    """,
+    "annealing": """
+        model annealing { input x: f32[4]; dense(2) }
+        train { batch = 8; loss = mse; optimizer = adam(lr=0.05); schedule = cosine(steps=5) }
+    """,
+    # More than one block in each tensor, and enough frozen parameters for a file of their own.
+    "large": """
+        model large { input x: f32[2100]; body: dense(2100); relu; head: dense(300) }
+        train { batch = 4; loss = mse; optimizer = adam; update = ["head.*"] }
     """,
     "characters": """
         model characters { input tokens: i32[..6]; embedding(8, 8); dense(8) }
@@ -64,6 +74,6 @@ def bits(tensors):
 def saved_state(directory):
     """All that an artifact has learned, but for how long it took."""
     learned = read_learned(directory)
-    tensors = {**learned.parameters, **learned.optimizer, **learned.gradients, **learned.best}
+    tensors = Streamed(learned.streams)
     history = [{**record, "seconds": None} for record in learned.history]
     return bits(tensors), learned.counters, history, learned.run

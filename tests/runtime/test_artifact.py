@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import stat
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
@@ -15,7 +16,7 @@ from runtime.artifact import ArtifactWriter, Learned, read_artifact, read_learne
 from runtime.errors import ArtifactError, NonFiniteError
 from tests.runtime.support import bits, clusters, line, saved_state
 
-DISK_OPERATIONS = ("fsync", "mkdir", "rename", "replace", "rmdir", "unlink")
+DISK_OPERATIONS = ("fsync", "link", "mkdir", "rename", "replace", "rmdir", "unlink")
 
 
 def test_a_saved_model_goes_on_exactly_as_the_one_in_memory(load, tmp_path):
@@ -72,8 +73,8 @@ def test_each_damaged_file_is_named(fresh, damage):
     [
         (lambda meta: meta.update(batch=64), "meta.json has been altered"),
         (
-            lambda meta: meta.update(format_version=2, inputs=None),
-            "format_version 2, which is newer",
+            lambda meta: meta.update(format_version=3, inputs=None),
+            "format_version 3, which is newer",
         ),
         (lambda meta: meta.pop("memory"), "'memory' is a required property"),
         (lambda meta: meta["checksums"].update({"../x": "0" * 64}), r"not valid at \$.checksums"),
@@ -234,10 +235,37 @@ def test_a_crash_at_any_point_of_a_save_leaves_the_old_artifact_or_the_new(fresh
     before, after = old.meta["revision"] if exists else "none", revision(directory)
     assert outcomes == [before] * outcomes.count(before) + [after] * outcomes.count(after)
     assert min(outcomes.count(before), outcomes.count(after)) > 5
+    for crash, outcome in zip(crashes, outcomes, strict=True):
+        kept = (
+            revision(Path(f"{crash}-read", ".previous")) if exists and outcome == after else before
+        )
+        assert kept == before
     for crash in crashes:
         rebuild(crash, old)
         assert revision(crash) == after
         assert sorted(os.listdir(crash)) == sorted(os.listdir(directory))
+
+
+@pytest.mark.parametrize("lacking", ["links", "flushing a directory"])
+def test_a_plain_file_system_can_hold_an_artifact(load, monkeypatch, lacking):
+    def refuse(*arguments):
+        raise OSError(errno.EPERM if lacking == "links" else errno.EINVAL, "unsupported")
+
+    def flush_files_only(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            refuse()
+
+    monkeypatch.setattr(
+        os, *(("link", refuse) if lacking == "links" else ("fsync", flush_files_only))
+    )
+    model = load("linear")
+    before = bits(model.get_params())
+    model.step(*line(8))
+    directory = model.save()
+    assert bits(read_learned(directory).parameters) == bits(model.get_params())
+    with ArtifactWriter(directory) as writer:
+        writer.revert()
+    assert bits(read_learned(directory).parameters) == before
 
 
 def test_a_full_disk_at_any_point_of_a_save_loses_nothing(fresh):

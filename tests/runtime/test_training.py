@@ -1,9 +1,11 @@
+import re
 import signal
 from itertools import count
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from safetensors.numpy import load_file
 
 import compiler
 import runtime
@@ -11,6 +13,7 @@ from runtime.artifact import read_learned
 from runtime.data import Signature, from_arrays
 from runtime.engine import Engine
 from runtime.errors import NonFiniteError, UserError
+from runtime.schedule import ScheduleEnd
 from tests.runtime.support import bits, clusters, line, linear_gradients, saved_state
 
 
@@ -167,6 +170,88 @@ def test_ctrl_c_at_every_batch_changes_no_result(fresh, ctrl_c, name, options, m
                 interruptions += 1
     assert interruptions > 1
     assert saved_state(directory) == saved_state(undisturbed)
+
+
+def interrupted_past_its_best(directory, monkeypatch):
+    """Leaves an unfinished run whose validation loss has been rising, and gives the lowest."""
+    signal_at_call(monkeypatch, "train", 61)
+    model = runtime.load(directory)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(**overfitting(), epochs=100, patience=90, save=True)
+    losses = [record["valid_loss"] for record in model.history]
+    assert losses[-1] > 2 * min(losses)
+    assert model.evaluate(*overfitting()["valid"])["loss"] == min(losses)
+    return min(losses)
+
+
+def test_an_interrupted_run_leaves_its_best_weights_for_every_reader(fresh, ctrl_c, monkeypatch):
+    directory, valid = fresh("linear"), overfitting()["valid"]
+    lowest = interrupted_past_its_best(directory, monkeypatch)
+    model = runtime.load(directory)
+    assert model.evaluate(*valid)["loss"] == lowest
+    assert bits(load_file(directory / "params.safetensors")) == bits(model.get_params())
+    model.fit(**overfitting(), epochs=100, patience=1, save=True)
+    assert runtime.load(directory).evaluate(*valid)["loss"] <= lowest
+
+
+def test_weights_that_are_set_during_an_interruption_are_trained_on(fresh, ctrl_c, monkeypatch):
+    directory = fresh("linear")
+    interrupted_past_its_best(directory, monkeypatch)
+    model = runtime.load(directory)
+    model.set_params({"0.bias": [100, 100]})
+    resumed = model.fit(**overfitting(), epochs=100, patience=90, save=True)
+    assert resumed[30]["loss"] > 100
+
+
+def test_a_run_stops_where_its_rate_reaches_zero(load, capsys):
+    history = load("annealing").fit(*line(16), epochs=9)
+    assert [(one["step"], one["samples"]) for one in history] == [(2, 16), (4, 16), (5, 8)]
+    assert "stops there, at batch 5 of 18" in capsys.readouterr().err
+
+
+def test_a_run_after_the_schedules_end_is_a_first_run_from_those_weights(load, capsys):
+    model, twin, (x, y) = load("annealing"), load("annealing"), line(8)
+    model.fit(x, y, steps=5)
+    twin.set_params(model.get_params())
+    assert model.fit(x, y, steps=4)[-1]["step"] == 9
+    assert "it and the optimizer start again" in capsys.readouterr().err
+    for _ in range(4):
+        twin.step(x, y)
+    for name, expected in twin.get_params().items():
+        assert_allclose(model.get_params()[name], expected, atol=1e-6)
+
+
+def test_steps_after_the_schedules_end_say_once_that_they_learn_nothing(load, caplog):
+    model = load("annealing")
+    for step in range(8):
+        model.step(*line(8))
+        assert caplog.text.count("steps now learn nothing") == (step >= 5)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "end"),
+    [
+        (None, (np.inf, False)),
+        ({"name": "cosine", "steps": 7, "warmup": 2, "min_lr": 1e-4}, (7, False)),
+        ({"name": "step", "every": 3, "factor": 0.0}, (3, True)),
+        ({"name": "step", "every": 3, "factor": 0.1}, (24, True)),
+        ({"name": "step", "every": 3, "factor": 1.0}, (np.inf, False)),
+    ],
+)
+def test_where_a_schedule_ends(schedule, end):
+    assert ScheduleEnd.of(schedule) == end
+
+
+@pytest.mark.parametrize("valid", [None, clusters(50, seed=1)])
+def test_a_run_that_spoils_a_trained_model_says_so(load, capsys, valid):
+    model, (x, y) = load("classifier"), clusters(200)
+    for _ in range(2):
+        model.fit(x, y, valid=valid, save=True)
+    assert "worse" not in capsys.readouterr().err
+    model.fit(x, (y + 1) % 3, valid=valid, save=True) if valid else model.fit(
+        x, y, lr=50, save=True
+    )
+    assert re.search(r"(?s)the model got worse.*tvmnet revert", capsys.readouterr().err)
 
 
 def test_other_data_starts_a_new_run_from_the_saved_weights(fresh, ctrl_c, monkeypatch, capsys):

@@ -1,0 +1,103 @@
+"""Holds a file of weights against a model: which tensors it offers, and what does not fit."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from compiler.network import Network
+from compiler.package.weight_files import read_weights, wrong_type
+from runtime.artifact.streams import Stream
+from runtime.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+REINIT_ADVICE = "--reinit 'PATTERN' draws the tensors that match afresh, as for a new head"
+
+
+class Imported(NamedTuple):
+    offered: Mapping[str, Stream]  # by the model's names
+    kept: Mapping[str, Stream]  # those that are not to be drawn afresh
+
+
+def import_weights(network: Network, path: Path, reinit: Sequence[str]) -> Imported:
+    wanted = network.parameters
+    file = read_weights(path).named_for(wanted)
+    ties = {name: stored for name, stored in file.ties.items() if name in wanted}
+    offered = {
+        name: stream
+        for name, stream in file.streams.items()
+        if name in wanted or name not in ties.values()
+    } | {name: file.streams[stored] for name, stored in ties.items()}
+
+    redrawn = matching(reinit, {*wanted, *file.streams, *file.integers})
+    kept = {name: stream for name, stream in offered.items() if name not in redrawn}
+    absent = [name for name in wanted if name not in kept and name not in redrawn]
+    faults = [
+        *(
+            wrong_type(name, file.integers[name]) if name in file.integers else f"missing: {name}"
+            for name in absent
+        ),
+        *misfits(network, kept),
+        *(f"not finite: {name}" for name in sorted(kept) if not kept[name].is_finite()),
+    ]
+    if faults:
+        advice = _prefix_advice(absent, kept.keys() - wanted.keys()) or REINIT_ADVICE
+        raise listing(f"{path} does not fit model {network.name}", faults, advice)
+
+    _log.info("imported %d tensors from %s", len(kept), path)
+    for name in sorted(ties.keys() & kept.keys()):
+        _log.warning("%s is tied to %s in that file; here it is a copy", name, ties[name])
+    if passed := [name for name in file.integers if not name.endswith("num_batches_tracked")]:
+        _log.info("passed over the integer buffers %s", ", ".join(passed))
+    return Imported(offered, kept)
+
+
+def _prefix_advice(missing: Sequence[str], extra: Collection[str]) -> str | None:
+    """Drawing every tensor afresh is no remedy for names that only start differently."""
+    for longer, shorter in ((extra, missing), (missing, extra)):
+        prefixes = {
+            n.removesuffix(end)
+            for end in sorted(shorter)[:1]
+            for n in longer
+            if n.endswith(f".{end}")
+        }
+        for prefix in sorted(prefixes):
+            if all(prefix + name in longer for name in shorter):
+                if longer is extra:
+                    scope = prefix.removesuffix(".").replace(".", ": { ")
+                    return (
+                        f"the file's names start with '{prefix}': put those layers in a group, "
+                        f"as in `{scope}: {{ ...{' }' * prefix.count('.')}`"
+                    )
+                return f"the file's names lack '{prefix}': take those layers out of that group"
+    return None
+
+
+def misfits(network: Network, tensors: Mapping[str, Stream]) -> list[str]:
+    shapes = {name: parameter.shape for name, parameter in network.parameters.items()}
+    extra = [f"extra: {name}" for name in sorted(tensors) if name not in shapes]
+    return extra + [
+        f"misshapen: {name} is {list(tensors[name].shape)}, but the model takes {list(shape)}"
+        for name, shape in shapes.items()
+        if name in tensors and tensors[name].shape != shape
+    ]
+
+
+def matching(patterns: Sequence[str], names: Collection[str]) -> set[str]:
+    matched: set[str] = set()
+    for pattern in patterns:
+        found = {name for name in names if fnmatchcase(name, pattern)}
+        if not found:
+            is_scope = any(fnmatchcase(name, f"{pattern}.*") for name in names)
+            advice = f"write '{pattern}.*'" if is_scope else "`tvmnet check` lists the layers"
+            raise UserError(f"--reinit '{pattern}' matches no parameter\nhelp: {advice}")
+        matched |= found
+    return matched
+
+
+def listing(headline: str, faults: Sequence[str], advice: str) -> UserError:
+    return UserError("\n".join([headline, *(f"  {fault}" for fault in faults), f"help: {advice}"]))

@@ -1,0 +1,33 @@
+"""Whether a run left a trained model worse than it found it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+
+from runtime.data import Dataset
+from runtime.engine import Engine
+from runtime.errors import NonFiniteError
+from runtime.scores import Tally
+
+_SAMPLES = 256
+_MOST_OF_RUN = 0.25  # the share of a run's batches that one look may score
+_NOTICEABLE = 1.1  # a factor in the loss
+
+
+def sampled_scores(engine: Engine, dataset: Dataset, run_batches: int) -> dict[str, float]:
+    """In evaluation mode, on a few samples that are the same in every call."""
+    size, tally = engine.signature.batch, Tally()
+    count = max(min(_SAMPLES // size, int(run_batches * _MOST_OF_RUN)), 1)
+    # The debug executor raises where the others return NaN, which is an empty tally's loss too.
+    with suppress(NonFiniteError):
+        for batch in islice(dataset.shuffled(size, seed=0, epoch=0), count):
+            engine.score(batch, tally)
+    return {**tally.scores(engine.signature), "samples": tally.samples}
+
+
+def is_worse(before: Mapping[str, float], after: Mapping[str, float]) -> bool:
+    """A classifier that only grows surer of itself has a higher loss, and is as good as it was."""
+    is_less_accurate = "accuracy" not in before or after["accuracy"] < before["accuracy"]
+    return is_less_accurate and not after["loss"] <= before["loss"] * _NOTICEABLE
