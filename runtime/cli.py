@@ -79,7 +79,7 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
             "--data",
             required=True,
             metavar="D",
-            help="a .npz, .npy, .csv, .tsv or .txt file, or a folder of IDX files or class folders",
+            help="a table, a .txt, .npz or .npy file, or a folder of images, IDX files or arrays",
         )
         add_data_arguments(parsers[name], training=name == "train")
     _add_training_arguments(parsers["train"])

@@ -14,7 +14,7 @@ from pathlib import Path
 from runtime import data, sampling
 from runtime.artifact import read_learned, read_meta
 from runtime.cli import SIGNALLED
-from runtime.data.advice import advice
+from runtime.data.report import report
 from runtime.engine import Engine
 from runtime.errors import UserError, require_amount, require_count
 from runtime.files import save_figure
@@ -25,6 +25,8 @@ from runtime.store import Save, Store, open_engine
 from runtime.training import Interrupts, Plan, Progress, Run, Supervisor
 from runtime.training.progress import format_scores
 from runtime.training.run import refuse_unfit
+
+Scores = Mapping[str, float | None]
 
 
 def _with_model(command: Callable[[Namespace, Engine, Store], None]) -> Callable[[Namespace], None]:
@@ -39,13 +41,12 @@ def _with_model(command: Callable[[Namespace, Engine, Store], None]) -> Callable
 def train(arguments: Namespace) -> None:
     ranks = launched_ranks()
     with ranks.job(), ExitStack() as resources:
-        run, save = _prepare_run(arguments, ranks, resources)
+        run, save, opened = _prepare_run(arguments, ranks, resources)
         progress = Progress(run, quiet=not ranks.is_leader)
         if ranks.size > 1:
             progress.say(f"{ranks.size} ranks share each batch of {run.engine.signature.batch}")
-        progress.say(f"training on {_summary(run.train)}")
-        if run.valid:
-            progress.say(f"validating on {_summary(run.valid)}")
+        for line in report(opened, run.engine.signature):
+            progress.say(line)
         with Interrupts(under_mpi=ranks.size > 1) as interrupts:
             Supervisor(run, progress, save, arguments.save_every).train(interrupts)
             # A signal that comes too late to stop the run must not make it look unfinished.
@@ -62,7 +63,9 @@ def train(arguments: Namespace) -> None:
     interrupts.deliver()
 
 
-def _prepare_run(arguments: Namespace, ranks: Ranks, resources: ExitStack) -> tuple[Run, Save]:
+def _prepare_run(
+    arguments: Namespace, ranks: Ranks, resources: ExitStack
+) -> tuple[Run, Save, data.TrainingData]:
     threads = ranks.threads() if arguments.threads is None else arguments.threads
     with ranks.together():
         plan = Plan.checked(**{one.name: getattr(arguments, one.name) for one in fields(Plan)})
@@ -76,43 +79,42 @@ def _prepare_run(arguments: Namespace, ranks: Ranks, resources: ExitStack) -> tu
         opened = data.open_training(
             arguments.data,
             engine.signature,
-            _description(engine),
+            data.Reading.of(engine),
             data.Options.from_arguments(arguments),
             arguments.valid,
         )
         refuse_unfit(engine, plan, opened.train, opened.valid)
-    engine.note(data=opened.description.to_json())
     ranks.require_same("artifact", store.meta["revision"])
     ranks.require_same("options", (plan, threads))
     ranks.require_same("data", [one and one.fingerprint for one in (opened.train, opened.valid)])
-    for note in advice(opened, store.meta) if ranks.is_leader else ():
-        print(f"note: {note}", file=sys.stderr)
     run = Run(engine, plan, opened.train, opened.valid, resumable=True)
-    return run, lambda learned: ranks.on_leader(lambda: save(learned))
+    engine.note(data=opened.reading.to_json(), data_files=opened.reading.files)
+    return run, lambda learned: ranks.on_leader(lambda: save(learned)), opened
 
 
 @_with_model
 def evaluate(arguments: Namespace, engine: Engine, _: Store) -> None:
-    engine.signature.require_target()
-    dataset = data.open_evaluation(
-        arguments.data,
-        engine.signature,
-        _description(engine),
-        data.Options.from_arguments(arguments),
-    )
+    signature, reading = engine.signature, data.Reading.of(engine)
+    options = data.Options.from_arguments(arguments)
+    dataset = data.open_evaluation(arguments.data, signature, reading, options)
     _warn_if_untrained(engine)
-    _print_scores({**as_json(engine.evaluate(dataset)), "samples": len(dataset)}, arguments.json)
+
+    def scores(samples: data.Dataset) -> dict[str, float | None]:
+        return {**as_json(engine.evaluate(samples)), "samples": len(samples)}
+
+    held_out = data.held_out_part(dataset, signature, reading)
+    _print_scores(scores(dataset), arguments.json, scores(held_out) if held_out else None)
 
 
 @_with_model
 def predict(arguments: Namespace, engine: Engine, _: Store) -> None:
-    description = _description(engine)
+    reading = data.Reading.of(engine)
     dataset = data.open_prediction(
-        arguments.data, engine.signature, description, data.Options.from_arguments(arguments)
+        arguments.data, engine.signature, reading, data.Options.from_arguments(arguments)
     )
     _warn_if_untrained(engine)
     data.write_predictions(
-        engine.predictions(dataset), dataset, engine.signature, description, arguments.output
+        engine.predictions(dataset), dataset, engine.signature, reading, arguments.output
     )
 
 
@@ -121,7 +123,9 @@ def sample(arguments: Namespace, engine: Engine, _: Store) -> None:
     length = require_count("--length", arguments.length)
     temperature = require_amount("--temperature", arguments.temperature)
     top_k = None if arguments.top_k is None else require_count("--top-k", arguments.top_k)
-    characters = sampling.sample(engine, arguments.prompt, temperature, top_k, arguments.seed)
+    characters = sampling.sample(
+        engine, data.Reading.of(engine), arguments.prompt, temperature, top_k, arguments.seed
+    )
     print(arguments.prompt, end="")
     for character in islice(characters, length):
         print(character, end="", flush=True)
@@ -140,19 +144,16 @@ def plot(arguments: Namespace) -> None:
     print(destination)
 
 
-def _description(engine: Engine) -> data.Description:
-    return data.Description.from_json(engine.records.data)
-
-
-def _summary(dataset: data.Dataset) -> str:
-    return f"{len(dataset):,} samples: {dataset.summary}"
-
-
 def _warn_if_untrained(engine: Engine) -> None:
     if engine.shapes and not engine.is_trained:
         print("warning: this model has not been trained", file=sys.stderr)
 
 
-def _print_scores(scores: Mapping[str, float | None], as_object: bool) -> None:
-    line = f"{format_scores(scores)}  samples {scores['samples']}"
-    print(json.dumps(scores) if as_object else line, flush=True)
+def _print_scores(scores: Scores, as_object: bool, held_out: Scores | None = None) -> None:
+    def line(these: Scores) -> str:
+        return f"{format_scores(these)}  samples {these['samples']}"
+
+    if as_object:
+        print(json.dumps({**scores, "held_out": held_out} if held_out else scores), flush=True)
+    else:
+        print(line(scores) + (f"\nheld out: {line(held_out)}" if held_out else ""), flush=True)

@@ -7,23 +7,31 @@ import weakref
 from collections.abc import Mapping
 from contextlib import nullcontext
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from threading import RLock
 from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
-from runtime.data import Batch, Description, from_arrays
-from runtime.data.signature import Array, Slot, as_array
+from runtime.data import Batch, Given, Options, Reading, open_evaluation, open_training
+from runtime.data.conversion import Conversion, in_target_units
+from runtime.data.given import as_arrays
+from runtime.data.report import report
+from runtime.data.request import Request
+from runtime.data.signature import Array, as_array
 from runtime.errors import UserError, require_amount
 from runtime.executors.base import Executor
+from runtime.scores import loss_in_target_units
 from runtime.store import open_engine
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 class Model:
-    """`x` is an array or a dict by input name, and an array is NumPy's or anything with DLPack.
+    """`x` is an array, a data frame, or a dict of them by input name.
+
+    An array is NumPy's or anything with DLPack. All go through the stored reading.
 
     Calls from several threads take turns. A call that refuses its arguments has changed nothing.
     """
@@ -31,6 +39,7 @@ class Model:
     def __init__(self, directory: str | os.PathLike[str], threads: int | None = None) -> None:
         self._engine, self._store = open_engine(directory, threads)
         self._signature = self._engine.signature
+        self._request = Request(self._signature, Reading.of(self._engine), Options(), "eval")
         # Re-entrant, so that a signal handler can save.
         self._lock = RLock()
         self._release = weakref.finalize(self._engine, self._engine.executor.close)
@@ -39,36 +48,44 @@ class Model:
 
     def step(self, x: Any, y: Any, *, lr: float | None = None) -> float:
         """Train on at most `batch` samples, and return their loss before the update."""
-        batch = self._training_batch(x, y)
         rate = self._engine.lr if lr is None else require_amount("lr", lr)
         with self._lock:
-            return self._engine.train(batch, rate)
+            batch, reading = self._training_batch(x, y)
+            known = self._request.reading
+            if reading.redrawn or (reading is not known and reading != known):
+                self._keep(reading.as_stepped())
+            loss = self._engine.train(batch, rate)
+            if batch.target_scale:
+                return loss_in_target_units(self._signature, batch, self._engine.executor.output())
+            return loss
 
     def gradients(self, x: Any, y: Any) -> dict[str, Array]:
         """The loss's gradient for each trained parameter, before clipping. Changes nothing."""
-        batch = self._training_batch(x, y)
         with self._lock:
-            return self._engine.gradients(batch)
+            return self._engine.gradients(self._training_batch(x, y)[0])
 
     def predict(self, x: Any) -> Array:
         """The output in evaluation mode, for any number of samples."""
-        try:
-            batch = self._signature.check(x)
-        except UserError:
-            feeds = self._signature.feeds(x)
-            if any(array.shape[:1] != (0,) for array in feeds.values()):
-                raise
-            one = {name: np.zeros((1, *none.shape[1:]), np.int32) for name, none in feeds.items()}
-            return self.predict(one)[:0]
         with self._lock:
+            x, _, reading = as_arrays(x, None, self._request)
+            try:
+                batch = self._signature.check(x)
+            except UserError:
+                feeds = self._signature.feeds(x)
+                if any(array.shape[:1] != (0,) for array in feeds.values()):
+                    raise
+                one = {name: np.zeros((1, *no.shape[1:]), np.int32) for name, no in feeds.items()}
+                return self.predict(one)[:0]
+            conversion = Conversion.of(batch.feeds, self._signature, reading)
             if batch.sizes["batch"] <= self._signature.batch:
-                return self._engine.predict(batch).copy()
-            return self._predict_in_parts(batch)
+                return in_target_units(self._engine.predict(conversion.batch(batch)), reading)
+            return self._predict_in_parts(batch, conversion)
 
     def evaluate(self, x: Any, y: Any) -> dict[str, float]:
-        """The mean `loss` in evaluation mode, and for class targets the `accuracy`."""
-        dataset = from_arrays(self._signature, x, self._given(y))
+        """The mean `loss` in evaluation mode, and for classes and `bce` the `accuracy`."""
         with self._lock:
+            given = Given(x, self._given(y))
+            dataset = open_evaluation(given, self._signature, self._request.reading, Options())
             return self._engine.evaluate(dataset)
 
     def fit(
@@ -78,6 +95,7 @@ class Model:
         epochs: int | None = None,
         valid: tuple[Any, Any] | None = None,
         *,
+        valid_fraction: float | None = None,
         steps: int | None = None,
         lr: float | None = None,
         patience: int | None = None,
@@ -93,14 +111,20 @@ class Model:
         from runtime.training import Interrupts, Plan, Progress, Run, Supervisor
 
         plan = Plan.checked(epochs=epochs, steps=steps, lr=lr, patience=patience)
-        train = from_arrays(self._signature, x, self._given(y), flip=flip, crop=crop)
+        options = Options(valid_fraction=valid_fraction, flip=flip, crop=crop)
         if valid is not None and not (isinstance(valid, tuple | list) and len(valid) == 2):
             raise UserError("valid must be a pair (x, y)")
-        held = from_arrays(self._signature, valid[0], self._given(valid[1])) if valid else None
+        train = Given(x, self._given(y))
+        held = Given(valid[0], self._given(valid[1])) if valid else None
         with self._lock, self._store.writing() if save else nullcontext() as write:
-            run = Run(self._engine, plan, train, held, resumable=save)
+            data = open_training(train, self._signature, Reading.of(self._engine), options, held)
+            run = Run(self._engine, plan, data.train, data.valid, resumable=save)
+            self._keep(data.reading)
+            shown = Progress(run, quiet=not progress)
+            for line in report(data, self._signature):
+                shown.say(line)
             with Interrupts() as interrupts:
-                Supervisor(run, Progress(run, quiet=not progress), write).train(interrupts)
+                Supervisor(run, shown, write).train(interrupts)
             interrupts.deliver()
             return [dict(record) for record in run.history]
 
@@ -142,9 +166,9 @@ class Model:
         return [dict(record) for record in self._engine.records.history]
 
     @property
-    def description(self) -> Description:
-        """The column names, class names and vocabulary of the data it was trained on."""
-        return Description.from_json(self._engine.records.data)
+    def description(self) -> Reading:
+        """The stored reading: columns, classes, vocabulary and scales."""
+        return self._request.reading
 
     def close(self) -> None:
         """Release threads and memory now. Nothing is saved."""
@@ -167,8 +191,13 @@ class Model:
             raise UserError("the targets y are missing")
         return y
 
-    def _training_batch(self, x: Any, y: Any) -> Batch:
-        batch = self._signature.check(x, self._given(y))
+    def _keep(self, reading: Reading) -> None:
+        self._engine.note(data=reading.to_json(), data_files=reading.files)
+        self._request = replace(self._request, reading=reading)
+
+    def _training_batch(self, x: Any, y: Any) -> tuple[Batch, Reading]:
+        x, y, reading = as_arrays(x, self._given(y), self._request)
+        batch = self._signature.check(x, y)
         samples = batch.sizes["batch"]
         if samples > self._signature.batch:
             raise UserError(
@@ -177,16 +206,17 @@ class Model:
             )
         if samples == 1:
             self._engine.refuse_single_sample(batch.sizes)
-        return batch
+        return Conversion.of(batch.feeds, self._signature, reading).batch(batch), reading
 
-    def _predict_in_parts(self, whole: Batch) -> Array:
+    def _predict_in_parts(self, whole: Batch, conversion: Conversion) -> Array:
         samples, most = whole.sizes["batch"], self._signature.batch
-        shape = Slot("output", False, self._signature.output).sized(whole.sizes)
+        shape = self._signature.output_slot.sized(whole.sizes)
         output = np.empty((samples, *shape), np.float32)
         for first in range(0, samples, most):
             feeds = {name: array[first : first + most] for name, array in whole.feeds.items()}
             sizes = {**whole.sizes, "batch": min(most, samples - first)}
-            output[first : first + most] = self._engine.predict(Batch(feeds, sizes))
+            part = self._engine.predict(conversion.batch(Batch(feeds, sizes)))
+            output[first : first + most] = in_target_units(part, self._request.reading)
         return output
 
     def _parameter(self, name: str, value: Any) -> Array:

@@ -6,18 +6,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from runtime.data import Description
+from runtime.data import Reading
 from runtime.data.signature import Array
 from runtime.engine import Engine
 from runtime.errors import UserError
 
 
 def sample(
-    engine: Engine, prompt: str, temperature: float, top_k: int | None, seed: int | None
+    engine: Engine,
+    reading: Reading,
+    prompt: str,
+    temperature: float,
+    top_k: int | None,
+    seed: int | None,
 ) -> Iterator[str]:
     """The characters that follow `prompt`, without end. Mistakes are found before it returns."""
-    description = Description.from_json(engine.records.data)
-    vocabulary = description.vocabulary
+    vocabulary = reading.vocabulary
     if not vocabulary:
         raise UserError("this model has no vocabulary: train it on a .txt file first")
     signature = engine.signature
@@ -28,7 +32,7 @@ def sample(
 
     # Text that the model needs before the prompt is blank, as at the start of a paragraph.
     blank = next((vocabulary.index(space) for space in "\n " if space in vocabulary), 0)
-    tokens = description.encode(prompt, "the prompt").tolist()
+    tokens = reading.encode(prompt, "the prompt").tolist()
     tokens = [blank] * (shortest - len(tokens)) + tokens
     random = np.random.default_rng(None if seed is None else seed % 2**64)
 
@@ -38,6 +42,9 @@ def sample(
             output = engine.predict(signature.check(np.array([context])))[0]
             by_position = np.moveaxis(output, signature.class_axis, -1)
             logits = by_position.reshape(-1, by_position.shape[-1])[-1, : len(vocabulary)]
+            if signature.activation == "softmax":
+                with np.errstate(divide="ignore"):
+                    logits = np.log(logits)
             context.append(draw(logits, temperature, top_k, random))
             yield vocabulary[context[-1]]
 

@@ -28,6 +28,11 @@ class Tally:
             if count < target.size:
                 hits &= target != slot.ignored
             self.correct += int(np.count_nonzero(hits))
+        elif slot.is_probability:
+            even = 0.5 if signature.activation == "sigmoid" else 0.0
+            self.correct += int(np.count_nonzero((output > even) == (target > 0.5)))
+        elif batch.target_scale:
+            loss = loss_in_target_units(signature, batch, output)
         self.samples += len(target)
         # The mean of no targets is NaN, and says nothing about the model.
         if count:
@@ -39,8 +44,8 @@ class Tally:
         return self.loss_sum / self.targets if self.targets else nan
 
     def scores(self, signature: Signature) -> dict[str, float]:
-        """The loss, and for class targets the accuracy."""
-        if not signature.require_target().is_integer:
+        """The loss, and for classes and `bce` the accuracy."""
+        if not signature.class_count:
             return {"loss": self.loss}
         return {"loss": self.loss, "accuracy": self.correct / self.targets if self.targets else nan}
 
@@ -49,6 +54,20 @@ def count_targets(signature: Signature, batch: Batch) -> int:
     """How many elements the batch's loss is a mean of."""
     ignored, target = signature.require_target().ignored, batch.feeds[TARGET]
     return target.size if ignored is None else int(np.count_nonzero(target != ignored))
+
+
+def loss_in_target_units(signature: Signature, batch: Batch, output: Array) -> float:
+    """The loss of a regression whose compiled code has seen only scaled targets."""
+    assert batch.target_scale
+    _, std = batch.target_scale.along(output.ndim - 1)
+    with np.errstate(invalid="ignore"):
+        errors: Array = (np.abs(output - batch.feeds[TARGET]) * std).ravel()
+        if signature.loss == "mse":
+            return float(errors.dot(errors)) / errors.size
+        if signature.loss == "huber":
+            near = np.minimum(errors, signature.huber_delta)
+            return float(near.dot(errors - near / 2)) / errors.size
+        return float(errors.sum()) / errors.size
 
 
 def as_json(scores: Mapping[str, float]) -> dict[str, float | None]:

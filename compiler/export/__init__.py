@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 
 import onnx
 
@@ -12,9 +14,12 @@ from compiler.export.graph import Graph
 from compiler.export.layers import translate
 from compiler.network import Input, Network, Node
 from compiler.package.source import Location, read_source
-from runtime.artifact import read_learned
+from runtime.artifact import read_learned, read_meta
 from runtime.artifact.learned import Tensors
+from runtime.data import Reading
+from runtime.data.scaling import Scale
 from runtime.errors import UserError
+from runtime.executors.base import TARGET
 from runtime.files import replacing
 
 __all__ = ["export", "to_onnx"]
@@ -24,30 +29,40 @@ _log = logging.getLogger(__name__)
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit on a message, less room for the graph
 
 
-def to_onnx(network: Network, parameters: Tensors) -> onnx.ModelProto:
+def to_onnx(
+    network: Network, parameters: Tensors, scales: Mapping[str, Scale] = MappingProxyType({})
+) -> onnx.ModelProto:
     """A model that takes the network's inputs by name, at any batch size and length."""
     if sum(tensor.nbytes for tensor in parameters.values()) > _MOST_BYTES:
         raise UserError(f"the weights of {network.name} exceed the 2 GiB that an ONNX file holds")
     graph = Graph(network)
     values: dict[Input | Node, str] = {one: one.name for one in network.inputs}
+    for one in network.inputs:
+        if one.name in scales:
+            graph.scope = one.name
+            values[one] = graph.scaled(one.name, scales[one.name], len(one.shape))
     needed = ancestors(network.output, network.nodes)
     for node in filter(needed.__contains__, network.nodes):
         graph.scope = node.path
         weights = {name: parameters[f"{node.path}.{name}"] for name in node.parameters}
         sources = [values[source] for source in node.sources]
         values[node] = translate(node, graph, sources, weights)
-    return graph.finish(values[network.output])
+    output = values[network.output]
+    if TARGET in scales:
+        output = graph.unscaled(output, scales[TARGET], len(network.output.shape))
+    return graph.finish(output)
 
 
 def export(artifact: Location, out: Location | None = None) -> Path:
     """Write an artifact's model to `out`, by default <model name>.onnx. None of its code runs."""
-    parameters = read_learned(artifact).parameters
+    learned = read_learned(artifact)
+    scales = Reading.of_learned(learned, read_meta(artifact)).scales
     network = read_source(artifact).elaborate()
     path = Path(f"{network.name}.onnx" if out is None else out)
     # Also keeps a slip of the hand from overwriting a spec or a file of weights.
     if path.suffix.lower() != ".onnx":
         raise UserError(f"cannot export to {path}: end its name with .onnx")
     with replacing(path) as file:
-        file.write(to_onnx(network, parameters).SerializeToString())
+        file.write(to_onnx(network, learned.parameters, scales).SerializeToString())
     _log.info("exported %s to %s", network.name, path)
     return path

@@ -14,6 +14,7 @@ import compiler
 from compiler.network import Network
 from compiler.package.metadata import input_lengths
 from compiler.sizes import Length, Quotient, Shape, Size
+from runtime.data.scaling import Scale
 
 OPSET = 20
 OUTPUT = "output"
@@ -54,6 +55,16 @@ class Graph:
         """PyTorch's `linear`, on the last axis."""
         product = self.apply("MatMul", value, self.floats(weight.T))
         return product if bias is None else self.apply("Add", product, self.floats(bias))
+
+    def scaled(self, value: str, scale: Scale, rank: int) -> str:
+        mean, rest_of_mean, std = map(self.floats, scale.in_float32(rank))
+        centred = self.apply("Sub", self.apply("Sub", value, mean), rest_of_mean)
+        return self.apply("Div", centred, std)
+
+    def unscaled(self, value: str, scale: Scale, rank: int) -> str:
+        mean, rest_of_mean, std = map(self.floats, scale.in_float32(rank))
+        centred = self.apply("Mul", value, std)
+        return self.apply("Add", self.apply("Add", centred, rest_of_mean), mean)
 
     def finish(self, result: str) -> onnx.ModelProto:
         network = self._network

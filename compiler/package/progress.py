@@ -7,6 +7,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from runtime.artifact import Counters, Learned, Meta
+from runtime.data import Reading, Signature
+from runtime.executors.base import TARGET
 
 _log = logging.getLogger(__name__)
 
@@ -17,13 +19,7 @@ _INCIDENTAL_SETTINGS = {"memory": None, "precision": None}
 def carry_progress(learned: Learned, before: Meta, after: Meta, kept: Collection[str]) -> Learned:
     """`kept` names the parameters that still have their trained values."""
     names = [parameter["name"] for parameter in after["parameters"]]
-    head = [layer["path"] for layer in after["layers"] if layer["parameters"]][-1]
-    if learned.data and any(name.startswith(f"{head}.") for name in set(names) - set(kept)):
-        # A new head is for new targets.
-        data = {
-            key: value for key, value in learned.data.items() if key not in ("classes", "labels")
-        }
-        learned = replace(learned, data=data)
+    learned = _with_fitting_reading(learned, before, after, kept)
 
     same_parameters = {one["name"] for one in before["parameters"]} == set(kept) == set(names)
     if same_parameters and _course(before) == _course(after):
@@ -41,9 +37,49 @@ def carry_progress(learned: Learned, before: Meta, after: Meta, kept: Collection
     return replace(learned, optimizer={}, counters=Counters(batches=learned.counters.batches))
 
 
+def _with_fitting_reading(
+    learned: Learned, before: Meta, after: Meta, kept: Collection[str]
+) -> Learned:
+    """Keep only what still says what the model's inputs and outputs mean."""
+    old, new = Signature.from_meta(before), Signature.from_meta(after)
+    reading = Reading.from_stored(learned.data, learned.data_files, new, is_trained=True)
+    drawn = {
+        one["name"].rpartition(".")[0] for one in after["parameters"] if one["name"] not in kept
+    }
+    layers = [layer["path"] for layer in after["layers"] if layer["parameters"]]
+    is_first_new, is_last_new = (
+        any(path in drawn for path in end) for end in (layers[:1], layers[-1:])
+    )
+
+    # A new head is for new targets. A model that only predicts keeps the names of its old ones.
+    has_other_target = bool(old.target and new.target) and old.class_count != new.class_count
+    if is_last_new or has_other_target or _has_other_outputs(old, new):
+        reading = reading.without_target()
+    has_other_tokens = old.inputs[0].limit != new.inputs[0].limit
+    if has_other_tokens or (is_first_new and is_last_new):
+        reading = reading.without_vocabulary()
+
+    redrawn = {*reading.redrawn, *[TARGET] * is_last_new}
+    for slot in new.inputs if is_first_new else ():
+        if slot not in old.inputs:
+            units = {name: unit for name, unit in reading.units.items() if name != slot.name}
+            reading = replace(reading.without_scale(slot.name), units=units)
+            redrawn.add(slot.name)
+    if not reading.is_of_first_release:
+        reading = replace(reading, redrawn=tuple(sorted(redrawn)))
+    if learned.data is None and not redrawn:
+        return learned
+    return replace(learned, data=reading.to_json())
+
+
 def _course(meta: Meta) -> object:
     """What an unfinished run depends on."""
     return meta["inputs"], {**(meta["training"] or {}), **_INCIDENTAL_SETTINGS}
+
+
+def _has_other_outputs(old: Signature, new: Signature) -> bool:
+    """More or fewer pixels or positions are the same outputs, but more columns are not."""
+    return len(old.output) == len(new.output) == 1 and old.output != new.output
 
 
 def _optimizer(meta: Meta) -> object:

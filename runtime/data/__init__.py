@@ -1,8 +1,9 @@
-"""Data sets: from files and arrays to checked batches, and from outputs to prediction files.
+"""Data sets: from files, arrays and data frames to checked batches, and from outputs to files.
 
     signature = Signature.from_meta(meta)
-    data = open_training(path, signature, Description.from_json(stored), options, valid=None)
-    stored = data.description.to_json()
+    reading = Reading.of_learned(learned, meta)
+    data = open_training(path, signature, reading, options, valid=None)
+    store(data=data.reading.to_json(), data_files=data.reading.files)
     for batch in data.train.shuffled(signature.batch, seed=seed, epoch=epoch, start=position):
         executor.run("step", batch.feeds, batch.sizes, controls)
 
@@ -10,28 +11,32 @@ Everything is checked when it is opened, so a batch can go to an executor as it 
 is a `UserError`. The libraries that read tables and images are imported only to read them.
 """
 
+from runtime.data.arrays import from_arrays
 from runtime.data.dataset import Dataset
-from runtime.data.description import Description
+from runtime.data.given import Given
 from runtime.data.opening import (
     TrainingData,
-    from_arrays,
+    held_out_part,
     open_evaluation,
     open_prediction,
     open_training,
 )
 from runtime.data.options import Options, add_arguments
 from runtime.data.predictions import write_predictions
+from runtime.data.reading import Reading
 from runtime.data.signature import Batch, Signature
 
 __all__ = [
     "Batch",
     "Dataset",
-    "Description",
+    "Given",
     "Options",
+    "Reading",
     "Signature",
     "TrainingData",
     "add_arguments",
     "from_arrays",
+    "held_out_part",
     "open_evaluation",
     "open_prediction",
     "open_training",

@@ -6,9 +6,11 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any, cast
 
 import numpy as np
 
+from runtime.data.augment import Augmentation
 from runtime.data.dataset import Dataset, Feeds
 from runtime.data.signature import Array, Signature, Slot
 from runtime.errors import UserError
@@ -25,6 +27,7 @@ class ArraySource:
     feeds: Mapping[str, Array]
     lengths: Mapping[str, int]
     known_digest: bytes | None = None
+    is_table: bool = False  # whose numbers are float64 only while they may yet be scaled
 
     @property
     def sample_bytes(self) -> int:
@@ -38,27 +41,65 @@ class ArraySource:
             yield {name: _gather(array, indices) for name, array in self.feeds.items()}
 
     def digest(self) -> bytes:
-        return self.known_digest or b"".join(_digest(array) for array in self.feeds.values())
+        digests = (_digest(array, self.is_table) for array in self.feeds.values())
+        return self.known_digest or b"".join(digests)
 
 
-def checked_arrays(signature: Signature, feeds: Mapping[str, Array]) -> Dataset:
+@dataclass(frozen=True)
+class _Reshaped:
+    """Stands for a reshaped array where that would be a copy, and reshapes only what is read."""
+
+    array: Array
+    shape: tuple[int, ...]
+
+    def __getattr__(self, name: str) -> Any:
+        return len(self.shape) if name == "ndim" else getattr(self.array, name)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, samples: slice | Array) -> Array:
+        return self.array[samples].reshape(-1, *self.shape[1:])
+
+
+def from_arrays(
+    signature: Signature, x: Any, y: Any = None, *, flip: bool = False, crop: int = 0
+) -> Dataset:
+    """A data set over arrays that are as the model takes them. They are checked, and not copied."""
+    augmentation = Augmentation.of(signature, flip, crop)
+    return replace(checked_arrays(signature, signature.feeds(x, y)), augmentation=augmentation)
+
+
+def checked_arrays(
+    signature: Signature, feeds: Mapping[str, Array], is_table: bool = False
+) -> Dataset:
     """A data set over `signature.feeds(...)`, once every value has been looked at."""
     lengths = {name: size for name, size in signature.sizes(feeds).items() if name != "batch"}
     for slot in signature.slots(feeds):
         array = feeds[slot.name]
         for first, block in _blocks(array):
-            if slot.is_integer:
-                slot.check_range(block, first)
-            elif array.dtype.kind == "f":
+            slot.check_range(block, first)
+            if array.dtype.kind == "f":
                 _check_finite(slot, block, first)
-    dataset = Dataset.of(ArraySource(feeds, lengths))
-    if TARGET in feeds and feeds[TARGET].ndim == 1 and signature.require_target().is_integer:
-        return replace(dataset, strata=feeds[TARGET])
-    return dataset
+    dataset = Dataset.of(ArraySource(feeds, lengths, is_table=is_table))
+    return replace(dataset, strata=strata(signature, feeds.get(TARGET)))
 
 
-def fitted(array: Array, slot: Slot) -> Array:
-    """A file's array in the slot's shape, where that cannot scramble it.
+def strata(signature: Signature, targets: Array | None) -> Array | None:
+    """Each sample's class, if it has one."""
+    if targets is None or not signature.class_count or targets.size != len(targets):
+        return None
+    return targets.ravel() if signature.require_target().is_integer else targets.ravel() > 0.5
+
+
+def fitted_feeds(signature: Signature, x: Any, y: Any) -> Feeds:
+    """Like `signature.feeds`, for the arrays of a file."""
+    feeds = signature.feeds(x, y)
+    return {slot.name: _fitted(feeds[slot.name], slot) for slot in signature.slots(feeds)}
+
+
+def _fitted(array: Array, slot: Slot) -> Array:
+    """An array in the slot's shape, where that cannot scramble it.
 
     Axes of size 1 come and go, and samples may be flat on either side. Anything else, such as
     channels last, is left for the shape check to refuse.
@@ -67,6 +108,8 @@ def fitted(array: Array, slot: Slot) -> Array:
     if array.ndim == 0 or len(fixed) < len(slot.shape) or prod(fixed) != prod(array.shape[1:]):
         return array
     found, wanted = ([size for size in shape if size != 1] for shape in (array.shape[1:], fixed))
+    if len(found) > len(wanted) == 1 and not array.flags.c_contiguous:
+        return cast(Array, _Reshaped(array, (len(array), *fixed)))
     if found == wanted or len(found) == 1 or len(wanted) == 1:
         return array.reshape(len(array), *fixed)
     return array
@@ -78,25 +121,25 @@ def _gather(array: Array, indices: Array) -> Array:
     return array.take(indices, axis=0) if plain else array[indices]
 
 
-def _blocks(array: Array) -> Iterator[tuple[int, Array]]:
+def _blocks(array: Array, stride: int = 1) -> Iterator[tuple[int, Array]]:
     """Runs of samples with their first index, so that a scan's temporaries stay small."""
-    step = max(1, _SCAN_ELEMENTS // prod(array.shape[1:]))
+    step = stride * max(1, _SCAN_ELEMENTS // prod(array.shape[1:]))
     for first in range(0, len(array), step):
-        yield first, array[first : first + step]
+        yield first, array[first : first + step : stride]
 
 
 def _check_finite(slot: Slot, block: Array, first_sample: int) -> None:
-    finite = np.abs(block) <= _LARGEST_FLOAT32
-    if not finite.all():
-        where = tuple(np.argwhere(~finite)[0])
+    if not (block.min() >= -_LARGEST_FLOAT32 and block.max() <= _LARGEST_FLOAT32):
+        where = tuple(np.argwhere(~(np.abs(block) <= _LARGEST_FLOAT32))[0])
         raise UserError(
             f"sample {first_sample + where[0]}: {slot.title} holds {block[where]}, "
             "which is not a finite float32 number"
         )
 
 
-def _digest(array: Array) -> bytes:
+def _digest(array: Array, as_float32: bool) -> bytes:
+    dtype = np.dtype(np.float32) if as_float32 and array.dtype.kind == "f" else array.dtype
     checksum = 0
-    for _, block in _blocks(array[:: 1 + array.nbytes // _DIGEST_BYTES]):
-        checksum = zlib.crc32(np.ascontiguousarray(block).data, checksum)
-    return f"{array.dtype}{array.shape}{checksum};".encode()
+    for _, block in _blocks(array, 1 + array.size * dtype.itemsize // _DIGEST_BYTES):
+        checksum = zlib.crc32(np.ascontiguousarray(block, dtype).data, checksum)
+    return f"{dtype}{array.shape}{checksum};".encode()

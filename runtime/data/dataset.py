@@ -6,15 +6,15 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import repeat
+from itertools import repeat, tee
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from runtime.data.augment import Augmentation
+from runtime.data.conversion import NO_CONVERSION, Conversion
 from runtime.data.signature import Array, Batch
-from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
 Feeds = dict[str, Array]
@@ -22,6 +22,8 @@ Augment = Callable[[Feeds, Array], None]
 
 # Samples are gathered many batches at a time, but few enough to stay in the core's cache.
 _GATHER_BYTES = 1 << 19
+_TYPICAL_BYTES, _LEAST_TYPICAL_SAMPLES = 1 << 22, 32
+_INDICES_AT_ONCE = 1 << 16
 
 
 class Source(Protocol):
@@ -66,19 +68,22 @@ class Dataset:
     """Some of a source's samples. Each method that returns a data set leaves this one alone."""
 
     source: Source
-    indices: Array
+    indices: Array | range
     path: Path | None = None
     summary: str = "arrays"  # where the samples come from, for a progress line
     names: Sequence[str] = ()  # by source index, where samples have names (image files)
-    strata: Array | None = None  # each source sample's class, which `split` keeps in proportion
+    strata: Array | None = None  # each source sample's class, to hold out in proportion
+    hashes: Array | None = None  # of each source sample, where its numbers do not identify it
+    gaps: Sequence[int] = ()  # the sample that follows each of a table's empty rows
     jitter: int = 1  # training reads each sample from up to `jitter - 1` indices further on
     augmentation: Augmentation | None = None
     reconstruction: Reconstruction | None = None
+    conversion: Conversion = NO_CONVERSION
     share: Share = field(default_factory=Share)  # of each batch: the rest is never read
 
     @staticmethod
     def of(source: Source) -> Dataset:
-        return Dataset(source, np.arange(len(source)))
+        return Dataset(source, range(len(source)))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -94,58 +99,86 @@ class Dataset:
     def shuffled(self, batch: int, *, seed: int, epoch: int, start: int = 0) -> Iterator[Batch]:
         """An epoch's training batches, from the one numbered `start` on."""
         random = np.random.default_rng([seed % 2**64, epoch])
-        order = random.permutation(self.indices) + random.integers(self.jitter)
+        # A text has a sample for each character, so the order takes no more room than it must.
+        order = _as_array(self.indices, np.int32 if len(self.source) < 2**31 else np.int64)
+        random.shuffle(order)
+        order += int(random.integers(self.jitter))
         augment = self.augmentation.draw(random, len(order)) if self.augmentation else None
         return self._batches(order, batch, start, augment)
 
-    def split(self, fraction: float) -> tuple[Dataset, Dataset]:
-        """Samples to train on and to validate on: always the same ones, whatever the seed."""
-        count = round(len(self) * fraction)
-        if not 0 < count < len(self):
-            raise UserError(
-                f"a validation fraction of {fraction} leaves no samples to "
-                f"{'train' if count else 'validate'} on, out of {len(self)}"
-            )
-        order = np.random.default_rng(0).permutation(self.indices)
-        if self.strata is not None:
-            order = order[np.argsort(self.strata[order], kind="stable")]
-        held = (2 * np.arange(count) + 1) * len(order) // (2 * count)
-        kept = replace(self, indices=np.sort(np.delete(order, held)))
-        summary = f"{fraction:.3g} of {self.summary}"
-        return kept, replace(self, indices=np.sort(order[held]), summary=summary)
+    def part(self, is_chosen: Array) -> Dataset:
+        return replace(self, indices=_as_array(self.indices)[is_chosen])
+
+    def blocks(self) -> Iterator[Feeds]:
+        """Every sample in order, many at a time, in the numbers that the source has."""
+        step = max(1, _GATHER_BYTES // self.source.sample_bytes)
+        runs = (_as_array(self.indices[at : at + step]) for at in range(0, len(self), step))
+        return map(self._with_target, self.source.read(runs))
+
+    def typical(self) -> Feeds:
+        """Enough samples to tell what kind of numbers the source has."""
+        count = max(_LEAST_TYPICAL_SAMPLES, _TYPICAL_BYTES // self.source.sample_bytes)
+        spaced = _as_array(self.indices[:: -(-len(self) // count)])
+        (feeds,) = self.source.read(iter([spaced]))
+        return self._with_target(feeds)
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two data sets that give the same batches, wherever their files lie."""
         digest = hashlib.sha256(self.source.digest())
-        digest.update(self.indices.tobytes())
+        for first in range(0, len(self), _INDICES_AT_ONCE):
+            digest.update(_as_array(self.indices[first : first + _INDICES_AT_ONCE]).tobytes())
         digest.update(repr((self.jitter, self.augmentation, self.reconstruction)).encode())
         return digest.hexdigest()[:32]
 
     def _batches(
-        self, order: Array, batch: int, start: int, augment: Augment | None
+        self, order: Array | range, batch: int, start: int, augment: Augment | None
     ) -> Iterator[Batch]:
-        positions = np.arange(start * batch, len(order))
-        full, last = np.split(positions, [len(positions) // batch * batch])
-        for batches in (full.reshape(-1, batch), last.reshape(min(len(last), 1), len(last))):
-            own = batches[:, self.share.of(batches.shape[1])]
+        full, left_over = divmod(len(order), batch)
+        for numbers, size in (
+            (range(start, full), batch),
+            (range(max(start, full), full + bool(left_over)), left_over),
+        ):
+            starts = range(numbers.start * batch, numbers.stop * batch, batch)
+            own = np.arange(size)[self.share.of(size)]
             if own.size:
-                yield from self._read(order, own, augment)
+                yield from self._read(order, starts, own, augment)
             else:
-                yield from repeat(Batch({}, {**self.source.lengths, "batch": 0}), len(own))
+                yield from repeat(Batch({}, {**self.source.lengths, "batch": 0}), len(starts))
 
-    def _read(self, order: Array, batches: Array, augment: Augment | None) -> Iterator[Batch]:
-        """Each row of `batches` has one batch's positions in `order`."""
-        count, batch = batches.shape
+    def _read(
+        self, order: Array | range, starts: range, own: Array, augment: Augment | None
+    ) -> Iterator[Batch]:
+        """Each batch is the samples at the positions in `order` that lie `own` past its start."""
+        batch = len(own)
         step = max(1, _GATHER_BYTES // (batch * self.source.sample_bytes))
-        runs = [batches[first : first + step].ravel() for first in range(0, count, step)]
-        sizes = {**self.source.lengths, "batch": batch}
-        for run, feeds in zip(runs, self.source.read(order[run] for run in runs), strict=True):
+        runs, runs_ahead = tee(
+            np.add.outer(_as_array(starts[first : first + step]), own).ravel()
+            for first in range(0, len(starts), step)
+        )
+        indices = (
+            order.start + order.step * run if isinstance(order, range) else order[run]
+            for run in runs_ahead
+        )
+        sizes, scale = {**self.source.lengths, "batch": batch}, self.conversion.scales.get(TARGET)
+        for run, given in zip(runs, self.source.read(indices), strict=True):
             if augment:
-                augment(feeds, run)
-            if self.reconstruction:
-                name, shape = self.reconstruction
-                feeds[TARGET] = feeds[name].reshape(-1, *shape) / np.float32(255)
+                augment(given, run)
+            feeds = self.conversion.feeds(self._with_target(given))
             for low in range(0, len(run), batch):
                 high = low + batch
-                yield Batch({name: array[low:high] for name, array in feeds.items()}, sizes)
+                yield Batch({name: array[low:high] for name, array in feeds.items()}, sizes, scale)
+
+    def _with_target(self, feeds: Feeds) -> Feeds:
+        if self.reconstruction:
+            name, shape = self.reconstruction
+            images = self.conversion.unscaled(name, feeds[name])
+            feeds[TARGET] = images.astype(np.float32, copy=False).reshape(-1, *shape)
+        return feeds
+
+
+def _as_array(indices: Array | range, dtype: type[np.integer] = np.int64) -> Array:
+    """A new array."""
+    if isinstance(indices, range):
+        return np.arange(indices.start, indices.stop, indices.step, dtype=dtype)
+    return indices.astype(dtype)

@@ -1,69 +1,171 @@
-"""Opening a data set of any kind for training, evaluation or prediction."""
+"""Opening a data set of any kind for training, evaluation or prediction. Nothing is changed."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from runtime.data.arrays import checked_arrays
+import numpy as np
+
+from runtime.data import pixels, scaling
 from runtime.data.augment import Augmentation
+from runtime.data.conversion import Conversion
 from runtime.data.dataset import Dataset
-from runtime.data.description import Description
+from runtime.data.given import Given, read_given
+from runtime.data.holdout import Ledger
 from runtime.data.options import Options
-from runtime.data.signature import Signature
+from runtime.data.reading import Reading
+from runtime.data.request import Purpose, Request, Samples
+from runtime.data.signature import Array, Signature
 from runtime.errors import UserError
+
+Data = str | PathLike[str] | Given
+
+_FRACTION_FOR_STOPPING = 0.1
 
 
 class TrainingData(NamedTuple):
     train: Dataset
     valid: Dataset | None
-    description: Description  # the one given, with what this data set adds: store it
+    reading: Reading  # the one given, with what this data set adds: store it
+    notes: Sequence[str] = ()
 
 
 def open_training(
-    path: str | PathLike[str],
+    data: Data,
     signature: Signature,
-    description: Description,
+    reading: Reading,
     options: Options,
-    valid: str | PathLike[str] | None = None,
+    valid: Data | None = None,
 ) -> TrainingData:
     """Validation is on `valid`, else `options.valid_fraction`, else the kind's own part, if any."""
-    from runtime.data.readers import read
-
     if valid is not None and options.valid_fraction:
         raise UserError("give --valid or --valid-fraction, not both")
     augmentation = Augmentation.of(signature, options.flip, options.crop)
-    train, description, holds_out, _ = read(Path(path), signature, description, options, "train")
-    held_out = None
-    if valid is not None or holds_out:
-        held_out = open_evaluation(valid or path, signature, description, options)
-    elif options.valid_fraction:
-        train, held_out = train.split(options.valid_fraction)
-    return TrainingData(replace(train, augmentation=augmentation), held_out, description)
+    samples = _read(data, Request(signature, reading, options, "train", valid is not None))
+    fraction, notes = options.valid_fraction or 0.0, []
+    if valid is None and samples.own_part and (options.valid_fraction is None or samples.is_text):
+        if samples.own_part != "test" or not options.patience:
+            valid = data
+        elif reading.is_of_first_release:
+            valid = data
+            notes.append("stopping early on the test set flatters its scores; see --valid")
+        else:
+            fraction = _FRACTION_FOR_STOPPING
+
+    reading = _with_units(samples, signature)
+    train, held_out = _through(samples.dataset, signature, reading), None
+    # Windows of a text overlap, so its reader holds out a stretch of it instead.
+    if not samples.is_text:
+        train, held_out, reading = _split(Ledger(train, signature, reading), fraction, notes)
+    reading = _with_scales(train, signature, reading)
+    if not reading.is_of_first_release:
+        reading = replace(reading, stage="made", redrawn=())
+
+    conversion = train.conversion._replace(scales=reading.scales)
+    if held_out:
+        held_out = replace(held_out, conversion=conversion)
+    if valid is not None:
+        held_out = open_evaluation(valid, signature, reading, options)
+        ledger = Ledger(held_out, signature, reading)
+        if not samples.is_text and (count := np.count_nonzero(ledger.was_trained)):
+            notes.append(f"{count:,} of the validation samples are also training samples")
+    train = replace(train, conversion=conversion, augmentation=augmentation)
+    return TrainingData(train, held_out, reading, notes)
 
 
 def open_evaluation(
-    path: str | PathLike[str], signature: Signature, description: Description, options: Options
+    data: Data, signature: Signature, reading: Reading, options: Options
 ) -> Dataset:
-    from runtime.data.readers import read
-
-    return read(Path(path), signature, description, options, "eval").dataset
+    return _open(data, signature, reading, options, "eval")
 
 
 def open_prediction(
-    path: str | PathLike[str], signature: Signature, description: Description, options: Options
+    data: Data, signature: Signature, reading: Reading, options: Options
 ) -> Dataset:
     """Samples without targets."""
+    return _open(data, signature, reading, options, "predict")
+
+
+def held_out_part(dataset: Dataset, signature: Signature, reading: Reading) -> Dataset | None:
+    """The samples that training has held out, if the data set has both those and others."""
+    if not reading.valid_fraction or len(dataset) < len(dataset.source):
+        return None
+    is_held_out = Ledger(dataset, signature, reading).was_held_out
+    return dataset.part(is_held_out) if is_held_out.any() and not is_held_out.all() else None
+
+
+def _open(
+    data: Data, signature: Signature, reading: Reading, options: Options, purpose: Purpose
+) -> Dataset:
+    dataset = _read(data, Request(signature, reading, options, purpose)).dataset
+    return _through(dataset, signature, reading)
+
+
+def _read(data: Data, request: Request) -> Samples:
+    if request.purpose != "predict":
+        request.signature.require_target()
+    if isinstance(data, Given):
+        return read_given(data, request)
     from runtime.data.readers import read
 
-    return read(Path(path), signature, description, options, "predict").dataset
+    return read(Path(data), request)
 
 
-def from_arrays(
-    signature: Signature, x: Any, y: Any = None, *, flip: bool = False, crop: int = 0
-) -> Dataset:
-    """A data set over a caller's arrays, which are checked once and not copied."""
-    augmentation = Augmentation.of(signature, flip, crop)
-    return replace(checked_arrays(signature, signature.feeds(x, y)), augmentation=augmentation)
+def _through(dataset: Dataset, signature: Signature, reading: Reading) -> Dataset:
+    typical = dataset.typical() if reading.units else {}
+    return replace(dataset, conversion=Conversion.of(typical, signature, reading))
+
+
+def _with_units(samples: Samples, signature: Signature) -> Reading:
+    reading = samples.reading
+    slots = [one for one in signature.inputs if not (one.is_integer or one.name in reading.units)]
+    if reading.is_of_first_release or not slots:
+        return reading
+    typical = samples.dataset.typical()
+    found = {one.name: pixels.unit_of(typical[one.name], bool(reading.columns)) for one in slots}
+    return replace(reading, units={**found, **reading.units})
+
+
+def _split(
+    ledger: Ledger, fraction: float, notes: list[str]
+) -> tuple[Dataset, Dataset | None, Reading]:
+    dataset = ledger.dataset
+    holds_out: Array = ledger.choose(fraction) if fraction else np.zeros(len(dataset), bool)
+    if count := np.count_nonzero(ledger.was_held_out & ~holds_out):
+        notes.append(f"{count:,} samples that were held out before are trained on from now on")
+    if not fraction:
+        return dataset, None, ledger.recorded(holds_out, fraction)
+    share = np.count_nonzero(holds_out) / len(dataset)
+    if not share:
+        raise UserError(
+            "the model has been trained on all of these samples, so none can be held out to "
+            "validate on; give other data with --valid, or start afresh with --reinit '*'"
+        )
+    if share < 0.8 * fraction and ledger.was_trained.any():
+        notes.append("fewer samples are held out than asked for: the rest have been trained on")
+    held_out = replace(dataset.part(holds_out), summary=f"{share:.2g} of {dataset.summary}")
+    return dataset.part(~holds_out), held_out, ledger.recorded(holds_out, fraction)
+
+
+def _with_scales(train: Dataset, signature: Signature, reading: Reading) -> Reading:
+    """Only numbers that need it are scaled, so that other weights mean what PyTorch's would."""
+    slots = [
+        slot
+        for slot in (*signature.inputs, signature.require_target())
+        if reading.is_open(slot)
+        and scaling.is_scalable(slot, signature)
+        and reading.units.get(slot.name) != "8-bit"
+    ]
+    typical, unscaled = train.typical() if slots else {}, train.conversion.unscaled
+    scales = dict(reading.scales)
+    for slot in slots:
+        name = slot.name
+        some = unscaled(name, typical[name])
+        if scaling.trains_poorly(slot, signature, some, reading.units.get(name) == "16-bit"):
+            blocks = (unscaled(name, feeds[name]) for feeds in train.blocks())
+            scales[name] = scaling.measure(slot, signature, some, blocks)
+    return replace(reading, scales=scales)

@@ -19,7 +19,9 @@ class Options:
     decimal: str | None = None
     header: bool | None = None
     encoding: str = "utf-8"
+    class_order: str | None = None
     valid_fraction: float | None = None
+    patience: int | None = None  # the run's, for which a test set must not choose the weights
     flip: bool = False
     crop: int = 0
 
@@ -56,6 +58,11 @@ def add_arguments(parser: ArgumentParser, *, training: bool) -> None:
         help="whether a table's first row names its columns (default: detected)",
     )
     add("--encoding", default="utf-8", help="of a table or text (default: utf-8)")
+    add(
+        "--class-order",
+        choices=["numeric", "text"],
+        help="of classes named by numbers: 2 before 10, or 10 before 2 as in torchvision",
+    )
     if training:
         add("--valid-fraction", type=float, metavar="F", help="validate on this share of --data")
         add("--flip", action="store_true", help="mirror half of the training images at random")

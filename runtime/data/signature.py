@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
+
+if TYPE_CHECKING:
+    from runtime.data.scaling import Scale
 
 Array = NDArray[Any]
 # A number, a length's name, or {"max": N, "size": expression}, as in meta.json.
@@ -24,6 +28,7 @@ class Batch(NamedTuple):
 
     feeds: Mapping[str, Array]  # by input name, and the targets under TARGET
     sizes: Mapping[str, int]  # "batch", and every length
+    target_scale: Scale | None = None  # that the targets have been through
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Slot:
     shape: tuple[Axis, ...]
     limit: int | None = None  # tokens and classes lie in range(limit)
     ignored: int | None = None  # the loss's ignore_index
+    is_probability: bool = False
 
     @property
     def title(self) -> str:
@@ -60,19 +66,25 @@ class Slot:
         return array
 
     def check_range(self, array: Array, first_sample: int = 0) -> None:
-        """Refuse a token or class that compiled code would read out of bounds with."""
-        low, high = self.bounds
-        if low <= np.minimum.reduce(array, None) and np.maximum.reduce(array, None) < high:
+        """Refuse what compiled code would read out of bounds with, or make no sense of."""
+        if self.is_integer:
+            low, high = self.bounds[0], self.bounds[1] - 1
+        elif self.is_probability:
+            low, high = 0, 1
+        else:
             return
-        wrong = (array < low) | (array >= high)
+        if low <= np.minimum.reduce(array, None) and np.maximum.reduce(array, None) <= high:
+            return
+        wrong = (array < low) | (array > high)
         if self.ignored is not None:
             wrong &= array != self.ignored
         if wrong.any():
             where = tuple(np.argwhere(wrong)[0])
             kind = "label" if self.name == TARGET else "token"
+            wanted = "probabilities for bce, from " if self.is_probability else ""
             raise UserError(
                 f"sample {first_sample + where[0]}: {kind} {array[where]} is out of range; "
-                f"{self.title} takes {low} to {high - 1}"
+                f"{self.title} takes {wanted}{low} to {high}"
             )
 
 
@@ -83,8 +95,11 @@ class Signature:
     lengths: Mapping[str, tuple[int, int]]  # the least and the most
     output: tuple[Axis, ...]
     batch: int
+    layers: tuple[str, ...]  # their kinds, in order
+    activation: str | None = None  # "sigmoid" or "softmax", if the output is probabilities
     loss: str | None = None
     class_axis: int = -1  # of one sample's output
+    huber_delta: float = 1.0
     _known_sizes: dict[Any, dict[str, int]] = field(default_factory=dict, compare=False, repr=False)
 
     @staticmethod
@@ -94,9 +109,11 @@ class Signature:
             for one in meta["inputs"]
         )
         lengths = {name: (span["min"], span["max"]) for name, span in meta["lengths"].items()}
-        output = tuple(meta["outputs"][0]["shape"])
+        output = meta["outputs"][0]
+        layers = tuple(one["layer"] for one in meta["layers"])
+        model = (lengths, tuple(output["shape"]), meta["batch"], layers, output.get("activation"))
         if meta["training"] is None:
-            return Signature(inputs, None, lengths, output, meta["batch"])
+            return Signature(inputs, None, *model)
         loss, wanted = meta["training"]["loss"], meta["training"]["target"]
         target = Slot(
             TARGET,
@@ -104,13 +121,40 @@ class Signature:
             tuple(wanted["shape"]),
             wanted["classes"],
             loss.get("ignore_index"),
+            loss["name"] == "bce",
         )
-        axis = loss.get("axis", -1)
-        return Signature(inputs, target, lengths, output, meta["batch"], loss["name"], axis)
+        return Signature(
+            inputs, target, *model, loss["name"], loss.get("axis", -1), loss.get("delta", 1.0)
+        )
 
     @property
     def longest(self) -> dict[str, int]:
         return {name: most for name, (_, most) in self.lengths.items()}
+
+    @property
+    def output_slot(self) -> Slot:
+        """The output, as the real-valued target that it would be held against."""
+        return Slot(TARGET, False, self.output)
+
+    @property
+    def class_count(self) -> int:
+        """How many classes each target chooses from: two for `bce`, and none for a regression."""
+        target = self.target
+        return 0 if target is None else 2 if target.is_probability else target.limit or 0
+
+    @property
+    def vocabulary_room(self) -> int | None:
+        """The most tokens that both the first input and the target can take."""
+        limits = [one.limit for one in (self.inputs[0], self.target) if one and one.limit]
+        return min(limits, default=None)
+
+    def lengths_for(self, slots: Sequence[Slot], count: int) -> dict[str, int] | None:
+        """The lengths at which the slots take `count` numbers. Only a lone one can be inferred."""
+        choices: Iterable[dict[str, int]] = [self.longest]
+        if len(self.lengths) == 1:
+            ((name, (least, most)),) = self.lengths.items()
+            choices = ({name: length} for length in range(least, min(most, count) + 1))
+        return next((c for c in choices if sum(prod(s.sized(c)) for s in slots) == count), None)
 
     def require_target(self) -> Slot:
         if self.target is None:
@@ -122,7 +166,7 @@ class Signature:
         feeds = self.feeds(x, y)
         sizes = self.sizes(feeds)
         for slot in self.slots(feeds):
-            if slot.is_integer:
+            if slot.is_integer or slot.is_probability:
                 slot.check_range(feeds[slot.name])
         return Batch(feeds, sizes)
 

@@ -7,7 +7,17 @@ from runtime import data
 from runtime.executors.base import TARGET
 
 
-def _signature(shape, classes=3, *, tokens=None, target=(), loss="cross_entropy", lengths=None):
+def _signature(
+    shape,
+    classes=3,
+    *,
+    tokens=None,
+    target=(),
+    loss="cross_entropy",
+    lengths=None,
+    layers=("normalize", "dense", "normalize"),
+    activation=None,
+):
     """A signature by way of meta.json. `shape` is a lone input's, or a dict of them by name."""
     shapes = shape if isinstance(shape, dict) else {"image": shape}
     takes_classes = loss in ("cross_entropy", "nll")
@@ -22,12 +32,18 @@ def _signature(shape, classes=3, *, tokens=None, target=(), loss="cross_entropy"
     dtype = "int32" if tokens else "float32"
     meta = {
         "batch": 4,
+        "layers": [{"layer": name} for name in layers],
         "lengths": {name: {"min": a, "max": b} for name, (a, b) in (lengths or {}).items()},
         "inputs": [
             {"name": name, "dtype": dtype, "shape": list(one), "index_limit": tokens}
             for name, one in shapes.items()
         ],
-        "outputs": [{"shape": [*target, classes] if takes_classes else list(target)}],
+        "outputs": [
+            {
+                "shape": [*target, classes] if takes_classes else list(target),
+                "activation": activation,
+            }
+        ],
         "training": training if loss else None,
     }
     return data.Signature.from_meta(meta)
@@ -58,7 +74,7 @@ def whole():
 @pytest.fixture
 def train():
     def open_training(path, signature, description=None, valid=None, **options):
-        description = description or data.Description()
+        description = description or data.Reading()
         return data.open_training(path, signature, description, data.Options(**options), valid)
 
     return open_training

@@ -111,7 +111,7 @@ def test_idx_trains_on_one_pair_and_scores_the_other(tmp_path, signature, train,
     opened = train(tmp_path, model)
     np.testing.assert_array_equal(whole(opened.train).x, X[:4, None], strict=True)
     assert whole(opened.valid).y.tolist() == [1, 0]
-    unlabelled = whole(data.open_prediction(tmp_path, model, opened.description, data.Options()))
+    unlabelled = whole(data.open_prediction(tmp_path, model, opened.reading, data.Options()))
     np.testing.assert_array_equal(unlabelled.x, X[4:, None])
     assert unlabelled.y is None
 
@@ -129,3 +129,25 @@ def test_a_truncated_idx_file_is_named(tmp_path, signature, train, suffix):
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(UserError, match=f"{file.name} is cut short"):
         train(tmp_path, signature([1, 3, 4]))
+
+
+def test_a_fortran_ordered_file_streams_when_its_samples_are_flattened(tmp_path, signature, train):
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (4096, 64, 64), True)
+    x[0] = sample = np.arange(4096).reshape(64, 64)
+    x.flush()
+    np.save(tmp_path / "y.npy", np.zeros(4096, int))
+    tracemalloc.start()
+    dataset = train(tmp_path, signature([4096])).train
+    first = next(dataset.batches(4)).feeds["image"][0]
+    assert dataset.fingerprint
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(first, sample.ravel())
+    assert peak < 16 << 20  # of 64 MiB
+
+
+@pytest.mark.parametrize("y", [Y * 127, Y - 1.0])
+def test_bce_takes_only_probabilities(tmp_path, signature, train, y):
+    np.savez(tmp_path / "d.npz", x=X, y=y)
+    with pytest.raises(UserError, match=r"out of range; the target takes probabilities for bce"):
+        train(tmp_path / "d.npz", signature([12], target=[1], loss="bce"))

@@ -75,16 +75,6 @@ def test_a_crop_is_a_count_of_pixels(signature, crop):
         data.from_arrays(signature([1, 4, 4]), np.zeros((2, 1, 4, 4)), [0, 1], crop=crop)
 
 
-def test_a_split_is_disjoint_and_keeps_class_shares(signature, whole):
-    y = np.repeat([0, 1, 2], [70, 20, 10])
-    dataset = data.from_arrays(signature([1]), np.arange(100.0)[:, None], y)
-    kept, held = map(whole, dataset.split(0.2))
-    assert sorted([*kept.x.ravel(), *held.x.ravel()]) == list(range(100))
-    assert np.bincount(held.y).tolist() == [14, 4, 2]
-    with pytest.raises(UserError, match="no samples to validate on"):
-        dataset.split(0.001)
-
-
 def test_the_fingerprint_follows_content_split_and_augmentation(signature):
     def dataset(pixel=0, label=0, **options):
         x = np.zeros((9, 1, 4, 4), np.uint8)
@@ -92,7 +82,8 @@ def test_the_fingerprint_follows_content_split_and_augmentation(signature):
         return data.from_arrays(signature([1, 4, 4]), x, [0] * 8 + [label], **options)
 
     assert dataset().fingerprint == dataset().fingerprint
-    all_kinds = [dataset(), dataset(1), dataset(0, 1), dataset(flip=True), *dataset().split(0.3)]
+    parts = [dataset().part(np.arange(9) % 2 == odd) for odd in (0, 1)]
+    all_kinds = [dataset(), dataset(1), dataset(0, 1), dataset(flip=True), *parts]
     assert len({one.fingerprint for one in all_kinds}) == 6
 
 

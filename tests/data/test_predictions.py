@@ -16,7 +16,7 @@ def write(tmp_path, signature):
         dataset = replace(dataset, names=names, path=tmp_path)
         path = name and tmp_path / name
         parts = np.array_split(outputs, 2) if len(outputs) > 1 else [outputs]
-        data.write_predictions(parts, dataset, model, data.Description(**description), path)
+        data.write_predictions(parts, dataset, model, data.Reading(**description), path)
         if name and name.endswith(".csv"):
             with path.open(encoding="utf-8", newline="") as file:
                 return list(csv.reader(file))
@@ -67,14 +67,14 @@ def test_standard_output(write, signature, capsys):
 def test_nothing_is_lost(tmp_path, signature):
     model, old = signature([1]), tmp_path / "old.csv"
     old.write_text("a\n1\n")
-    dataset = data.open_prediction(old, model, data.Description(), data.Options())
+    dataset = data.open_prediction(old, model, data.Reading(), data.Options())
 
     def interrupted():
         yield np.zeros((1, 3), np.float32)
         raise KeyboardInterrupt
 
     def write(dataset, path):
-        data.write_predictions(interrupted(), dataset, model, data.Description(), path)
+        data.write_predictions(interrupted(), dataset, model, data.Reading(), path)
 
     for name, message in {
         "old.csv": "the data itself",
@@ -86,3 +86,28 @@ def test_nothing_is_lost(tmp_path, signature):
     with pytest.raises(KeyboardInterrupt):
         write(replace(dataset, path=None), old)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["a\n1\n"]
+
+
+def test_probabilities_from_the_last_layer_are_not_squashed_again(write, signature):
+    classes = signature([1], 2, activation="softmax")
+    assert write(classes, [[0.25, 0.75]])[1] == ["1", "0.25", "0.75"]
+    binary = signature([1], target=[1], loss="bce", activation="sigmoid")
+    assert write(binary, [[0.25]])[1] == ["0", "0.75", "0.25"]
+    several = signature([1], target=[2], loss="bce", activation="sigmoid")
+    assert write(several, [[0.25, 1]])[1] == ["0.25", "1.0"]
+
+
+@pytest.mark.parametrize(
+    ("text", "width"), [("a,b\n1,0\n,\n\n3,0\n , \n,\n6,0\n,\n", 2), ("a\n1\n\n3\n\n\n6\n\n", 1)]
+)
+def test_an_empty_row_gets_an_empty_prediction(tmp_path, signature, text, width):
+    model = signature([width], target=[1], loss=None)
+    (tmp_path / "in.csv").write_text(text)
+    dataset = data.open_prediction(tmp_path / "in.csv", model, data.Reading(), data.Options())
+    for name in ("out.csv", "out.npy"):
+        outputs = (batch.feeds["image"][:, :1].astype("f4") for batch in dataset.batches(2))
+        data.write_predictions(outputs, dataset, model, data.Reading(), tmp_path / name)
+    assert (tmp_path / "out.csv").read_text().split()[1:] == ["1.0", '""', "3.0", '""', '""', "6.0"]
+    np.testing.assert_array_equal(
+        np.load(tmp_path / "out.npy").T, [[1, np.nan, 3, np.nan, np.nan, 6]]
+    )

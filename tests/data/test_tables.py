@@ -1,6 +1,8 @@
 import json
+import tempfile
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pytest
 
@@ -42,6 +44,14 @@ SAVED = {
     "title with commas": "Trees, north wood, spring\n\n" + CLEAN,
     "group names": "Size,,Answer\n" + CLEAN,
     "a data frame's index": ",length,width,kind\n" + "".join(f"9,{r}\n" for r in BODY.split()),
+    "marks between thousands": EUROPEAN.replace("1200", "1.200"),
+    "commas between thousands": CLEAN.replace("1200", '"1,200"'),
+    "R's row names": "length,width,kind\n"
+    + "".join(f'"{n}",{r}\n' for n, r in enumerate(BODY.split(), 1)),
+    "R's write.table": '"length" "width" "kind"\n'
+    + "".join(f'"tree {n}" {r.replace(",", " ")}\n' for n, r in enumerate(BODY.split())),
+    "aligned by spaces": each_line(lambda line: "".join(f"{one:>9}" for one in line.split(","))),
+    "spaces and a tab": each_line(lambda line: line.replace(",", "   ", 1).replace(",", "\t")),
     "typographic minus": EUROPEAN.replace("-", "\u2212"),
     "accents apart": CLEAN.replace("é", "e\u0301"),
 }
@@ -52,8 +62,8 @@ def test_a_table_as_people_save_it(table, signature, train, whole, text):
     opened = train(table(text), signature([2]))
     samples = whole(opened.train)
     assert (samples.x.tolist(), samples.y.tolist()) == (X, Y)
-    assert opened.description.columns == ("length", "width")
-    assert opened.description.classes == ("ash", "oak", "élm")
+    assert opened.reading.columns == ("length", "width")
+    assert opened.reading.classes == ("ash", "oak", "élm")
 
 
 @pytest.mark.parametrize(
@@ -82,8 +92,16 @@ def test_options(table, signature, train, whole, text, options):
         ("Trees\n\n" + CLEAN.replace("\n7,", "\n\n,"), "row 7, column 'length': the cell is empty"),
         (CLEAN.replace("4.5", "n/a"), "row 4, column 'width': 'n/a' is not a finite number"),
         (CLEAN.replace("4.5", "1e99"), "row 4, column 'width': '1e99'"),
-        (CLEAN.replace("1200", '"1,200"'), "row 2, column 'width'.*--decimal"),
-        (EUROPEAN.replace("1200", "1.200"), "row 2, column 'width'.*--decimal"),
+        ('a,b,y\n5,"1,200",oak\n', "row 2, column 'b': '1,200' could be 1200 or 1.2.*--decimal"),
+        ("a;b;y\n850;2;oak\n1.200;4;ash\n", "'1.200' could be 1200 or 1.2.*--decimal"),
+        ("a\tb\ty\n850\t2\toak\n1.234\t4\tash\n", "'1.234' could be 1234 or 1.234"),
+        ("a;b;y\n" + "850;2;oak\n" * 300 + "1.200;4;ash\n", "'1.200' could be 1200"),
+        (EUROPEAN.replace("1200", "1.25"), "row 2, column 'width'.*--decimal"),
+        ('n,a,y\n"late,1,oak\n2,2,ash\n15",3,oak\n', "row 2 has a quote that does not enclose"),
+        ("Class,a,b\n2,0,0\n", "another column is called 'Class'"),
+        ("y,a,b\n2,0,0\n", "another column is called 'y'"),
+        ("a,outcome,b\n2,0,0\n", "another column is called 'outcome'"),
+        ("a,b,y\n1,2,0\n1,2,1\n1,2,nan\n", "row 4, column 'y': 'nan' is not a class number"),
         (CLEAN.replace("ash", "ash,9"), "row 4 has 4 cells, and the table 3"),
         (CLEAN.replace("ash", "ash,,,,,9"), "row 4 has 8 cells"),
         (CLEAN.replace(",ash", ""), "row 4, column 'kind': the label is empty"),
@@ -92,7 +110,7 @@ def test_options(table, signature, train, whole, text, options):
         (CLEAN.replace("kind\n", "kind\ncm,cm,name\n"), "row 2.*one row of column names"),
         (CLEAN + "1,2,Oak\n", "row 6, column 'kind': 'Oak' and 'oak' look like one class"),
         (CLEAN.replace("ash", "oak."), "'oak.' and 'oak' look like one class"),
-        (CLEAN.replace("ash", '"ash"x'), "cannot be read as a table.*quote"),
+        (CLEAN.replace("ash", '"ash"x'), "row 4 has a quote that does not enclose its cell"),
         ("label,a,b\n2,0,0\n", "another column is called 'label'"),
         ("kind,a,b\noak,0,0\n", "row 2, column 'kind'.*--label"),
         (CLEAN + "1,2,fir\n", "4 classes, and the model has room for 3"),
@@ -133,8 +151,8 @@ def later(table, signature, train, whole):
     """Reads a table with what training on another has stored."""
 
     def read(text, opener=data.open_evaluation, first=CLEAN):
-        stored = json.dumps(train(table(first), signature([2])).description.to_json())
-        description = data.Description.from_json(json.loads(stored))
+        stored = json.loads(json.dumps(train(table(first), signature([2])).reading.to_json()))
+        description = data.Reading.from_stored(stored, {}, signature([2]), is_trained=True)
         return whole(opener(table(text), signature([2]), description, data.Options()))
 
     return read
@@ -175,18 +193,22 @@ def test_later_mistakes(later, text, message):
         ("2 0.0 2", [2, 0, 2], ()),
         ("10 9 1", [2, 1, 0], ("1", "9", "10")),
         ("0 -100", [0, -100], ()),
+        ("00 02", [0, 2], ()),
+        ("1 01 2", [1, 0, 2], ("01", "1", "2")),
+        ("None 1 2", [2, 0, 1], ("1", "2", "None")),
+        ("10.5 0.5 2.0", [2, 0, 1], ("0.5", "2.0", "10.5")),
     ],
 )
 def test_numbers_as_labels(table, signature, train, whole, labels, targets, classes):
     text = "a,y\n" + "".join(f"5,{label}\n" for label in labels.split())
     opened = train(table(text), signature([1]))
-    assert (whole(opened.train).y.tolist(), opened.description.classes) == (targets, classes)
+    assert (whole(opened.train).y.tolist(), opened.reading.classes) == (targets, classes)
 
 
 def test_regression_takes_the_last_columns(table, signature, train, whole):
     opened = train(table("a,p,q\n1,2.5,3\n"), signature([1], target=[2], loss="mse"))
     assert whole(opened.train).y.tolist() == [[2.5, 3]]
-    assert opened.description.labels == ("p", "q")
+    assert opened.reading.labels == ("p", "q")
 
 
 def test_bce_takes_two_names_or_probabilities(table, signature, train, whole):
@@ -194,7 +216,9 @@ def test_bce_takes_two_names_or_probabilities(table, signature, train, whole):
     assert whole(train(table("a,y\n1,yes\n2,no\n"), model).train).y.tolist() == [[1], [0]]
     assert whole(train(table("a,y\n1,0.25\n"), model).train).y.tolist() == [[0.25]]
     with pytest.raises(UserError, match=r"row 3.*'-1' is not a probability"):
-        train(table("a,y\n1,1\n1,-1\n"), model)
+        train(table("a,y\n1,1\n1,-1\n1,0\n"), model)
+    coded = train(table("a,y\n1,2\n1,1\n"), model)
+    assert (whole(coded.train).y.tolist(), coded.reading.classes) == ([[1], [0]], ("1", "2"))
 
 
 def test_tokens_set_a_varying_length(table, signature, train):
@@ -221,3 +245,60 @@ def test_stored_names_find_the_header_under_a_title_as_wide_as_the_table(later):
 def test_samples_above_a_header_are_not_taken_for_a_title(later):
     with pytest.raises(UserError, match=r"row 5.*'length' is not a finite number"):
         later(BODY + CLEAN)
+
+
+def test_the_decimal_mark_of_training_reads_later_tables(later):
+    assert later("length;width;kind\n850;1.200;oak\n", first=EUROPEAN).x.tolist() == [[850, 1200]]
+    assert later("length;width;kind\n0.5;1.200;oak\n", first=EUROPEAN).x[0, 1] == 1.2
+    with pytest.raises(UserError, match="could be 1200"):
+        later("length,width,kind\n850,1.200,oak\n", first=EUROPEAN)
+
+
+@pytest.mark.parametrize("name", ["trees.data", "trees.txt"])
+def test_a_table_under_another_suffix(table, signature, train, whole, name):
+    assert whole(train(table(BODY.replace(",", "  "), name), signature([2])).train).x.tolist() == X
+
+
+@pytest.mark.parametrize("note", ["a;b", "1|2", "x\ty", "3;4;5;6;7", "two words"])
+def test_a_column_may_hold_another_separator(table, signature, train, whole, note):
+    text = "length,width,kind,note\n" + "".join(f"{row},{note}\n" for row in BODY.split())
+    assert whole(train(table(text), signature([2]), ignore="note").train).x.tolist() == X
+
+
+def test_a_lone_column_may_have_decimal_commas(table, signature, whole):
+    path = table("length\n1,5\n2\n3,25\n")
+    dataset = data.open_prediction(path, signature([1]), data.Reading(), data.Options())
+    assert whole(dataset).x.tolist() == [[1.5], [2], [3.25]]
+
+
+@pytest.mark.parametrize("ordinary", [0, 300])
+@pytest.mark.parametrize(
+    "notes",
+    [
+        ['"arrived late', "ok", 'screen is 15"', "meh"],
+        ["fine", '"Great" she said', "ok", '"open'],
+        ['"two\nlines"', '"a\ttab"', '"""quoted"""', "ok"],
+    ],
+)
+def test_quotes_between_tabs_lose_no_row(table, signature, train, whole, notes, ordinary):
+    rows = [f"{note}\t{a}\t{a % 3}" for a, note in enumerate(["fine"] * ordinary + notes)]
+    opened = train(table("\n".join(["note\ta\ty", *rows])), signature([1]), ignore="note")
+    assert whole(opened.train).x.ravel().tolist() == list(range(len(rows)))
+
+
+def test_a_new_head_takes_the_column_that_is_left(table, signature, train):
+    reading = train(table(CLEAN), signature([2])).reading.without_target()
+    assert train(table(CLEAN), signature([2]), reading).reading.labels == ("kind",)
+    with pytest.raises(UserError, match="could be among 'kind', 'id'; name it with --label"):
+        train(table(each_line(lambda line: line + ",id")), signature([2]), reading)
+
+
+def test_a_table_is_read_with_no_named_copy(table, signature, train, tmp_path, monkeypatch):
+    scratch, found, connect = tmp_path / "scratch", [], duckdb.connect
+    scratch.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setattr(
+        duckdb, "connect", lambda **given: found.append([*scratch.iterdir()]) or connect(**given)
+    )
+    train(table(CLEAN), signature([2]))
+    assert found == [[]]

@@ -1,6 +1,5 @@
 """What a newcomer meets: notes on their data, near misses, and a disk that fills."""
 
-import re
 import resource
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +12,8 @@ from runtime.artifact import read_learned
 from runtime.training.progress import format_scores
 
 SPEC = """
-    model plan {{ input x: f32[3]; {first}; dense({classes}) }}
-    train {{ batch = 16; loss = cross_entropy; optimizer = adam(lr=0.05); epochs = 10 }}
+    model plan { input x: f32[3]; dense(5) }
+    train { batch = 16; loss = cross_entropy; optimizer = adam(lr=0.05); epochs = 20 }
 """
 
 
@@ -39,16 +38,18 @@ def files_of_at_most(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def test_the_notes_on_a_raw_table_lead_to_a_model_that_learns(table, capsys):
+def test_a_raw_table_trains_well_and_says_how_it_is_read(table, capsys):
     spec = Path("plan.tvmnet")
-    spec.write_text(SPEC.format(first="relu", classes=5))
-    assert main(["train", str(spec), "--data", table, "-o", "raw"]) == 0
-    notes = capsys.readouterr().err
-    assert "the data has 3 classes, but the model has outputs for 5" in notes
-
-    spec.write_text(SPEC.format(first=re.search(r"normalize\(.*\)", notes)[0], classes=3))
+    spec.write_text(SPEC)
     assert main(["train", str(spec), "--data", table]) == 0
-    assert "note:" not in capsys.readouterr().err
+    said = capsys.readouterr().err.partition("epoch 1/")[0]
+    for line in (
+        "columns: 'age', 'income', 'constant'",
+        "input 'x': numbers, scaled by 3 means and deviations of the training samples",
+        "target 'plan': the classes 'plan 0', 'plan 1', 'plan 2'",
+        "note: the data has 3 classes, but the model has outputs for 5",
+    ):
+        assert f"{line}\n" in said
     assert read_learned("build/plan").history[-1]["accuracy"] > 0.95
 
     for near_miss in ("plan", "plan.tvmnet"):

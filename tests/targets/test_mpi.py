@@ -165,6 +165,12 @@ def test_a_non_finite_step_stops_every_rank_where_it_stops_one_process(fresh, tm
     x[17] = 1e30
     options = ["--data", write_npz(tmp_path / "data.npz", (x, y))]
     together, alone = fresh("linear"), fresh("linear")
+    for directory in (together, alone):
+        # A first training would scale that sample down.
+        assert (
+            main(["train", str(directory), "--data", write_npz(tmp_path / "first.npz", line(8))])
+            == 0
+        )
     status, _, err = finish(start(2, together, *options))
     assert status == main(["train", str(alone), *options]) == 2
     (step,) = re.findall(r"non-finite at step \d+", capsys.readouterr().err)
@@ -211,7 +217,9 @@ def test_ranks_with_different_data_are_refused(fresh, tmp_path):
 
 @needs_mpi
 def test_ranks_divide_the_cores():
-    code = "from runtime.parallel import *; print(Ranks().threads(), launched_ranks().threads())"
+    # In one write, or the ranks' digits may interleave.
+    both = "f'{Ranks().threads()} {launched_ranks().threads()} '"
+    code = f"from runtime.parallel import *; print({both}, end='')"
     _, out, _ = finish(launch(2, ["-c", code], stdout=subprocess.PIPE, text=True))
     cores, *_ = numbers = list(map(int, out.split()))
     assert numbers == [cores, max(1, cores // 2)] * 2

@@ -30,7 +30,15 @@ def write_folder(
     interface: Interface, kernels: Mapping[str, Any], entries: Mapping[str, Any]
 ) -> dict[str, bytes]:
     network = interface.program.network
-    helpers = (c_type, count_in_batch, length_field, most_elements, print_function, show)
+    helpers = (
+        c_type,
+        count_in_batch,
+        count_in_sample,
+        length_field,
+        most_elements,
+        print_function,
+        show,
+    )
     context = {
         "interface": interface,
         "training": network.training,
@@ -55,8 +63,20 @@ def length_field(name: str) -> str:
 
 def count_in_batch(shape: Shape) -> str:
     """C for the elements that `batch` has, given one sample's shape."""
+    return _in_c(_field("samples") * _count(shape))
+
+
+def count_in_sample(shape: Shape) -> str:
+    return _in_c(_count(shape))
+
+
+def _count(shape: Shape) -> Any:
     sizes = (evaluate(size, lambda length: _field(length_field(length.name))) for size in shape)
-    return Expressions(lambda field: field.name).whole(_field("samples") * expression(prod(sizes)))
+    return expression(prod(sizes))
+
+
+def _in_c(count: Any) -> str:
+    return Expressions(lambda field: field.name).whole(count)
 
 
 def _field(name: str) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from runtime.artifact import Learned, Meta
+from runtime.data import Reading
+from runtime.executors.base import TARGET
 
 
 def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
@@ -18,4 +20,6 @@ def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
         tensors[name] if name in tensors and tensors[name].any() else None
         for name in meta["program"]["state"]
     ]
-    return render("weights.c", meta["name"], state=state, counters=learned.counters)
+    stored = Reading.of_learned(learned, meta).scales
+    scales = [stored.get(name) for name in (*(one["name"] for one in meta["inputs"]), TARGET)]
+    return render("weights.c", meta["name"], state=state, counters=learned.counters, scales=scales)

@@ -8,33 +8,25 @@ from errno import ENOSPC
 from pathlib import Path
 from tempfile import gettempdir
 
-from runtime.data.description import Description
-from runtime.data.options import Options
-from runtime.data.readers import idx, images, numpy_files, table, text
-from runtime.data.readers.base import Purpose, Reading, Request
-from runtime.data.signature import Signature
+from runtime.data.readers import delimited, folders, idx, images, numpy_files, text
+from runtime.data.request import Request, Samples
 from runtime.errors import UserError
 
-Reader = Callable[[Path, Request], Reading]
+Reader = Callable[[Path, Request], Samples]
 
 _BY_SUFFIX: dict[str, Reader] = {
     ".npz": numpy_files.read_archive,
     ".npy": numpy_files.read_array,
-    ".csv": table.read,
-    ".tsv": table.read,
-    ".txt": text.read,
-    **dict.fromkeys(images.SUFFIXES, images.read),
+    **dict.fromkeys(delimited.SUFFIXES, delimited.read),
+    **dict.fromkeys(folders.IMAGE_SUFFIXES, images.read),
 }
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
-def read(
-    path: Path, signature: Signature, description: Description, options: Options, purpose: Purpose
-) -> Reading:
-    if purpose != "predict":
-        signature.require_target()
+def read(path: Path, request: Request) -> Samples:
+    """A reader's errors get the path put before them."""
     try:
-        reading = _reader(path)(path, Request(signature, description, options, purpose))
+        samples = _reader(path, request)(path, request)
     except OSError as error:
         if error.errno == ENOSPC:
             raise UserError(
@@ -44,22 +36,35 @@ def read(
         raise UserError(f"{error.filename or path}: {error.strerror or error}") from error
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
-    summary = f"{path} ({reading.part})" if reading.part else str(path)
-    return reading._replace(dataset=replace(reading.dataset, path=path, summary=summary))
+    summary = f"{path} ({samples.part})" if samples.part else str(path)
+    return samples._replace(dataset=replace(samples.dataset, path=path, summary=summary))
 
 
-def _reader(path: Path) -> Reader:
+def _read_text_as_table(path: Path, request: Request) -> Samples:
+    try:
+        return delimited.read(path, request)
+    except UserError as error:
+        raise UserError(
+            f"{error}\nhelp: it was read as a table, since a text needs an input i32[T]"
+        ) from error
+
+
+def _reader(path: Path, request: Request) -> Reader:
     if path.is_dir():
         if idx.is_in(path):
             return idx.read
-        return numpy_files.read_folder if numpy_files.is_in(path) else images.read
+        return numpy_files.read_folder if numpy_files.is_in(path, request) else images.read
     if path.stat().st_size == 0 and path.is_file():
         raise UserError("the file is empty")
-    if path.suffix.lower() in _WORKBOOKS:
+    suffix = path.suffix.lower()
+    if suffix == ".txt":
+        is_text = request.signature.inputs[0].is_integer and not request.reading.columns
+        return text.read if is_text else _read_text_as_table
+    if suffix in _WORKBOOKS:
         raise UserError("a workbook cannot be read; save its sheet as CSV in UTF-8")
-    if path.suffix.lower() not in _BY_SUFFIX:
+    if suffix not in _BY_SUFFIX:
         raise UserError(
-            "not a kind of data that can be read; give a .csv, .tsv, .txt, .npz or .npy file, "
-            "or a folder of images, IDX files or .npy files"
+            "not a kind of data that can be read; give a .csv, .tsv, .data, .txt, .npz or .npy "
+            "file, or a folder of images, IDX files or .npy files"
         )
-    return _BY_SUFFIX[path.suffix.lower()]
+    return _BY_SUFFIX[suffix]

@@ -6,11 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
-from runtime.data.readers.base import Request, listed, suggestion
-from runtime.data.readers.classes import tidy
-from runtime.data.readers.layout import Layout
+from runtime.data.classes import tidy
+from runtime.data.request import Request, listed, suggestion
 from runtime.data.signature import Slot
 from runtime.errors import UserError
+
+_TARGET_NAMES = ("label", "target", "class", "y", "outcome")
+
+
+class Heading(NamedTuple):
+    header: Sequence[str] | None
+    width: int
+    unused: frozenset[int] = frozenset()
 
 
 class Columns(NamedTuple):
@@ -20,16 +27,19 @@ class Columns(NamedTuple):
     lengths: Mapping[str, int]
 
 
-def choose(layout: Layout, request: Request) -> Columns:
-    names = _names(layout, request)
+def choose(heading: Heading, request: Request) -> Columns:
+    names = _names(heading, request)
     finder = _Finder(names)
-    stored, options, signature = request.description, request.options, request.signature
-    left_out = layout.unused.union(finder.option("--ignore", options.ignore))
+    stored, options, signature = request.reading, request.options, request.signature
+    left_out = heading.unused.union(finder.option("--ignore", options.ignore))
     labels = finder.option("--label", options.label)
     if stored.columns:
         inputs = finder.stored(stored.columns, "an input")
         if request.target and not labels:
-            labels = finder.stored(stored.labels, "the target")
+            others = sorted(set(range(len(names))) - left_out - set(inputs))
+            labels = finder.stored(stored.labels, "the target") or _new_target(
+                names, others, request
+            )
         if clash := left_out.union(labels).intersection(inputs):
             raise UserError(f"the model was trained with {names[min(clash)]!r} as an input")
     else:
@@ -41,7 +51,7 @@ def choose(layout: Layout, request: Request) -> Columns:
         finder.refuse_repeats(inputs + labels)
 
     count = len(inputs)
-    lengths = _lengths(signature.inputs, count, request)
+    lengths = signature.lengths_for(signature.inputs, count)
     if lengths is None:
         wanted = sum(request.elements(slot) for slot in signature.inputs)
         beside = f" beside the target {listed(names[i] for i in labels)}" if labels else ""
@@ -57,55 +67,87 @@ def choose(layout: Layout, request: Request) -> Columns:
     return Columns(names, inputs, labels, lengths)
 
 
-def _names(layout: Layout, request: Request) -> Sequence[str]:
+def choose_target(heading: Heading, request: Request) -> Columns:
+    """For a table that has no inputs."""
+    names, signature = heading.header or _numbered(heading.width), request.signature
+    stored = request.reading.labels
+    labels = list(range(heading.width))
+    if heading.header and heading.width > 1 and stored and not _are_numbered(stored):
+        labels = _Finder(names).stored(stored, "the target")
+    lengths = signature.lengths_for([signature.require_target()], len(labels))
+    if lengths is None:
+        wanted = request.elements(signature.require_target())
+        raise UserError(f"the model's target takes {wanted} columns, not {len(labels)}")
+    return Columns(names, [], labels, lengths)
+
+
+def numbered(index: int) -> str:
+    """The name of a column that has none."""
+    return f"column {index + 1}"
+
+
+def title(names: Sequence[str], index: int) -> str:
+    return names[index] if _are_numbered([names[index]]) else f"column {names[index]!r}"
+
+
+def _are_numbered(names: Sequence[str]) -> bool:
+    return all(name.startswith("column ") and name[7:].isdecimal() for name in names)
+
+
+def _names(heading: Heading, request: Request) -> Sequence[str]:
     """The header's names. Where this table or the training table had none, position decides."""
-    numbered = _numbered(layout.width)
-    stored = request.description
-    was_unnamed = stored.header and stored.header == _numbered(len(stored.header))
-    if layout.header and not was_unnamed:
-        return [name or number for name, number in zip(layout.header, numbered, strict=True)]
+    by_number, stored = _numbered(heading.width), request.reading
+    was_unnamed = stored.header and _are_numbered(stored.header)
+    if heading.header and (not was_unnamed or _are_numbered(heading.header)):
+        return [name or number for name, number in zip(heading.header, by_number, strict=True)]
     if not stored.header:
-        return numbered
+        return by_number
     unlabelled = [name for name in stored.header if name not in stored.labels]
     for names in (stored.header, unlabelled, stored.columns):
-        if len(names) == layout.width:
+        if len(names) == heading.width:
             return names
+    target = request.signature.target
+    if (
+        target
+        and not stored.labels
+        and heading.width - request.elements(target) == len(stored.columns)
+    ):
+        return (*stored.columns, *by_number[len(stored.columns) :])
     raise UserError(
-        f"the table has {layout.width} columns that cannot be matched by name, and the model was "
+        f"the table has {heading.width} columns that cannot be matched by name, and the model was "
         f"trained on {len(stored.header)}: {listed(stored.header)}"
     )
 
 
 def _numbered(count: int) -> tuple[str, ...]:
-    return tuple(f"column {number}" for number in range(1, count + 1))
+    return tuple(map(numbered, range(count)))
+
+
+def _new_target(names: Sequence[str], others: list[int], request: Request) -> list[int]:
+    """For a model that knows its inputs, and has a new head."""
+    if len(others) > request.elements(request.signature.require_target()):
+        raise UserError(
+            f"the target could be among {listed(names[i] for i in others)}; name it with --label"
+        )
+    return others
 
 
 def _last_columns(others: list[int], target: Slot, request: Request) -> list[int]:
     signature = request.signature
-    if request.target is None and _lengths(signature.inputs, len(others), request) is not None:
+    if request.target is None and signature.lengths_for(signature.inputs, len(others)) is not None:
         return []
-    lengths = _lengths((*signature.inputs, target), len(others), request) or signature.longest
+    lengths = signature.lengths_for((*signature.inputs, target), len(others)) or signature.longest
     return others[-prod(target.sized(lengths)) :]
 
 
 def _refuse_misplaced_label(names: Sequence[str], others: list[int], labels: list[int]) -> None:
     """With the label first, as MNIST's tables have it, the last pixel would pass for a class."""
-    named = [i for i in others if names[i].casefold() in ("label", "target")]
+    named = [i for i in others if names[i].casefold() in _TARGET_NAMES]
     if named and labels and not set(named) & set(labels):
         raise UserError(
             f"the target is the last column, {names[labels[-1]]!r}, unless --label names it, "
             f"but another column is called {names[named[0]]!r}; say which with --label"
         )
-
-
-def _lengths(slots: Sequence[Slot], count: int, request: Request) -> dict[str, int] | None:
-    """The lengths at which the slots take `count` columns. Only a lone length can be inferred."""
-    signature = request.signature
-    choices: Iterable[dict[str, int]] = [signature.longest]
-    if len(signature.lengths) == 1:
-        ((name, (least, most)),) = signature.lengths.items()
-        choices = ({name: length} for length in range(least, min(most, count) + 1))
-    return next((c for c in choices if sum(prod(s.sized(c)) for s in slots) == count), None)
 
 
 class _Finder:

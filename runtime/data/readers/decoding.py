@@ -1,121 +1,120 @@
-"""Image files to pixels, on threads that work ahead of the step."""
+"""One image file to pixels."""
 
 from __future__ import annotations
 
-import hashlib
-import os
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import struct
+import warnings
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from math import prod
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
-from tqdm import tqdm
+from PIL import ExifTags, Image, ImageFile, ImageStat, UnidentifiedImageError
 
-from runtime.data.arrays import ArraySource
-from runtime.data.dataset import Feeds, Source
 from runtime.data.signature import Array
 from runtime.errors import UserError
-from runtime.executors.host import usable_cores
 
-# A set whose pixels come to no more than this is decoded once and kept.
-KEPT_BYTES = 512 << 20
-_RUNS_AHEAD = 3
 # Naming the formats keeps out those that Pillow hands to another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_DAMAGE = (EOFError, OSError, SyntaxError, ValueError, struct.error, Image.DecompressionBombError)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_LIGHT = 200  # strokes of this mean brightness would not show on white
+
+# Phones take photos of 200 megapixels. Pillow warns above this, and refuses twice as many.
+Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, 1 << 28)
+warnings.filterwarnings("ignore", ".*(EXIF|Metadata Warning)", module=r"PIL\.")
 
 
-@dataclass(frozen=True, eq=False)
-class ImageSource:
-    root: Path
-    names: Sequence[str]
-    input: str
-    shape: tuple[int, ...]
-    labels: Mapping[str, Array]
-    lengths: Mapping[str, int]
+class Decoder(NamedTuple):
+    channels: int
+    height: int
+    width: int
+    is_of_first_release: bool = False  # which kept 8 bits, and had every ground white
 
-    @property
-    def sample_bytes(self) -> int:
-        return prod(self.shape)
+    def pixels(self, root: Path, name: str) -> Array:
+        """[channels, height, width], with one channel where grey stands for all three.
 
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def prepared(self) -> Source:
-        """The decoded images if they are few enough; else this source, with each header checked."""
-        with tqdm(
-            desc="reading images", total=len(self), delay=1, leave=False, disable=None
-        ) as bar:
-            if len(self) * self.sample_bytes > KEPT_BYTES:
-                for name in self.names:
-                    with self._opened(name):
-                        bar.update()
-                return self
-            pixels = np.empty((len(self), *self.shape), np.uint8)
-            runs = np.array_split(np.arange(len(self)), -(-len(self) // 64))
-            for run, feeds in zip(runs, self.read(iter(runs)), strict=True):
-                pixels[run] = feeds[self.input]
-                bar.update(len(run))
-        return ArraySource({self.input: pixels, **self.labels}, self.lengths)
-
-    def read(self, runs: Iterator[Array]) -> Iterator[Feeds]:
-        pool = ThreadPoolExecutor(usable_cores(), thread_name_prefix="tvmnet-decode")
-        started: deque[tuple[Array, Iterator[Array]]] = deque()
-
-        def finish() -> Feeds:
-            indices, images = started.popleft()
-            labels = {name: array[indices] for name, array in self.labels.items()}
-            return {self.input: np.stack(list(images)), **labels}
-
-        try:
-            for indices in runs:
-                started.append((indices, pool.map(self._decode, indices)))
-                if len(started) > _RUNS_AHEAD:
-                    yield finish()
-            while started:
-                yield finish()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-
-    def digest(self) -> bytes:
-        digest = hashlib.sha256(b"".join(array.tobytes() for array in self.labels.values()))
-        for name in self.names:
-            digest.update(os.fsencode(f"{name}\0{(self.root / name).stat().st_size}\0"))
-        return digest.digest()
-
-    @contextmanager
-    def _opened(self, name: str) -> Iterator[Image.Image]:
-        try:
-            with Image.open(self.root / name, formats=_FORMATS) as image:
-                yield image
-        except UnidentifiedImageError as error:
-            raise UserError(f"{name} is not an image in {', '.join(_FORMATS)} format") from error
-        except (EOFError, OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            raise UserError(f"cannot read the image {name}: {error}") from error
-
-    def _decode(self, index: int) -> Array:
-        channels, height, width = (1, *self.shape)[-3:]
-        with self._opened(self.names[index]) as file:
+        They are uint8, or for a 16-bit image float32 from 0 to 1.
+        """
+        size = self.width, self.height
+        with opened(root, name) as file:
             # JPEG can decode at a fraction of its size; twice the need leaves room to filter.
-            file.draft(None, (2 * max(height, width),) * 2)
-            image = _in_mode(ImageOps.exif_transpose(file), _MODES[channels])
-            pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
-        return np.atleast_3d(pixels).transpose(2, 0, 1).reshape(self.shape)
+            file.draft(None, (2 * max(size),) * 2)
+            is_deep_colour = file.format == "PNG" and file.tile[0].args == "RGB;16B"
+            image = upright(file)
+            if image.mode == "F":
+                raise ValueError("floating-point pixels have no fixed range; save them as .npy")
+            if image.mode.startswith("I"):
+                grey = np.asarray(image).clip(0, 65535)
+                if not self.is_of_first_release:
+                    return self._from_16_bits(grey[..., None])
+                image = Image.fromarray((grey >> 8).astype(np.uint8))
+            elif is_deep_colour and not self.is_of_first_release:
+                high = np.asarray(image).astype(np.uint16) << 8
+                return self._from_16_bits(high | _low_bytes(root, name))
+            pixels = np.asarray(self._in_mode(image).resize(size, Image.Resampling.BILINEAR))
+        return np.atleast_3d(pixels).transpose(2, 0, 1)
+
+    def _in_mode(self, image: Image.Image) -> Image.Image:
+        mode = "L" if image.mode in ("1", "L") and self.channels == 3 else _MODES[self.channels]
+        if image.has_transparency_data and mode != "RGBA":
+            # What lies under a transparent pixel is arbitrary, so show what a viewer would.
+            image = image.convert("RGBA")
+            is_light = not self.is_of_first_release and _has_light_strokes(image)
+            ground = Image.new("RGBA", image.size, "black" if is_light else "white")
+            image = Image.alpha_composite(ground, image)
+        return image if image.mode == mode else image.convert(mode)
+
+    def _from_16_bits(self, levels: Array) -> Array:
+        size = self.width, self.height
+        images = (Image.fromarray(one.astype(np.float32)) for one in np.moveaxis(levels, -1, 0))
+        planes: Array = (
+            np.array([one.resize(size, Image.Resampling.BILINEAR) for one in images]) / 65535
+        )
+        if self.channels == 1 and len(planes) == 3:
+            planes = np.tensordot(np.array([[0.299, 0.587, 0.114]], np.float32), planes, 1)
+        if self.channels == 4:
+            opaque = np.ones_like(planes[:1])
+            planes = np.concatenate([np.broadcast_to(planes, (3, *planes.shape[1:])), opaque])
+        return planes
 
 
-def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no fixed range; save them as .npy")
-    if image.mode.startswith("I"):
-        # Pillow would clip 16-bit grey at 255 instead of scaling it.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data and mode != "RGBA":
-        # What lies under a transparent pixel is arbitrary, so show what a viewer would.
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert(mode)
+@contextmanager
+def opened(root: Path, name: str) -> Iterator[ImageFile.ImageFile]:
+    try:
+        with Image.open(root / name, formats=_FORMATS) as image:
+            yield image
+    except UnidentifiedImageError as error:
+        raise UserError(f"{name} is not an image in {', '.join(_FORMATS)} format") from error
+    except _DAMAGE as error:
+        raise UserError(f"cannot read the image {name}: {error}") from error
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """Pillow's own `exif_transpose` also rewrites the other tags, and fails on an odd one."""
+    image.load()
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
+def _has_light_strokes(image: Image.Image) -> bool:
+    is_visible = image.getchannel("A").point(lambda alpha: 255 * (alpha > 127))
+    strokes = ImageStat.Stat(image.convert("L"), is_visible)
+    return bool(strokes.count[0]) and strokes.mean[0] > _LIGHT
+
+
+def _low_bytes(root: Path, name: str) -> Array:
+    """Pillow keeps only the high byte of 16-bit colour, so it is told the other byte order."""
+    with opened(root, name) as file:
+        file.tile = [tile._replace(args="RGB;16L") for tile in file.tile]
+        return np.asarray(upright(file))

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.data.arrays import checked_arrays, fitted
-from runtime.data.readers.base import Reading, Request, listed
+from runtime.data.arrays import checked_arrays, fitted_feeds
+from runtime.data.request import Request, Samples, listed
 from runtime.data.signature import Array
 from runtime.errors import UserError
 
@@ -31,7 +31,7 @@ def is_in(folder: Path) -> bool:
     return bool(_files(folder))
 
 
-def read(folder: Path, request: Request) -> Reading:
+def read(folder: Path, request: Request) -> Samples:
     files = _files(folder)
     slot = request.lone_input("IDX files")
     pair = "train" if request.purpose == "train" else "t10k"
@@ -42,15 +42,13 @@ def read(folder: Path, request: Request) -> Reading:
             raise UserError(f"there is no {pair}-{role}-idx{rank}-ubyte, gzipped or not")
         return _decode(files[pair, role])
 
-    images = fitted(load("images"), slot)
+    images = load("images")
     reconstruction = request.reconstruction(slot) if images.dtype == np.uint8 else None
-    labels = None
-    if request.target and not reconstruction:
-        labels = fitted(load("labels"), request.target)
-    dataset = checked_arrays(request.signature, request.signature.feeds(images, labels))
+    labels = load("labels") if request.target and not reconstruction else None
+    dataset = checked_arrays(request.signature, fitted_feeds(request.signature, images, labels))
     dataset = replace(dataset, reconstruction=reconstruction)
-    holds_out = ("t10k", "images") in files and request.options.valid_fraction is None
-    return Reading(dataset, request.description, holds_out, f"the {pair} pair")
+    has_test = ("t10k", "images") in files
+    return Samples(dataset, request.reading, "test" if has_test else None, f"the {pair} pair")
 
 
 def _files(folder: Path) -> dict[tuple[str, str], Path]:

@@ -1,95 +1,126 @@
-"""Images: a folder of class folders or, to predict on, any folder or a single file."""
+"""Images: in class folders, beside their masks or, to predict on, in any folder or one alone."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from runtime.data.dataset import Dataset, Feeds
-from runtime.data.readers import classes
-from runtime.data.readers.base import Reading, Request
-from runtime.data.signature import Slot
+from runtime.data import classes
+from runtime.data.arrays import strata
+from runtime.data.dataset import Dataset
+from runtime.data.readers.folders import Part, find_part, has_images, is_image, subfolders, walk
+from runtime.data.request import Request, Samples
+from runtime.data.signature import Array, Slot
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
-# Pillow cannot read HEIC. Listing it turns a phone's photos into an error, not a smaller data set.
-SUFFIXES = frozenset(
-    f".{name}"
-    for name in "avif bmp gif heic heif jfif jpeg jpg pbm pgm png ppm tif tiff webp".split()  # noqa: SIM905
-)
-_HELD_OUT_FOLDERS = ("valid", "val", "validation", "test")
+_IMAGE_FOLDERS = ("images", "image", "imgs", "img")
+_MASK_FOLDERS = ("masks", "mask", "labels", "annotations")
 
 
-def read(path: Path, request: Request) -> Reading:
-    from runtime.data.readers.decoding import ImageSource
+def read(path: Path, request: Request) -> Samples:
+    from runtime.data.readers.decoding import Decoder
+    from runtime.data.readers.image_sets import ImageSource
 
-    root, holds_out = _part(path, request)
-    found = sorted(_walk(root)) if root.is_dir() else [root]
-    root = root if root.is_dir() else root.parent
-    files = [file for file in found if file.suffix.lower() in SUFFIXES]
+    part, masks = _locate(path, request) if path.is_dir() else (Part(path.parent), None)
+    root = part.folder
+    found = sorted(walk(root)) if path.is_dir() else [path]
+    files = list(filter(is_image, found))
     if not files:
         raise UserError("found no images, IDX files or .npy files here")
     slot = request.lone_input("images")
     shape = _image_shape(slot, request)
 
-    description, reconstruction = request.description, request.reconstruction(slot)
-    labels: Feeds = {}
-    if request.target and not reconstruction:
-        if not classes.takes_classes(request):
-            raise UserError("folders give each image one class, which is not this model's target")
+    reading, labels = request.reading, {}
+    reconstruction = None if masks else request.reconstruction(slot)
+    if request.target and not masks and not reconstruction:
         files = [file for file in files if file.parent != root]
-        if not files:
-            raise UserError("these images have no labels; put them in a folder for each class")
-        folders = [file.relative_to(root).parts[0] for file in files]
-        labels[TARGET], names = classes.encode(folders, request, lambda i: f"folder {folders[i]!r}")
-        description = replace(description, classes=names)
+        labels[TARGET], names = _folder_classes(files, root, request)
+        reading = replace(reading, classes=names)
 
-    lengths = {name: size for name, size in request.signature.longest.items() if name in slot.shape}
     paths = [file.relative_to(root).as_posix() for file in files]
-    source = ImageSource(root, paths, slot.name, shape, labels, lengths).prepared()
+    lengths = {name: size for name, size in request.signature.longest.items() if name in slot.shape}
+    channels, height, width = (1, *shape)[-3:]
+    decoder = Decoder(channels, height, width, reading.is_of_first_release)
+    images = ImageSource(root, paths, slot.name, shape, decoder, lengths, labels)
+    if reading.units.get(slot.name) == "numbers":
+        images = replace(images, deep_brightest=65535)
+    if masks and request.target:
+        from runtime.data.readers.masks import paired
+
+        mask, digest, names = paired(paths, masks, request)
+        images = replace(images, mask=mask, mask_digest=digest)
+        reading = replace(reading, classes=names)
+    source, hashes, is_deep = images.prepared()
+    if not reading.is_of_first_release and slot.name not in reading.units:
+        reading = replace(reading, units={slot.name: "16-bit" if is_deep else "8-bit"})
+
     dataset = replace(
         Dataset.of(source),
         names=paths,
-        strata=labels[TARGET].ravel() if labels else None,
+        hashes=hashes,
+        strata=strata(request.signature, labels.get(TARGET)),
         reconstruction=reconstruction,
     )
-    notes = [f"{root.name}/"] if root.parent == path != root else []
+    notes = [f"{root.relative_to(path)}/"] if path in root.parents else []
+    if masks and request.target:
+        notes.append("with their masks")
     if len(found) > len(files):
         notes.append(f"other files skipped: {len(found) - len(files)}")
-    return Reading(dataset, description, holds_out, "; ".join(notes))
+    return Samples(dataset, reading, part.held_out_role, "; ".join(notes))
 
 
-def _part(path: Path, request: Request) -> tuple[Path, bool]:
-    """The folder to read where there are `train` and `test` folders, which are not two classes."""
-    train = path / "train"
-    if not train.is_dir() or not any(entry.is_dir() for entry in _visible(train)):
-        return path, False
-    held_out = [path / name for name in _HELD_OUT_FOLDERS if (path / name).is_dir()]
-    if request.purpose == "train":
-        labelled = bool(held_out) and any(entry.is_dir() for entry in _visible(held_out[0]))
-        return train, labelled and request.options.valid_fraction is None
-    if not held_out:
-        raise UserError(f"has a train folder and no valid or test folder; to read it, give {train}")
-    return held_out[0], False
+def _locate(path: Path, request: Request) -> tuple[Part, Path | None]:
+    """The images to read, and the folder of their masks."""
+    if pair := _beside_masks(path, request):
+        # The parts may be inside, as in images/train and masks/train.
+        images, masks = pair
+        part = find_part(images, request)
+        return part, masks / part.folder.relative_to(images)
+    part = find_part(path, request)
+    pair = _beside_masks(part.folder, request)
+    held_out = part.held_out
+    if pair:
+        is_labelled = bool(held_out and _beside_masks(held_out, request))
+    else:
+        is_labelled = bool(held_out and (subfolders(held_out) or not request.takes_one_class))
+    part = part if is_labelled else Part(part.folder)
+    return (part._replace(folder=pair[0]), pair[1]) if pair else (part, None)
 
 
-def _visible(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return [e for e in entries if not e.name.startswith(".") and e.name != "__MACOSX"]
+def _beside_masks(folder: Path, request: Request) -> tuple[Path, Path] | None:
+    """The folders of images and of masks, for a model whose output could be a mask."""
+    signature = request.signature
+    target = signature.target or signature.output_slot
+    if sum(size > 1 for size in target.sized(signature.longest)) < 2:
+        return None
+    folders = subfolders(folder)
+    by_name = {one.name.lower(): one for one in folders}
+    images = next((by_name[name] for name in _IMAGE_FOLDERS if name in by_name), None)
+    candidates = (by_name[name] for name in _MASK_FOLDERS if name in by_name)
+    if images and (masks := next(filter(has_images, candidates), None)):
+        return images, masks
+    is_wrapped = len(folders) == 1 and not folders[0].is_symlink()
+    return _beside_masks(folders[0], request) if is_wrapped else None
 
 
-def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every visible file, through symbolic links but not round a loop of them."""
-    real = folder.resolve()
-    if real in ancestors:
-        return
-    for entry in _visible(folder):
-        if entry.is_dir():
-            yield from _walk(Path(entry), ancestors | {real})
-        else:
-            yield Path(entry)
+def _folder_classes(
+    files: Sequence[Path], root: Path, request: Request
+) -> tuple[Array, tuple[str, ...]]:
+    if not request.takes_one_class:
+        raise UserError(
+            "folders give each image one class, which is not this model's target; "
+            "for a target at each pixel, give a folder that holds images/ and masks/"
+        )
+    if not files:
+        raise UserError("these images have no labels; put them in a folder for each class")
+    folders = [file.relative_to(root).parts[0] for file in files]
+    classes.refuse_doubtful_order(set(folders), request)
+    targets, names = classes.encode(folders, request, lambda i: f"folder {folders[i]!r}")
+    if len(names) == 1:
+        raise UserError(f"all images are in {names[0]!r}; put them in a folder for each class")
+    return targets, names
 
 
 def _image_shape(slot: Slot, request: Request) -> tuple[int, ...]:

@@ -1,73 +1,39 @@
-"""How a table is laid out: its separator, its decimal mark, and where its header is."""
+"""How a table is laid out: where its header is, and its decimal mark."""
 
 from __future__ import annotations
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, takewhile
-from pathlib import Path
-from typing import NamedTuple
 
-from runtime.data.options import Options
-from runtime.data.readers.classes import tidy
+from runtime.data.readers.dialect import HEAD_ROWS, Dialect, Row
+from runtime.data.readers.numbers import evident_mark, is_number, refuse_doubtful_points
+from runtime.data.readers.text_files import open_text
+from runtime.data.request import Request
 from runtime.errors import UserError
 
-_HEAD_ROWS = 200
-_MOST_COLUMNS = 20_000
-# The comma comes last, because tables with the others often have commas in their numbers.
-_SEPARATORS = "\t;|,"
-_NUMBER = re.compile(r"[+\u2212-]?[.,]?\d[\d.,\s]*(e[+-]?\d+)?", re.IGNORECASE)
-_DECIMAL_COMMA = re.compile(r"[+\u2212-]?\d*,\d+(e[+-]?\d+)?", re.IGNORECASE)
-_MAYBE_THOUSANDS = re.compile(r"[+\u2212-]?[1-9]\d{0,2},\d{3}")
-
-
-class Row(NamedTuple):
-    number: int  # as a spreadsheet shows it
-    line: int  # the last line of the file that it takes up
-    cells: list[str]  # tidied, up to the last that is filled
+_MARKED = re.compile(r"[.,]\d")
 
 
 @dataclass(frozen=True)
 class Layout:
-    separator: str
-    decimal: str
     header: list[str] | None
     width: int
     unused: frozenset[int]  # unnamed columns that hold nothing, or a data frame's index
-    first_row: Row  # of samples
-    skipped_lines: int  # before it
+    head: Sequence[Row]  # the first samples
+    skipped_lines: int  # before them
+
+    @property
+    def first_row(self) -> Row:
+        return self.head[0]
 
 
-def rows(path: Path, separator: str) -> Iterator[Row]:
-    """The rows that hold anything."""
-    with path.open(encoding="utf-8", newline="") as file:
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
-        try:
-            for number, raw in enumerate(reader, 1):
-                if len(raw) > _MOST_COLUMNS:
-                    raise UserError(
-                        f"row {number} has {len(raw):,} cells, and the limit is "
-                        f"{_MOST_COLUMNS:,}; use a .npz or .npy file for samples this large"
-                    )
-                cells = [tidy(cell) for cell in raw]
-                while cells and not cells[-1]:
-                    cells.pop()
-                if cells:
-                    yield Row(number, reader.line_num, cells)
-        except csv.Error as error:
-            raise UserError(f"line {reader.line_num}: {error}; is a quote left open?") from error
-
-
-def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
-
-
-def detect(path: Path, options: Options, known_names: Collection[str]) -> Layout:
-    separator = _separator(path, options.separator)
-    head = list(islice(rows(path, separator), _HEAD_ROWS))
+def detect(dialect: Dialect, request: Request) -> Layout:
+    known_names = request.reading.columns
+    head = list(islice(dialect.rows(), HEAD_ROWS))
     if not head:
         raise UserError("the table is empty")
     tail = head[len(head) // 2 :]
@@ -97,7 +63,12 @@ def detect(path: Path, options: Options, known_names: Collection[str]) -> Layout
     above_samples = takewhile(lambda row: len(numbers(row)) < len(numeric), head)
     top = next((i for i, row in enumerate(above_samples) if _has_all(row, known_names)), top)
 
-    has_header = options.header
+    last_text = top - 1 if top and numbers(head[top]) else top
+    if request.options.header is not False and _lacks_row_names(head[last_text], head, width):
+        top = last_text
+        head[top] = head[top]._replace(cells=["", *head[top].cells])
+
+    has_header = request.options.header
     if has_header is None:
         has_header = _is_header(head[top], numbers(head[top]), known_names)
     header = head[top].cells if has_header else None
@@ -108,28 +79,60 @@ def detect(path: Path, options: Options, known_names: Collection[str]) -> Layout
     filled = {i for row in body for i, cell in enumerate(row.cells) if cell}
     unnamed = [i for i, name in enumerate(header or ()) if not name]
     return Layout(
-        separator,
-        options.decimal or _decimal([cell for row in body for cell in numbers(row)]),
         header,
         len(header) if header else width,
         frozenset(i for i in unnamed if i == 0 or i not in filled),
-        body[0],
+        body,
         head[start - 1].line if start else 0,
     )
 
 
-def _separator(path: Path, given: str | None) -> str:
-    if given is not None:
-        separator = "\t" if given in ("tab", "\\t") else given
-        if len(separator) != 1 or not separator.isascii() or separator in '"\r\n\0':
-            raise UserError(f"--separator takes one ASCII character, or 'tab', not {given!r}")
-        return separator
-    with path.open(encoding="utf-8") as file:
-        lines = [line for line in islice(file, _HEAD_ROWS) if line.strip()]
-    unquoted = re.sub(r'"[^"]*"', "", "".join(lines)).splitlines()
-    tail = unquoted[len(unquoted) // 2 :]
-    common = (s for s in _SEPARATORS if 2 * sum(s in line for line in tail) > len(tail))
-    return next(common, ",")
+def decimal_mark(dialect: Dialect, layout: Layout, numeric: Sequence[int], request: Request) -> str:
+    """The one given, else the one that the numbers show, else the training table's, if any."""
+    reading = request.reading
+    if request.options.decimal:
+        return request.options.decimal
+
+    def columns(rows: Sequence[Row]) -> list[list[str]]:
+        return [[row.cells[i] for row in rows if i < len(row.cells)] for i in numeric]
+
+    cells = columns(layout.head)
+    is_as_in_training = reading.separator == dialect.separator
+    if not (evident_mark(cells) or is_as_in_training or dialect.separator == ","):
+        cells = columns([*layout.head, *_later_marked_rows(dialect, layout)])
+    mark = evident_mark(cells) or (reading.decimal if is_as_in_training else "")
+    if not mark and not reading.is_of_first_release:
+        refuse_doubtful_points(cells, ";" if reading.decimal == "," else dialect.separator)
+    return mark
+
+
+def _later_marked_rows(
+    dialect: Dialect,
+    layout: Layout,
+) -> list[Row]:
+    """A table sorted by size has no mark between thousands at its top."""
+    last = layout.head[-1]
+    with open_text(dialect.path, dialect.encoding) as file:
+        for _ in islice(file, last.line):
+            pass
+        if not any("." in text or "," in text for text in iter(partial(file.read, 1 << 20), "")):
+            return []
+    lines = filter(_MARKED.search, islice(dialect.lines(), last.line, None))
+    rows = ([cell.strip(' "\n') for cell in line.split(dialect.separator)] for line in lines)
+    return [last._replace(cells=cells) for cells in islice(rows, HEAD_ROWS)]
+
+
+def _lacks_row_names(header: Row, head: Sequence[Row], width: int) -> bool:
+    """Whether this is a header with no cell above the rows' names, as R writes one."""
+    below = [row for row in head if row.number > header.number]
+    names = [row.cells[0] for row in below]
+    if header.size != width - 1 or not below or below[0].number > header.number + 1:
+        return False
+    if any(map(is_number, header.cells)) or len(set(names)) < len(names):
+        return False
+    if width == 2:
+        return names == [str(number + 1) for number in range(len(names))]
+    return not any(is_number(name) and not name.isdecimal() for name in names)
 
 
 def _has_all(row: Row, names: Collection[str]) -> bool:
@@ -149,9 +152,3 @@ def doubtful_header(row: Row) -> UserError:
         f"row {row.number} could be column names or a sample; say which with --header or "
         "--no-header"
     )
-
-
-def _decimal(cells: list[str]) -> str:
-    """A comma only where some number can be read no other way."""
-    commas = filter(_DECIMAL_COMMA.fullmatch, cells)
-    return "," if any(not _MAYBE_THOUSANDS.fullmatch(cell) for cell in commas) else "."

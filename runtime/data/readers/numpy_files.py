@@ -12,8 +12,9 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from runtime.data.arrays import checked_arrays, fitted
-from runtime.data.readers.base import Reading, Request, listed
+from runtime.data.arrays import checked_arrays, fitted_feeds
+from runtime.data.readers.folders import has_images
+from runtime.data.request import Request, Samples, listed
 from runtime.data.signature import Array
 from runtime.errors import UserError
 
@@ -32,11 +33,13 @@ _DAMAGE = (
 )
 
 
-def is_in(folder: Path) -> bool:
-    return bool(_files(folder))
+def is_in(folder: Path, request: Request) -> bool:
+    """A stray file, such as a mean image, does not make a folder of images one of arrays."""
+    files, inputs = _files(folder), {slot.name for slot in request.signature.inputs}
+    return bool(files.keys() & {*inputs, "x", "X"} or (files and not has_images(folder)))
 
 
-def read_archive(path: Path, request: Request) -> Reading:
+def read_archive(path: Path, request: Request) -> Samples:
     with path.open("rb") as file:
         with _decoding("the file"):
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
@@ -48,17 +51,17 @@ def read_archive(path: Path, request: Request) -> Reading:
         return _read_named(archive.files, load, request)
 
 
-def read_folder(folder: Path, request: Request) -> Reading:
+def read_folder(folder: Path, request: Request) -> Samples:
     files = _files(folder)
     return _read_named(files, lambda name: _mapped(files[name]), request)
 
 
-def read_array(path: Path, request: Request) -> Reading:
+def read_array(path: Path, request: Request) -> Samples:
     """One input's samples. Their targets lie beside them, with a y for the x in the name."""
     name = request.lone_input("a .npy file").name
     x = {name: _mapped(path)}
     if request.target is None:
-        return _reading(x, None, request)
+        return _samples(x, None, request)
     wanted = "y" if path.stem == name else _INPUT_MARK.sub("y", path.stem)
     beside = {stem.lower(): file for stem, file in _files(path.parent).items()}
     if wanted == path.stem or wanted.lower() not in beside:
@@ -66,10 +69,10 @@ def read_array(path: Path, request: Request) -> Reading:
             "found no targets beside it; name the two files like x.npy and y.npy, "
             "or x_train.npy and y_train.npy"
         )
-    return _reading(x, _mapped(beside[wanted.lower()]), request)
+    return _samples(x, _mapped(beside[wanted.lower()]), request)
 
 
-def _read_named(names: Collection[str], load: Callable[[str], Array], request: Request) -> Reading:
+def _read_named(names: Collection[str], load: Callable[[str], Array], request: Request) -> Samples:
     def find(role: str, *choices: str) -> Array:
         for choice in choices:
             if choice in names:
@@ -81,20 +84,18 @@ def _read_named(names: Collection[str], load: Callable[[str], Array], request: R
     also = ("x", "X") if len(inputs) == 1 else ()
     x = {slot.name: find(slot.title, slot.name, *also) for slot in inputs}
     if request.target is None:
-        return _reading(x, None, request)
+        return _samples(x, None, request)
     label = request.options.label or "y"
     if label in x:
         raise UserError(f"{label!r} is an input; name the target's array with --label")
-    return _reading(x, find("the target", label), request)
+    return _samples(x, find("the target", label), request)
 
 
-def _reading(x: dict[str, Array], y: Array | None, request: Request) -> Reading:
+def _samples(x: dict[str, Array], y: Array | None, request: Request) -> Samples:
     signature = request.signature
-    x = {slot.name: fitted(x[slot.name], slot) for slot in signature.inputs}
-    if y is not None:
-        target = signature.require_target()
-        y = fitted(_as_classes(y) if target.is_integer else y, target)
-    return Reading(checked_arrays(signature, signature.feeds(x, y)), request.description)
+    if y is not None and signature.require_target().is_integer:
+        y = _as_classes(y)
+    return Samples(checked_arrays(signature, fitted_feeds(signature, x, y)), request.reading)
 
 
 def _as_classes(y: Array) -> Array:

@@ -1,117 +1,126 @@
-"""A CSV or TSV table with one sample a row."""
+"""From a table's columns to a model's inputs and target, whatever format the table is in."""
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from math import prod
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Protocol
 
 import numpy as np
 
-from runtime.data.arrays import checked_arrays
+from runtime.data import classes
 from runtime.data.dataset import Feeds
-from runtime.data.readers import classes
-from runtime.data.readers.base import Reading, Request, open_text
-from runtime.data.readers.cells import Cells
-from runtime.data.readers.columns import Columns, choose
-from runtime.data.readers.layout import detect, doubtful_header, is_number
+from runtime.data.readers.columns import Columns
+from runtime.data.readers.numbers import is_number
+from runtime.data.reading import Reading
+from runtime.data.request import Request
 from runtime.data.signature import Array, Slot
+from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
-
-def read(path: Path, request: Request) -> Reading:
-    options = request.options
-    # A copy spares DuckDB other encodings, mixed line ends, and names that look like globs.
-    with TemporaryDirectory(prefix="tvmnet-") as scratch:
-        plain = Path(scratch, "table.csv")
-        with (
-            open_text(path, options.encoding) as original,
-            plain.open("w", encoding="utf-8", newline="") as copy,
-        ):
-            shutil.copyfileobj(original, copy)
-        layout = detect(plain, options, request.description.columns)
-        columns = choose(layout, request)
-        cells = Cells(plain, layout, columns.names, options.decimal is not None)
-        feeds, class_names = _feeds(cells, columns, request)
-
-    description = replace(request.description, classes=class_names)
-    if not description.columns:
-        description = replace(
-            description,
-            header=tuple(columns.names),
-            columns=tuple(columns.names[i] for i in columns.inputs),
-            labels=tuple(columns.names[i] for i in columns.labels),
-        )
-    return Reading(checked_arrays(request.signature, feeds), description)
+_CACHED_NUMBERS = 1 << 15
 
 
-def _feeds(cells: Cells, columns: Columns, request: Request) -> tuple[Feeds, tuple[str, ...]]:
+class Cells(Protocol):
+    """A table's samples. Columns go by their index."""
+
+    def read(self, numbers: Sequence[int], words: Sequence[int]) -> dict[int, Array]:
+        """Some columns as float64, with NaN for all that is not a number, and some as strings."""
+
+    def first(self, column: int) -> str:
+        """The first sample's cell."""
+
+    def place(self, sample: int, column: int) -> str:
+        """Where a cell is, in the user's terms."""
+
+    def mistake(self, sample: int, column: int, wanted: str) -> UserError:
+        """The error for a cell that is not the `wanted` kind of number."""
+
+    def check_labels(self, labels: Sequence[str]) -> None:
+        """Refuse what the class column shows to be wrong with the table's layout."""
+
+
+def read_feeds(cells: Cells, columns: Columns, request: Request) -> tuple[Feeds, Reading]:
+    """The feeds that have columns, and the request's reading with the names that they add."""
     remaining = iter(columns.inputs)
-    numeric = {
-        slot.name: (slot, list(islice(remaining, prod(slot.sized(columns.lengths)))))
-        for slot in request.signature.inputs
-    }
-    is_named = bool(request.target) and _holds_classes(cells, columns.labels, request)
-    if request.target and not is_named:
-        numeric[TARGET] = request.target, columns.labels
-    types = {
-        column: "DOUBLE" if slot.is_integer else "FLOAT"
-        for slot, its_columns in numeric.values()
-        for column in its_columns
-    }
-    values = cells.read(types | dict.fromkeys(columns.labels if is_named else (), "VARCHAR"))
+    numeric = [
+        (slot, list(islice(remaining, prod(slot.sized(columns.lengths)))))
+        for slot in (request.signature.inputs if columns.inputs else ())
+    ]
+    target = request.target if columns.labels else None
+    is_named = bool(target) and _holds_classes(cells, columns.labels, request)
+    numbers, words = ([], columns.labels) if is_named else (columns.labels, [])
+    values = cells.read([*columns.inputs, *numbers], words)
     feeds = {
-        name: _numbers(slot, its_columns, values, cells, request).reshape(
-            -1, *slot.sized(columns.lengths)
-        )
-        for name, (slot, its_columns) in numeric.items()
+        slot.name: _numbers(slot, its_columns, values, cells, columns, request)
+        for slot, its_columns in numeric
     }
+    reading = _with_names(columns, request.reading)
+    if not target:
+        return feeds, reading
+
+    column = columns.labels[0]
+    could_name = request.takes_one_class and request.purpose == "train"
+    if not is_named and could_name and not request.reading.labels:
+        is_named = classes.are_two(values[column])
+        values |= cells.read([], [column]) if is_named else {}
     if not is_named:
-        return feeds, request.description.classes
-    (column,) = columns.labels
+        feeds[TARGET] = _numbers(target, columns.labels, values, cells, columns, request)
+        return feeds, reading
     labels = values[column].tolist()
-    _refuse_header_as_sample(labels, cells, request)
+    cells.check_labels(labels)
     feeds[TARGET], names = classes.encode(labels, request, lambda i: cells.place(i, column))
-    return feeds, names
+    return feeds, replace(reading, classes=names)
+
+
+def _with_names(columns: Columns, reading: Reading) -> Reading:
+    inputs = tuple(columns.names[i] for i in columns.inputs)
+    labels = tuple(columns.names[i] for i in columns.labels)
+    if inputs and not (reading.columns and (reading.labels or not labels)):
+        reading = replace(reading, header=tuple(columns.names))
+    return replace(reading, columns=reading.columns or inputs, labels=reading.labels or labels)
 
 
 def _holds_classes(cells: Cells, labels: Sequence[int], request: Request) -> bool:
     """Whether the label column names classes. For `bce` it may hold probabilities instead."""
-    if not classes.takes_classes(request):
+    if not request.takes_one_class:
         return False
-    if request.signature.require_target().is_integer or request.description.classes:
+    if request.signature.require_target().is_integer or request.reading.classes:
         return True
-    first = cells.layout.first_row.cells[labels[0] : labels[0] + 1]
-    return not any(map(is_number, first))
-
-
-def _refuse_header_as_sample(labels: list[str], cells: Cells, request: Request) -> None:
-    """In `2019,2020,species`, only a label that never comes again gives the header away."""
-    is_guessed = cells.layout.header is None and request.options.header is None
-    if is_guessed and not request.description.classes and not is_number(labels[0].strip()):
-        others = set(labels[1:])
-        if labels[0] not in others and len(labels) > 2 * len(others):
-            raise doubtful_header(cells.layout.first_row)
+    return not is_number(cells.first(labels[0]))
 
 
 def _numbers(
-    slot: Slot, columns: list[int], values: Mapping[int, Array], cells: Cells, request: Request
+    slot: Slot,
+    own: Sequence[int],
+    values: dict[int, Array],
+    cells: Cells,
+    columns: Columns,
+    request: Request,
 ) -> Array:
-    # Stacking rows and transposing once is far faster than writing each column with a stride.
-    array = np.stack([values[column] for column in columns]).T
-    right, wanted = np.isfinite(array), "a finite number"
+    exact = np.float64 if request.reading.may_scale(slot) else np.float32
+    count = len(values[own[0]])
+    array = np.empty((count, len(own)), np.int32 if slot.is_integer else exact)
+    # Writing whole columns with a stride would be several times slower.
+    step = max(_CACHED_NUMBERS // len(own), 256)
+    for first in range(0, count, step):
+        block = np.array([values[column][first : first + step] for column in own]).T
+        right, wanted = _allowed(slot, block)
+        if not right.all():
+            sample, column = np.argwhere(~right)[0]
+            raise cells.mistake(first + int(sample), own[column], wanted)
+        array[first : first + step] = block
+    return array.reshape(count, *slot.sized(columns.lengths))
+
+
+def _allowed(slot: Slot, numbers: Array) -> tuple[Array, str]:
     if slot.is_integer:
         low, high = slot.bounds
-        right = (array == np.floor(array)) & (array >= low) & (array < high)
-        right |= array == (np.nan if slot.ignored is None else slot.ignored)
-        wanted = f"a whole number from {low} to {high - 1}"
-    elif slot.name == TARGET and request.signature.loss == "bce":
-        right, wanted = (array >= 0) & (array <= 1), "a probability from 0 to 1, as bce needs"
-    if not right.all():
-        sample, column = np.argwhere(~right)[0]
-        raise cells.mistake(int(sample), columns[column], wanted)
-    return np.ascontiguousarray(array, np.int32 if slot.is_integer else np.float32)
+        right = (numbers == np.floor(numbers)) & (numbers >= low) & (numbers < high)
+        right |= numbers == (np.nan if slot.ignored is None else slot.ignored)
+        return right, f"a whole number from {low} to {high - 1}"
+    if slot.is_probability:
+        return (numbers >= 0) & (numbers <= 1), "a probability from 0 to 1, as bce needs"
+    return np.abs(numbers) <= np.finfo(np.float32).max, "a finite number"

@@ -7,40 +7,65 @@ import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from runtime.data.arrays import ArraySource
 from runtime.data.dataset import Dataset
-from runtime.data.readers.base import Reading, Request, open_text
+from runtime.data.readers.text_files import open_text
+from runtime.data.request import Request, Samples
 from runtime.data.signature import Array, Slot
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
 _VALID_FRACTION = 0.1
+_MARKING_CHARACTERS = 200
 
 
-def read(path: Path, request: Request) -> Reading:
+def read(path: Path, request: Request) -> Samples:
     slot = _token_input(request)
     with open_text(path, request.options.encoding) as file:
         text = unicodedata.normalize("NFC", file.read())
-    description = replace(request.description, vocabulary=_vocabulary(text, slot, request))
-    tokens = description.encode(text)
+    reading = replace(request.reading, vocabulary=_vocabulary(text, slot, request))
+    if not text:
+        raise UserError("the file is empty")
+    tokens = reading.encode(text)
+    for checked in filter(None, (slot, request.target)):
+        checked.check_range(tokens[None])
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
 
     start, stop = 0, len(tokens)
-    trained_on, _, cut = description.corpus.partition(":")
+    trained_on, _, cut = reading.corpus.partition(":")
     if request.purpose == "train":
-        fraction = request.options.valid_fraction
-        stop = int(len(tokens) * (1 - (_VALID_FRACTION if fraction is None else fraction)))
-        description = replace(description, corpus=f"{digest}:{stop}")
+        stop = _end_of_training(text, digest, request)
+        end = text[max(0, stop - _MARKING_CHARACTERS) : stop]
+        reading = replace(reading, corpus=f"{digest}:{stop}", corpus_end=end)
     elif request.purpose == "eval" and trained_on == digest and int(cut) < stop:
         start = int(cut)
     part = ""
     if stop - start < len(tokens):
         part = f"the {'last' if start else 'first'} {stop - start:,} characters"
     dataset = _windows(tokens[start:stop], slot, request, part, f"{digest}:{start}:{stop}")
-    return Reading(dataset, description, stop < len(tokens), part)
+    return Samples(dataset, reading, "valid" if stop < len(tokens) else None, part, True)
+
+
+def _end_of_training(text: str, digest: str, request: Request) -> int:
+    """Where the held-out part starts: never within what has been trained on."""
+    reading, fraction = request.reading, request.options.valid_fraction
+    trained_on, _, cut = reading.corpus.partition(":")
+    is_as_first_released = reading.is_of_first_release and trained_on == digest
+    usual = 0.0 if request.has_valid and not is_as_first_released else _VALID_FRACTION
+    stop = int(len(text) * (1 - (usual if fraction is None else fraction)))
+    if trained_on == digest:
+        trained = int(cut)
+    else:
+        found = text.find(reading.corpus_end)
+        trained = found + len(reading.corpus_end) if found >= 0 else 0
+    if fraction and trained == len(text):
+        raise UserError(
+            "the model has been trained on all of this text, so none can be held out to "
+            "validate on; give another with --valid, or start afresh with --reinit '*'"
+        )
+    return max(stop, trained)
 
 
 def _token_input(request: Request) -> Slot:
@@ -58,11 +83,10 @@ def _token_input(request: Request) -> Slot:
 
 
 def _vocabulary(text: str, slot: Slot, request: Request) -> str:
-    if request.description.vocabulary:
-        return request.description.vocabulary
+    if request.reading.vocabulary:
+        return request.reading.vocabulary
     vocabulary = "".join(sorted(set(text)))
-    limits = [one.limit for one in (slot, request.signature.target) if one and one.limit]
-    room = min(limits, default=len(vocabulary))
+    room = request.signature.vocabulary_room or len(vocabulary)
     if len(vocabulary) > room:
         raise UserError(
             f"the text has {len(vocabulary)} different characters, and the model has room for "
@@ -97,7 +121,7 @@ def _windows(tokens: Array, slot: Slot, request: Request, part: str, identity: s
     count = len(source)
     if request.purpose == "train":
         # Each epoch shifts the windows, so that every character is seen with every context length.
-        starts = np.arange(0, max(1, count - stride + 1), stride)
-        return Dataset(source, starts, jitter=min(stride, count - int(starts[-1])))
+        starts = range(0, max(1, count - stride + 1), stride)
+        return Dataset(source, starts, jitter=min(stride, count - starts[-1]))
     # A prediction's last window ends with the text, and so says what would come next.
-    return Dataset(source, np.arange(0 if target else (count - 1) % stride, count, stride))
+    return Dataset(source, range(0 if target else (count - 1) % stride, count, stride))

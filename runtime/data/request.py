@@ -1,19 +1,15 @@
-"""What every reader is given, and what it returns. Its errors get the path put before them."""
+"""What every reader is given, and what it returns."""
 
 from __future__ import annotations
 
-import codecs
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
 from math import prod
-from pathlib import Path
-from typing import Literal, NamedTuple, TextIO
+from typing import Literal, NamedTuple
 
 from runtime.data.dataset import Dataset, Reconstruction
-from runtime.data.description import Description
 from runtime.data.options import Options
+from runtime.data.reading import Reading
 from runtime.data.signature import Signature, Slot
 from runtime.errors import UserError
 
@@ -23,14 +19,21 @@ Purpose = Literal["train", "eval", "predict"]
 @dataclass(frozen=True)
 class Request:
     signature: Signature
-    description: Description
+    reading: Reading
     options: Options
     purpose: Purpose
+    has_valid: bool = False  # a training has other data to validate on
 
     @property
     def target(self) -> Slot | None:
         """The target, if it is to be read."""
         return None if self.purpose == "predict" else self.signature.target
+
+    @property
+    def takes_one_class(self) -> bool:
+        """Whether a sample's target is one class: of several, or of two for a lone `bce` output."""
+        target = self.target
+        return bool(target and self.signature.class_count and self.elements(target) == 1)
 
     def lone_input(self, kind: str) -> Slot:
         first, *others = self.signature.inputs
@@ -52,36 +55,13 @@ class Request:
         return prod(slot.sized(self.signature.longest))
 
 
-class Reading(NamedTuple):
+class Samples(NamedTuple):
     dataset: Dataset
-    description: Description
-    holds_out: bool = False  # reading the same path for "eval" gives the validation samples
+    reading: Reading  # the request's, with what these samples add
+    # What reading the same path for "eval" gives, if that is other samples with targets.
+    own_part: Literal["valid", "test"] | None = None
     part: str = ""  # which of the path's contents were read, where that is not all of them
-
-
-@contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
-    """A text file without its byte-order mark, and with every kind of line end as a newline."""
-    try:
-        name = codecs.lookup(encoding).name
-        file = path.open(encoding=_marked_encoding(path) if name == "utf-8" else name)
-    except LookupError as error:
-        raise UserError(f"--encoding {encoding} is not a known text encoding") from error
-    try:
-        with file:
-            yield file
-    except UnicodeError as error:
-        raise UserError(
-            f"the file is not {encoding} text; save it as UTF-8, or name its encoding, "
-            "as in --encoding cp1252"
-        ) from error
-
-
-def _marked_encoding(path: Path) -> str:
-    """Excel's "Unicode Text" and PowerShell write UTF-16, with a mark that UTF-8 cannot hold."""
-    with path.open("rb") as file:
-        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return "utf-16" if is_wide else "utf-8-sig"
+    is_text: bool = False
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:
@@ -91,5 +71,7 @@ def listed(names: Iterable[str], most: int = 12) -> str:
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
     close = get_close_matches(name, list(choices), n=1)
     return f" (did you mean {close[0]!r}?)" if close else ""

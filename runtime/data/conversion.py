@@ -1,0 +1,62 @@
+"""From the numbers that a user has to those that the model takes, and from its output back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from runtime.data import pixels
+from runtime.data.reading import Reading
+from runtime.data.scaling import Scale
+from runtime.data.signature import Array, Batch, Signature
+from runtime.executors.base import TARGET
+
+
+class Conversion(NamedTuple):
+    divisors: Mapping[str, int]  # by input, where an executor would not divide by the same
+    scales: Mapping[str, Scale]
+
+    @staticmethod
+    def of(feeds: Mapping[str, Array], signature: Signature, reading: Reading) -> Conversion:
+        """For data of which `feeds` are typical."""
+        if not (reading.units or reading.scales):
+            return NO_CONVERSION
+        divisors = {}
+        for slot in signature.inputs:
+            if unit := reading.units.get(slot.name):
+                divisor = pixels.divisor(feeds[slot.name], unit, slot)
+                if divisor != pixels.usual_divisor(feeds[slot.name]):
+                    divisors[slot.name] = divisor
+        return Conversion(divisors, reading.scales)
+
+    def unscaled(self, name: str, samples: Array) -> Array:
+        """Real numbers as the model would take them if it had no scale."""
+        divisor = self.divisors.get(name) or pixels.usual_divisor(samples)
+        return samples if divisor == 1 else samples.astype(np.float32) / np.float32(divisor)
+
+    def feeds(self, given: Mapping[str, Array]) -> Mapping[str, Array]:
+        if not (self.divisors or self.scales):
+            return given
+        feeds = dict(given)
+        for name, samples in given.items():
+            if name in self.scales:
+                feeds[name] = self.scales[name].apply(self.unscaled(name, samples))
+            elif name in self.divisors:
+                feeds[name] = self.unscaled(name, samples).astype(np.float32, copy=False)
+        return feeds
+
+    def batch(self, given: Batch) -> Batch:
+        if not (self.divisors or self.scales):
+            return given
+        return Batch(self.feeds(given.feeds), given.sizes, self.scales.get(TARGET))
+
+
+NO_CONVERSION = Conversion({}, {})
+
+
+def in_target_units(output: Array, reading: Reading) -> Array:
+    """A copy of the model's output."""
+    scale = reading.scales.get(TARGET)
+    return output.copy() if scale is None else scale.undo(output).astype(np.float32)

@@ -1,0 +1,188 @@
+"""Which samples to validate on: never one that has been trained on, wherever its row has moved.
+
+A reading keeps a hash of each such sample, and of those last held out: 8 bytes a sample.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from runtime.data.dataset import Dataset
+from runtime.data.reading import Reading
+from runtime.data.signature import Array, Signature, Slot
+from runtime.errors import UserError
+
+_TRAINED, _HELD_OUT = "trained.u64", "held-out.u64"
+_HASH = np.dtype("<u8")
+# Equal samples stay on one side, unless there are so many that they are a common case instead.
+_MOST_COPIES, _MOST_SHARE = 3, 0.02
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """All samples of a data set, against those that a reading has met."""
+
+    dataset: Dataset
+    signature: Signature
+    reading: Reading
+
+    @cached_property
+    def was_trained(self) -> Array:
+        return _are_in(self._hashes, self._stored(_TRAINED))
+
+    @cached_property
+    def was_held_out(self) -> Array:
+        held = self._stored(_HELD_OUT)
+        if not len(held):
+            return np.zeros(len(self.dataset), bool)
+        is_copy = _are_in(self._hashes, held) & ~self.was_trained
+        found: Array = is_copy | _are_in(self._numbered_hashes, held)
+        return found
+
+    def choose(self, fraction: float) -> Array:
+        """Whether to hold out each sample. The same ones, whatever the seed, and for good."""
+        strata = self.dataset.strata
+        if self.reading.is_of_first_release and _TRAINED not in self.reading.files:
+            # It kept no record, so only its own choice is sure not to have been trained on.
+            target = self.signature.require_target()
+            has_strata = self.dataset.names or (target.is_integer and not target.shape)
+            return _spread(len(self.dataset), fraction, strata if has_strata else None)
+        held = self.was_held_out
+        is_new = ~(held | self.was_trained)
+        if not is_new.any() and fraction >= self.reading.valid_fraction:
+            return held
+
+        leaders = self._leaders()
+        distinct = np.flatnonzero(leaders == np.arange(len(leaders)))
+        strata = np.zeros(len(distinct), np.int8) if strata is None else strata[distinct]
+        chosen = _spread(len(distinct), fraction, strata)
+        if not is_new.all():
+            preference = np.select([held[distinct], ~is_new[distinct], chosen], [0, 3, 1], 2)
+            chosen = _best_of_each(strata, chosen, preference) & (preference < 3)
+        holds_out = np.zeros(len(leaders), bool)
+        holds_out[distinct] = chosen
+        following: Array = holds_out[leaders] & (held | is_new)
+        return following
+
+    def recorded(self, holds_out: Array, fraction: float) -> Reading:
+        """The reading once all but these samples are trained on."""
+        trained = np.concatenate([self._stored(_TRAINED), self._hashes[~holds_out]])
+        held = self._stored(_HELD_OUT)
+        if len(held) or holds_out.any():
+            # Those of other files stay held out.
+            elsewhere = held[~_are_in(held, np.sort(self._numbered_hashes))]
+            held = np.concatenate([elsewhere, self._numbered_hashes[holds_out]])
+        files = {**self.reading.files, _TRAINED: _as_set(trained), _HELD_OUT: _as_set(held)}
+        return replace(
+            self.reading, files=files, valid_fraction=fraction or self.reading.valid_fraction
+        )
+
+    def _stored(self, name: str) -> Array:
+        return np.frombuffer(self.reading.files.get(name, b""), _HASH)
+
+    @cached_property
+    def _hashes(self) -> Array:
+        if self.dataset.hashes is not None:
+            return self.dataset.hashes
+        parts, factors = [], np.zeros(0, np.uint64)
+        for feeds in self.dataset.blocks():
+            slots = self.signature.slots(feeds)
+            words = np.hstack([self._words(slot, feeds[slot.name]) for slot in slots])
+            if not len(factors):
+                factors = _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64))
+            parts.append(np.einsum("ij,j->i", words, factors))
+        return _mixed(np.concatenate(parts))
+
+    def _words(self, slot: Slot, samples: Array) -> Array:
+        """Each sample as 32-bit words that do not depend on the format that it came in."""
+        rows = samples.reshape(len(samples), -1)
+        if slot.is_integer:
+            return rows.astype(np.int32).view(np.uint32)
+        unscaled = self.dataset.conversion.unscaled
+        if self.reading.units.get(slot.name) != "8-bit":
+            # Adding 0 turns -0 into 0.
+            floats: Array = unscaled(slot.name, rows).astype(np.float32, order="C") + 0
+            return floats.view(np.uint32)
+        if rows.dtype != np.uint8:
+            rows = np.rint(unscaled(slot.name, rows).clip(0, 1) * 255)
+        padded = np.zeros((len(rows), -(-rows.shape[1] // 4) * 4), np.uint8)
+        padded[:, : rows.shape[1]] = rows
+        return padded.view(np.uint32)
+
+    @cached_property
+    def _copies(self) -> tuple[Array, Array]:
+        """For each sample, the first that is equal to it, and how many such come before it."""
+        first = np.arange(len(self._hashes))
+        earlier = np.zeros(len(first), np.int64)
+        ordered = np.sort(self._hashes)
+        # Most samples have no copy, and sorting values is far quicker than sorting places.
+        copies = np.flatnonzero(_are_in(self._hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
+        copies = copies[np.argsort(self._hashes[copies], kind="stable")]
+        starts = np.searchsorted(self._hashes[copies], self._hashes[copies])
+        first[copies], earlier[copies] = copies[starts], np.arange(len(copies)) - starts
+        return first, earlier
+
+    @cached_property
+    def _numbered_hashes(self) -> Array:
+        """These tell copies apart. The first copy keeps its plain hash."""
+        numbered: Array = self._hashes + self._copies[1].astype(np.uint64)
+        return numbered
+
+    def _leaders(self) -> Array:
+        """For each sample, the one whose side it takes."""
+        first = self._copies[0]
+        is_common = np.bincount(first)[first] > max(_MOST_COPIES, _MOST_SHARE * len(first))
+        return np.where(is_common, np.arange(len(first)), first)
+
+
+def _spread(total: int, fraction: float, strata: Array | None) -> Array:
+    """Marks a fraction of `total` samples, with each stratum in proportion."""
+    count = round(total * fraction)
+    if not 0 < count < total:
+        raise UserError(
+            f"a validation fraction of {fraction} leaves no samples to "
+            f"{'train' if count else 'validate'} on, out of {total}"
+        )
+    order = np.random.default_rng(0).permutation(total)
+    if strata is not None:
+        order = order[np.argsort(strata[order], kind="stable")]
+    chosen = np.zeros(total, bool)
+    chosen[order[(2 * np.arange(count) + 1) * total // (2 * count)]] = True
+    return chosen
+
+
+def _best_of_each(strata: Array, chosen: Array, preference: Array) -> Array:
+    """Marks as many of each stratum as `chosen` does: those of the least `preference`."""
+    shuffled = np.random.default_rng(0).permutation(len(strata))
+    order = shuffled[np.lexsort((preference[shuffled], strata[shuffled]))]
+    _, starts, sizes = np.unique(strata[order], return_index=True, return_counts=True)
+    ends = starts + np.add.reduceat(chosen[order], starts, dtype=np.int64)
+    best = np.zeros(len(strata), bool)
+    best[order] = np.arange(len(order)) < np.repeat(ends, sizes)
+    return best
+
+
+def _mixed(values: Array) -> Array:
+    """SplitMix64. Stored hashes rest on it, so it cannot be left to a library's version."""
+    values = values * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
+    return values
+
+
+def _are_in(hashes: Array, ordered: Array) -> Array:
+    if not len(ordered):
+        return np.zeros(len(hashes), bool)
+    # Looking them up in order keeps a large set in the cache.
+    order = np.argsort(hashes)
+    wanted, found = hashes[order], np.empty(len(hashes), bool)
+    found[order] = ordered.take(np.searchsorted(ordered, wanted), mode="clip") == wanted
+    return found
+
+
+def _as_set(hashes: Array) -> bytes:
+    ordered = np.sort(hashes).astype(_HASH, copy=False)
+    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1])).tobytes()

@@ -1,0 +1,33 @@
+"""A text file that holds a table with one sample a row, such as CSV."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from runtime.data.arrays import checked_arrays
+from runtime.data.readers.cells import TextCells
+from runtime.data.readers.columns import Heading, choose
+from runtime.data.readers.dialect import Dialect
+from runtime.data.readers.layout import decimal_mark, detect
+from runtime.data.readers.table import read_feeds
+from runtime.data.request import Request, Samples
+
+SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".dat", ".test")
+
+
+def read(path: Path, request: Request) -> Samples:
+    dialect = Dialect.detect(path, request)
+    layout = detect(dialect, request)
+    columns = choose(Heading(layout.header, layout.width, layout.unused), request)
+    is_named = request.takes_one_class and request.signature.require_target().is_integer
+    numeric = [*columns.inputs, *([] if is_named else columns.labels)]
+    decimal = decimal_mark(dialect, layout, numeric, request)
+    with TemporaryFile("w", encoding="utf-8", newline="") as body:
+        cells = TextCells(body, dialect, layout, decimal, columns.names, request)
+        feeds, reading = read_feeds(cells, columns, request)
+    if decimal and (request.options.decimal or not reading.decimal):
+        reading = replace(reading, separator=dialect.separator, decimal=decimal)
+    dataset = checked_arrays(request.signature, feeds, is_table=True)
+    return Samples(replace(dataset, gaps=cells.gaps), reading)

@@ -1,0 +1,120 @@
+"""Data frames, whose columns are found by name as a file's are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from math import nan
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from runtime.data.classes import tidy
+from runtime.data.dataset import Feeds
+from runtime.data.given import is_frame, texts
+from runtime.data.readers import columns as naming
+from runtime.data.readers.table import read_feeds
+from runtime.data.reading import Reading
+from runtime.data.request import Request
+from runtime.data.signature import Array
+from runtime.errors import UserError
+from runtime.executors.base import TARGET
+
+
+def with_target(frame: Any, label: str, request: Request) -> tuple[Feeds, Array, Reading]:
+    request = replace(request, options=replace(request.options, label=label))
+    feeds, reading = _read(frame, request)
+    y = feeds.pop(TARGET)
+    return feeds, y, reading
+
+
+def inputs(frame: Any, y: Any, request: Request) -> tuple[Feeds, Reading]:
+    """The frame may also hold the columns that are given as `y`."""
+    targets = list(y.columns) if is_frame(y) else [getattr(y, "name", None)]
+    request = replace(request, signature=replace(request.signature, target=None))
+    has_spare = len(frame.columns) > sum(map(request.elements, request.signature.inputs))
+    return _read(frame, request, targets if has_spare and not request.reading.columns else ())
+
+
+def each_input(given: Mapping[str, Any], request: Request) -> tuple[dict[str, Any], Reading]:
+    reading, arrays, first = request.reading, dict(given), 0
+    frames = dict(reading.frames)
+    for slot in request.signature.inputs:
+        last = first + request.elements(slot)
+        names, first = tuple(frames.get(slot.name) or reading.columns[first:last]), last
+        if is_frame(given.get(slot.name)):
+            signature = replace(request.signature, inputs=(slot,), target=None)
+            own = replace(reading, header=names, columns=names)
+            feeds, own = _read(given[slot.name], Request(signature, own, request.options, "eval"))
+            arrays |= feeds
+            if not reading.columns:
+                frames[slot.name] = list(own.columns)
+    return arrays, replace(reading, frames=frames)
+
+
+def target(frame: Any, request: Request) -> tuple[Array, Reading]:
+    heading = _heading(frame, request.reading.labels, ())
+    columns = naming.choose_target(heading, request)
+    feeds, reading = read_feeds(_Frame(frame, columns.names), columns, request)
+    return feeds[TARGET], reading
+
+
+def _read(frame: Any, request: Request, unused: Sequence[Any] = ()) -> tuple[Feeds, Reading]:
+    reading = request.reading
+    if reading.frames and not reading.columns:
+        names = [reading.frames.get(slot.name, ()) for slot in request.signature.inputs]
+        joined = tuple(name for own in names for name in own) if all(names) else ()
+        request = replace(request, reading=replace(reading, header=joined, columns=joined))
+    columns = naming.choose(_heading(frame, request.reading.columns, unused), request)
+    return read_feeds(_Frame(frame, columns.names), columns, request)
+
+
+def _heading(frame: Any, known: Sequence[str], unused: Sequence[Any]) -> naming.Heading:
+    keys = list(frame.columns)
+    names = [tidy(str(key)) for key in keys]
+    header: list[str] | None = names
+    if all(isinstance(key, Integral) for key in keys) and not (known and {*known} <= {*names}):
+        # pandas numbers the columns that have no names from 0.
+        numbered = [naming.numbered(int(key)) for key in keys]
+        header = numbered if {*known} <= {*numbered} else None
+    return naming.Heading(
+        header, len(keys), frozenset(i for i, k in enumerate(keys) if k in unused)
+    )
+
+
+class _Frame:
+    def __init__(self, frame: Any, names: Sequence[str]) -> None:
+        self._frame, self._names = frame, names
+
+    def read(self, numbers: Sequence[int], words: Sequence[int]) -> dict[int, Array]:
+        values = {index: _numbers(np.asarray(self._column(index))) for index in numbers}
+        return values | {i: np.array(texts(self._column(i)), object) for i in words}
+
+    def first(self, column: int) -> str:
+        return "".join(texts(self._column(column).head(1)))
+
+    def place(self, sample: int, column: int) -> str:
+        return f"sample {sample}, {naming.title(self._names, column)}"
+
+    def mistake(self, sample: int, column: int, wanted: str) -> UserError:
+        cell = texts(self._column(column))[sample]
+        problem = f"{cell[:60]!r} is not {wanted}" if cell else "the cell is empty"
+        return UserError(f"{self.place(sample, column)}: {problem}")
+
+    def check_labels(self, labels: Sequence[str]) -> None:
+        """A frame's layout is never in doubt."""
+
+    def _column(self, index: int) -> Any:
+        return self._frame[self._frame.columns[index]]
+
+
+def _numbers(cells: Array) -> Array:
+    if cells.dtype.kind in "fiub":
+        return cells.astype(np.float64, copy=False)
+    numbers = np.full(len(cells), nan)
+    for index, cell in enumerate(cells.tolist() if cells.dtype.kind in "OU" else ()):
+        with suppress(TypeError, ValueError):
+            numbers[index] = float(cell)
+    return numbers

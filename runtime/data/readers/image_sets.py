@@ -1,0 +1,170 @@
+"""Many image files as samples: decoded once and kept, or on threads that work ahead of the step."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from tqdm import tqdm
+
+from runtime.data.arrays import ArraySource
+from runtime.data.dataset import Feeds, Source
+from runtime.data.readers.decoding import Decoder
+from runtime.data.signature import Array
+from runtime.errors import UserError
+from runtime.executors.base import TARGET
+from runtime.executors.host import usable_cores
+
+# A set whose pixels come to no more than this is decoded once and kept.
+KEPT_BYTES = 512 << 20
+_RUNS_AHEAD = 3
+_FILES_AHEAD = 16  # for each thread
+_MOST_NAMED = 100
+
+Result = TypeVar("Result")
+
+
+class Prepared(NamedTuple):
+    source: Source
+    hashes: Array  # of each file
+    is_deep: bool
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSource:
+    root: Path
+    names: Sequence[str]
+    input: str
+    shape: tuple[int, ...]
+    decoder: Decoder
+    lengths: Mapping[str, int]
+    labels: Mapping[str, Array]
+    mask: Callable[[int], Array] | None = None  # gives a sample's target, in place of labels
+    mask_digest: bytes = b""
+    deep_brightest: int = 1  # what 16-bit white becomes
+    is_deep: bool = False  # some image has 16 bits, so all are float32
+
+    @property
+    def sample_bytes(self) -> int:
+        return prod(self.shape) * (4 if self.is_deep else 1)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def prepared(self) -> Prepared:
+        """All images are decoded now, kept or not, so that none can end a training halfway."""
+        hashes, source = np.empty(len(self), np.uint64), self
+        _, *plane = self.decoder[:3]
+        # One channel of bytes, until an image needs more.
+        kept: Array | None = np.empty((0, 1, *plane), np.uint8)
+        for index, (pixels, hashes[index]) in each_file(self._hashed, len(self)):
+            if pixels.dtype != np.uint8 and not source.is_deep:
+                source = replace(source, is_deep=True)
+            if kept is not None:
+                kept = source._with_room(kept, index, len(pixels))
+            if kept is not None:
+                kept[index] = source._in_common_type(pixels)
+        if kept is None:
+            return Prepared(source, hashes, source.is_deep)
+        images = (
+            np.broadcast_to(kept, (len(self), *self.decoder[:3])) if len(kept[0]) == 1 else kept
+        )
+        feeds = {self.input: images.reshape(len(self), *self.shape), **self.labels}
+        if self.mask:
+            first = self.mask(0)
+            feeds[TARGET] = np.empty((len(self), *first.shape), first.dtype)
+            for index, mask in each_file(self.mask, len(self)):
+                feeds[TARGET][index] = mask
+        return Prepared(ArraySource(feeds, self.lengths), hashes, source.is_deep)
+
+    def read(self, runs: Iterator[Array]) -> Iterator[Feeds]:
+        pool = _pool()
+        started: deque[tuple[Array, dict[str, Iterator[Array]]]] = deque()
+        readers = {self.input: self._sample, **({TARGET: self.mask} if self.mask else {})}
+
+        def finish() -> Feeds:
+            indices, coming = started.popleft()
+            labels = {name: array[indices] for name, array in self.labels.items()}
+            return {name: np.stack(list(arrays)) for name, arrays in coming.items()} | labels
+
+        try:
+            for run in runs:
+                started.append((run, {name: pool.map(one, run) for name, one in readers.items()}))
+                if len(started) > _RUNS_AHEAD:
+                    yield finish()
+            while started:
+                yield finish()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in self.labels.values()))
+        for name in self.names:
+            digest.update(os.fsencode(f"{name}\0{(self.root / name).stat().st_size}\0"))
+        return digest.digest() + self.mask_digest
+
+    def _hashed(self, index: int) -> tuple[Array, int]:
+        pixels = self.decoder.pixels(self.root, self.names[index])
+        with (self.root / self.names[index]).open("rb") as file:
+            return pixels, int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8])
+
+    def _sample(self, index: int) -> Array:
+        pixels = self._in_common_type(self.decoder.pixels(self.root, self.names[index]))
+        return np.broadcast_to(pixels, self.decoder[:3]).reshape(self.shape)
+
+    def _in_common_type(self, pixels: Array) -> Array:
+        if not self.is_deep:
+            return pixels
+        fractions = pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels
+        return fractions * np.float32(self.deep_brightest)
+
+    def _with_room(self, kept: Array, filled: int, channels: int) -> Array | None:
+        """`kept`, widened for an image of this many channels, unless that is too much to keep."""
+        dtype = np.dtype(np.float32 if self.is_deep else np.uint8)
+        shape = (len(self), max(channels, kept.shape[1]), *kept.shape[2:])
+        if (kept.shape, kept.dtype) == (shape, dtype):
+            return kept
+        mask_bytes = 4 * prod(shape[2:]) if self.mask else 0
+        if len(self) * (self.sample_bytes + mask_bytes) > KEPT_BYTES:
+            return None
+        wider = np.empty(shape, dtype)
+        for index, pixels in enumerate(kept[:filled]):
+            wider[index] = pixels if kept.dtype == dtype else self._in_common_type(pixels)
+        return wider
+
+
+def each_file(read: Callable[[int], Result], count: int) -> Iterator[tuple[int, Result]]:
+    """Each index with its result, in order. At the end, an error names every file that failed."""
+    pool, ahead, problems = _pool(), _FILES_AHEAD * usable_cores(), []
+    coming: deque[Future[Result]] = deque()
+    try:
+        for index in tqdm(range(count), "reading images", delay=1, leave=False, disable=None):
+            coming += (
+                pool.submit(read, i) for i in range(count)[index + len(coming) : index + ahead]
+            )
+            try:
+                result = coming.popleft().result()
+            except UserError as error:
+                problems.append(str(error))
+            else:
+                yield index, result
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    if len(problems) > 1:
+        more = [f"and {len(problems) - _MOST_NAMED:,} more"] * (len(problems) > _MOST_NAMED)
+        lines = [f"{len(problems):,} images cannot be read:", *problems[:_MOST_NAMED], *more]
+        raise UserError("\n  ".join(lines))
+    if problems:
+        raise UserError(problems[0])
+
+
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(usable_cores(), thread_name_prefix="tvmnet-decode")

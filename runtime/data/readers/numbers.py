@@ -1,0 +1,66 @@
+"""Numbers as a table writes them, and which of their marks is the decimal one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from runtime.errors import UserError
+
+_SIGN = r"[+\u2212-]?"
+_NUMBER = re.compile(rf"{_SIGN}[.,]?\d[\d.,\s]*(e[+-]?\d+)?", re.IGNORECASE)
+_WHOLE = re.compile(rf"{_SIGN}\d+")
+_EITHER = re.compile(rf"{_SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}")
+
+
+def other_mark(decimal: str) -> str:
+    return "," if decimal == "." else "."
+
+
+def _written_with(decimal: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}([{other_mark(decimal)}\xa0\u202f]\d{{3}})+"
+    return re.compile(
+        rf"{_SIGN}(?=.*\d)(\d*|{grouped})([{decimal}]\d*)?(e[+-]?\d+)?", re.IGNORECASE
+    )
+
+
+_WRITTEN_WITH = {decimal: _written_with(decimal) for decimal in ",."}
+
+
+def is_number(cell: str) -> bool:
+    """Whether it is meant as a number, however it is misspelled."""
+    return bool(_NUMBER.fullmatch(cell))
+
+
+def is_one_number(cell: str) -> bool:
+    return any(pattern.fullmatch(cell) for pattern in _WRITTEN_WITH.values())
+
+
+def evident_mark(columns: Sequence[Sequence[str]]) -> str:
+    """The decimal mark, if some number can be read no other way."""
+    cells = {cell for column in columns for cell in column}
+    commas, points = ({*filter(one.fullmatch, cells)} for one in _WRITTEN_WITH.values())
+    return "," if len(commas - points) > len(points - commas) else "." if points - commas else ""
+
+
+def refuse_doubtful_points(columns: Sequence[Sequence[str]], separator: str) -> None:
+    """For a table with no evident mark. `1.200` is 1200 where the decimal mark is a comma."""
+    for column in columns:
+        doubtful = [cell for cell in column if "." in cell and _EITHER.fullmatch(cell)]
+        if separator == ",":
+            # A program that writes 850 with no decimals would write 1.2, not 1.200.
+            doubtful = [cell for cell in doubtful if cell.endswith("0")]
+        if doubtful and (separator == ";" or any(map(_WHOLE.fullmatch, column))):
+            raise UserError(in_doubt(doubtful[0]))
+
+
+def is_either(cell: str) -> bool:
+    return bool(_EITHER.fullmatch(cell))
+
+
+def in_doubt(cell: str) -> str:
+    whole, fraction = re.sub("[.,]", "", cell), float(cell.replace(",", ".").replace("\u2212", "-"))
+    return (
+        f"{cell!r} could be {whole} or {fraction}; "
+        "give the decimal mark, with --decimal . or --decimal ,"
+    )
