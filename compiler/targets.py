@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from runtime.errors import UserError
+from runtime.executors.cuda_architectures import ARCHITECTURES, fitting_target, target_name
+from runtime.executors.cuda_driver import Device
 from runtime.executors.host import cpu_features, usable_cores
 
 KIB = 1024
@@ -43,6 +45,16 @@ class Target:
         return replace(self, features=tuple(sorted(features)), attributes=tuple(sorted(attributes)))
 
     @property
+    def overlaps_launches(self) -> bool:
+        """Whether a GPU has programmatic dependent launch."""
+        return int(self.cpu.removeprefix("sm_")) >= 90
+
+    @property
+    def has_fast_tf32(self) -> bool:
+        """Whether three products on a GPU's tensor cores cost less than one on its other cores."""
+        return self.cpu in ("sm_80", "sm_90", "sm_100", "sm_103")
+
+    @property
     def architecture(self) -> str:
         return self.triple.split("-")[0]
 
@@ -57,6 +69,12 @@ _V2 = ("cx16", "popcnt", "sse4_1", "sse4_2", "ssse3")
 _V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 
+
+def _gpu(architecture: int) -> Target:
+    name, cpu, count = target_name(architecture), f"sm_{architecture}", ARCHITECTURES[architecture]
+    return Target(name, _CUDA, cpu, (), 32, 255, threads=1, backend="cuda", processors=count)
+
+
 # Within an architecture, the most capable comes first.
 TARGETS = {
     target.name: target
@@ -67,8 +85,7 @@ TARGETS = {
         Target("aarch64", "aarch64-unknown-linux-gnu", "generic", (), lanes=4, registers=32),
         # The small caches keep scratch memory small, for microcontrollers.
         Target("c", "c99", "any", (), 1, 16, l1=4 * KIB, l2=16 * KIB, threads=1, backend="c"),
-        Target("cuda-sm80", _CUDA, "sm_80", (), 32, 255, threads=1, backend="cuda", processors=108),
-        Target("cuda-sm90", _CUDA, "sm_90", (), 32, 255, threads=1, backend="cuda", processors=132),
+        *map(_gpu, ARCHITECTURES),
     )
 }
 
@@ -76,6 +93,8 @@ TARGETS = {
 def resolve(name: str) -> Target:
     if name == "native":
         return _native()
+    if name == "cuda":
+        return _native_gpu()
     if name.lstrip().startswith("{"):
         # Only LLVM knows what each CPU has, so this loads TVM.
         from compiler.target_json import read_target
@@ -83,7 +102,7 @@ def resolve(name: str) -> Target:
         return read_target(name)
     if name not in TARGETS:
         raise UserError(
-            f"unknown target {name!r}; the choices are native, {', '.join(TARGETS)}, "
+            f"unknown target {name!r}; the choices are native, {', '.join(TARGETS)}, cuda, "
             'or a TVM target as JSON, such as {"kind": "llvm", "mcpu": "znver4"}'
         )
     return TARGETS[name]
@@ -96,6 +115,21 @@ def _native() -> Target:
             l1, l2 = _cache_bytes(0) or target.l1, _cache_bytes(2) or target.l2
             return replace(target, name="native", l1=l1, l2=l2, threads=usable_cores())
     raise UserError(f"no target suits this {platform.machine()} CPU; choose one with --target")
+
+
+def _native_gpu() -> Target:
+    try:
+        device = Device()
+    except UserError as error:
+        raise UserError(
+            f"the target cuda means this machine's GPU, but {error}\n"
+            "help: to build for another machine, name its GPU's compute capability: "
+            "--target cuda-sm90 for 9.0"
+        ) from None
+    device.close()
+    if not (name := fitting_target(device.capability)):
+        raise UserError(f"no target suits this sm_{device.capability} GPU; use --target native")
+    return replace(TARGETS[name], name="cuda", processors=device.processors)
 
 
 def _cache_bytes(index: int) -> int | None:

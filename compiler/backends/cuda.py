@@ -12,6 +12,7 @@ from compiler.backends.base import Backend, Code
 from compiler.codegen.calls import Symbols
 from compiler.codegen.cuda.graph import describe_graph
 from compiler.codegen.cuda.nvcc import compile_source
+from compiler.codegen.cuda.sequels import with_sequels
 from compiler.codegen.cuda.source import device_module, device_source
 from compiler.kernels import gpu
 from compiler.kernels.frame import Routine
@@ -45,26 +46,29 @@ class Cuda(Backend):
 
     def show(self, program: Program, stage: str) -> str:
         """CUDA C++ takes the place of LLVM's IR, and PTX that of assembly."""
-        functions = _functions(Symbols(program))
+        functions = self._functions(Symbols(with_sequels(program)))
         if stage == "tir":
             return str(device_module(functions, self.device).script())
         source = self.source(functions)
         return compile_source(source, self.target.cpu, "ptx").decode() if stage == "asm" else source
 
     def build(self, program: Program) -> Code:
+        shared = describe_program(program, library="", is_stepwise=False)
+        program = with_sequels(program)
         symbols = Symbols(program)
-        modules = dict(_modules(_functions(symbols)))
+        modules = dict(_modules(self._functions(symbols)))
         with ThreadPoolExecutor(usable_cores()) as workers:
             sources = map(self.source, modules.values())
             files = dict(zip(modules, workers.map(self.compile, sources), strict=True))
         names = [*(input.name for input in program.network.inputs), TARGET]
         fed = [name for name in map(input_name, names) if name in program.stored]
-        shared = describe_program(program, library="", is_stepwise=False)
         described = {
             **{key: shared[key] for key in ("lengths", "tensors", "output")},
             "bytes": program.offsets["threads"] + program.thread_bytes,
             "modules": {name: list(functions) for name, functions in modules.items()},
             "copy": {"kernel": _COPY, "threads": THREADS},
+            "overlaps_launches": self.target.overlaps_launches,
+            "returns_early": True,
             "varying": {
                 name: describe_shape(program.stored[name].type.shape) for name in (*fed, OUTPUT)
             },
@@ -74,9 +78,8 @@ class Cuda(Backend):
         }
         return Code(files, described)
 
-
-def _functions(symbols: Symbols) -> dict[str, Any]:
-    return {_COPY: copy_words(), **symbols.functions}
+    def _functions(self, symbols: Symbols) -> dict[str, Any]:
+        return {_COPY: copy_words(self.target), **symbols.functions}
 
 
 def _modules(functions: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -4,6 +4,8 @@
 
 import os
 
+import pytest
+
 from tests.parity.cases import FROZEN, LAYERS, TRAINING
 from tests.parity.harness import spec
 
@@ -21,6 +23,8 @@ LARGE = {
     "many_tokens": spec("x: i32[..3001]", "embedding(13, 300); mean(0)", batch=4),
     "wide_recurrences": spec("x: f32[..4, 3]", "lstm(128); gru(171); lstm(530)", batch=3),
     "recurrence_beyond_shared_memory": spec("x: f32[3, 2]", "r: lstm(2100); dense(2)", batch=2, update='["r.bias_ih*"]'),
+    "aligned_runs": spec("x: f32[8, 30, 30]", "conv2d(24, 3, padding=1, bias=false); batch_norm; relu6; conv2d(24, 3, stride=2, padding=1, groups=24); batch_norm; residual { conv2d(24, 1); batch_norm; tanh }; conv2d(72, 3, stride=2); global_avg_pool", batch=15, optimizer="adam(lr=0.01)"),
+    "aligned_attention": spec("x: f32[128, 8]", "dense(96); layer_norm; attention(3, causal=true); rms_norm; attention(1)", batch=9, clip_norm=0.1),
     "long_attention": spec("x: f32[..101, 3]", "dense(70); attention(2, causal=true); attention(1)", batch=2),
 }
 # fmt: on
@@ -29,5 +33,6 @@ CASES = QUICK | LAYERS | TRAINING | FROZEN | LARGE
 
 
 def thorough(names):
-    """Those that take minutes in all run only when asked for."""
-    return sorted(names) if os.environ.get("TVMNET_THOROUGH") else []
+    """Parameters that take minutes in all, and are skipped unless asked for."""
+    mark = pytest.mark.skipif(not os.environ.get("TVMNET_THOROUGH"), reason="set TVMNET_THOROUGH=1")
+    return [pytest.param(name, marks=mark) for name in sorted(names)]

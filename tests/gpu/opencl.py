@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from contextlib import contextmanager
 from functools import cache
 from unittest.mock import patch
@@ -14,6 +15,39 @@ from tvm import tirx
 
 from compiler import backends
 from compiler.backends.cuda import Cuda
+from compiler.tir.builder import call
+
+# What the PTX manual says that each does. Every thread of a block reaches a warp's instructions.
+INTRINSICS = """
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#define __fmul_rn(a, b) ((a) * (b))
+#define cudaGridDependencySynchronize()
+#define cudaTriggerProgrammaticLaunchCompletion()
+#define __shfl_xor_sync(mask, value, bit) shuffle_xor(lanes, value, bit)
+#define mma(...) warp_product(lanes, __VA_ARGS__)
+
+double shuffle_xor(__local float* lanes, double value, int bit) {
+  int thread = get_local_id(0);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  vstore2(as_float2(value), thread, lanes);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return as_double(vload2(thread ^ bit, lanes));
+}
+
+void warp_product(__local float* lanes, float* c0, float* c1, float* c2, float* c3,
+                  float a0, float a1, float a2, float a3, float b0, float b1) {
+  int thread = get_local_id(0), quad = thread & ~3, columns = (thread & ~31) + (thread & 3) * 8;
+  float own[6] = {a0, a1, a2, a3, b0, b1};
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int i = 0; i < 6; i++) lanes[thread * 6 + i] = as_float(as_uint(own[i]) & 0xffffe000);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int term = 0; term < 8; term++) {
+    __local float* a = lanes + (quad + term % 4) * 6 + term / 4 * 2;
+    __local float* b = lanes + (columns + term % 4) * 6 + 4 + term / 4;
+    *c0 += a[0] * b[0], *c1 += a[0] * b[24], *c2 += a[1] * b[0], *c3 += a[1] * b[24];
+  }
+}
+"""
 
 
 @cache
@@ -44,6 +78,10 @@ def with_exact_floats(function):
     return function.with_body(body)
 
 
+def emulated_mma(sums, left, right):
+    call("mma", *(one.address() for one in sums), *(one.expr for one in (*left, *right)))
+
+
 class OpenClBackend(Cuda):
     @property
     def device(self):
@@ -55,14 +93,19 @@ class OpenClBackend(Cuda):
     def compile(self, source):
         # CUDA's barrier orders a block's accesses to device memory too.
         fences = "CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE"
-        intrinsics = "#define __fmul_rn(a, b) ((a) * (b))\n"
-        return (intrinsics + source.replace("CLK_LOCAL_MEM_FENCE", fences)).encode()
+        source = source.replace("CLK_LOCAL_MEM_FENCE", fences)
+        # TVM makes OpenCL's vectors in CUDA's way.
+        source = re.sub(r"\b(float[24])\(", r"(\1)(", source)
+        # Local memory can be declared only in a kernel.
+        source = re.sub(r"(__kernel [^;{]*\{)", r"\1 __local float lanes[6 * 512];", source)
+        return (INTRINSICS + source).encode()
 
 
 class OpenClDevice:
     """Has the methods of the CUDA driver's Device. PoCL's device memory is the host's."""
 
-    capability = (9, 0)
+    capability = 90
+    processors = 132
 
     def __init__(self):
         self.cl, self.queue = command_queue()
@@ -84,10 +127,10 @@ class OpenClDevice:
     def upload(self, address, array):
         ctypes.memmove(address, array.ctypes.data, array.nbytes)
 
-    def download(self, address, array):
+    def download(self, address, array, is_settled=False):
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
 
-    def instantiate(self, launches):
+    def instantiate(self, launches, overlaps, returns_early):
         return launches
 
     def run(self, launches):
@@ -118,10 +161,12 @@ class OpenClDevice:
 
 @contextmanager
 def emulated_gpu():
-    """Within this, the target cuda-sm90 builds and runs on PoCL."""
+    """Within this, the CUDA targets build and run on PoCL."""
     command_queue()
     with (
         patch.dict(backends._BACKENDS, {("cuda", "static"): OpenClBackend}),
         patch("runtime.executors.cuda.Device", OpenClDevice),
+        patch("compiler.targets.Device", OpenClDevice),
+        patch("compiler.kernels.gpu.tensor_cores.mma", emulated_mma),
     ):
         yield

@@ -8,26 +8,21 @@ import pytest
 import compiler
 import runtime
 from compiler.codegen.cuda.graph import Access, predecessors
-from compiler.codegen.cuda.nvcc import find_nvcc
+from compiler.elaborate import read_network
+from compiler.pipeline import emit
+from compiler.targets import TARGETS
 from runtime.artifact import read_meta
 from runtime.errors import UserError
-from tests.gpu.cases import thorough
+from tests.gpu.cases import QUICK, thorough
 from tests.parity.harness import built, spec
 
 SPECS = Path(__file__).parents[2] / "specs"
 TINY = spec("x: f32[2]", "dense(1)")
 ELF_MACHINE_CUDA = 190
+OTHER_GPUS = {name for name in TARGETS if name.startswith("cuda")} - {"cuda-sm75"}
 
 
-@pytest.fixture
-def nvcc():
-    try:
-        find_nvcc()
-    except UserError:
-        pytest.skip("needs nvcc, from the CUDA toolkit")
-
-
-@pytest.mark.parametrize("target", ["cuda-sm90", *thorough(["cuda-sm80"])])
+@pytest.mark.parametrize("target", ["cuda-sm90", *thorough(["cuda-sm80", "cuda-sm89"])])
 @pytest.mark.parametrize(
     "name", ["digits", *thorough({path.stem for path in SPECS.glob("*.tvmnet")} - {"digits"})]
 )
@@ -41,6 +36,29 @@ def test_a_spec_builds_to_cubins_that_hold_every_kernel(nvcc, name, target, tmp_
         assert all(f".text.{kernel}\0".encode() in cubin for kernel in kernels)
         launched -= set(kernels)
     assert launched == {None}  # the transfers
+
+
+@pytest.mark.parametrize("target", ["cuda-sm75", *thorough(OTHER_GPUS)])
+def test_each_target_builds(nvcc, target):
+    with built(TINY, target=target) as artifact:
+        assert read_meta(artifact)["target"]["cpu"] == target.replace("cuda-sm", "sm_")
+
+
+def test_no_pointer_is_restricted_so_that_no_load_moves_across_a_barrier():
+    source = emit(read_network(QUICK["sequences"]), TARGETS["cuda-sm90"], "llvm")
+    signatures = [line for line in source.splitlines() if "__global__" in line]
+    assert any("float* scores" in line for line in signatures)
+    assert not any("__restrict__" in line for line in signatures)
+
+
+def test_a_batch_norms_statistics_are_finished_by_the_launch_that_sums_them(on_pocl):
+    text = spec("x: f32[1, 30, 30]", "conv2d(8, 3); batch_norm; relu; conv2d(2, 3)", batch=16)
+    with built(text, target="cuda") as artifact:
+        nodes = read_meta(artifact)["program"]["graphs"]["step"]
+    names = [node["kernel"].rpartition("_")[0] for node in nodes if "kernel" in node]
+    first = names.index("convolve_moments")
+    assert names[first + 1] == "moments_moving_variance"
+    assert names[first + 2].startswith("convolve")
 
 
 def test_without_nvcc_the_build_says_what_to_install(monkeypatch, tmp_path):

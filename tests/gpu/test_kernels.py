@@ -7,30 +7,20 @@ import compiler
 import runtime
 from benchmarks.workload import draw_batch
 from compiler.elaborate import read_network
-from runtime.errors import UserError
 from tests.gpu.cases import CASES, LARGE, QUICK, thorough
-from tests.gpu.opencl import OpenClDevice, emulated_gpu
+from tests.gpu.opencl import OpenClDevice
 from tests.parity.harness import assert_matches_pytorch, built, spec
 
-
-@pytest.fixture(autouse=True)
-def _on_pocl():
-    with emulated_gpu():
-        yield
+pytestmark = pytest.mark.usefixtures("on_pocl")
 
 
-@pytest.mark.parametrize("name", [*QUICK, *thorough(CASES.keys() - {*QUICK, *LARGE})])
-def test_a_case_matches_pytorch(name):
-    assert_matches_pytorch(CASES[name], target="cuda-sm90")
-
-
-def test_a_gpu_of_another_generation_is_refused(monkeypatch):
-    monkeypatch.setattr(OpenClDevice, "capability", (8, 6))
-    with (
-        built(spec("x: f32[2]", "dense(1)"), target="cuda-sm90") as artifact,
-        pytest.raises(UserError, match=r"(?s)for sm_90, but this GPU is sm_86.*--target cuda-sm80"),
-    ):
-        runtime.load(artifact)
+@pytest.mark.parametrize("capability", [90, 89], ids=["tensor_cores", "ordinary_cores"])
+@pytest.mark.parametrize("name", [*QUICK, *thorough(CASES.keys() - QUICK.keys())])
+def test_a_case_matches_pytorch(name, capability, monkeypatch):
+    if name in LARGE:
+        pytest.skip("too large to emulate: it runs on a GPU")
+    monkeypatch.setattr(OpenClDevice, "capability", capability)
+    assert_matches_pytorch(CASES[name], target="cuda")
 
 
 def test_a_run_moves_from_the_cpu_to_the_gpu_with_its_state_and_dropout_masks(tmp_path):

@@ -1,23 +1,43 @@
 """Every language case on a real GPU. Without one, these are skipped."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 
-from runtime.errors import UserError
-from runtime.executors.cuda_driver import Device
-from tests.gpu.cases import CASES
+import compiler
+import runtime
+from benchmarks.workload import draw_batch, training_of
+from compiler.elaborate import read_network
+from compiler.targets import Target
+from tests.gpu.cases import CASES, LARGE, QUICK
 from tests.parity.harness import assert_matches_pytorch
 
+SPECS = Path(__file__).parents[2] / "specs"
 
-@pytest.fixture(scope="module")
-def target():
-    try:
-        device = Device()
-    except UserError as error:
-        pytest.skip(f"needs a GPU: {error}")
-    device.close()
-    return f"cuda-sm{device.capability[0]}0"
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_case_matches_pytorch(target, name):
-    assert_matches_pytorch(CASES[name], target=target)
+def test_a_case_matches_pytorch(name):
+    assert_matches_pytorch(CASES[name], target="cuda")
+
+
+@pytest.mark.parametrize("name", [*QUICK, "large_tiles", "many_pixels", "long_attention"])
+def test_a_case_matches_pytorch_without_tensor_cores(name, monkeypatch):
+    monkeypatch.setattr(Target, "has_fast_tf32", False)
+    assert_matches_pytorch((QUICK | LARGE)[name], target="cuda")
+
+
+@pytest.mark.parametrize("name", ["lenet", "resnet8", "dscnn", "gpt"])
+def test_steps_that_overlap_give_the_same_bits_as_steps_that_are_awaited(name, tmp_path):
+    path = SPECS / f"{name}.tvmnet"
+    network, rng = read_network(path.read_text()), np.random.default_rng(0)
+    batches = [draw_batch(network, rng, training_of(network).batch, {}) for _ in range(20)]
+    artifact = compiler.build(path, tmp_path / name, target="cuda")
+    with runtime.load(artifact) as hurried, runtime.load(artifact) as patient:
+        losses = [hurried.step(*batch) for batch in batches]
+        for batch, loss in zip(batches, losses, strict=True):
+            assert patient.step(*batch) == loss
+            state = patient.get_params()
+        np.testing.assert_equal(hurried.get_params(), state)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compiler.codegen.calls import Symbols
-from compiler.kernels.gpu.block import GridStep
+from compiler.kernels.gpu.block import GridRoutine, GridStep
 from compiler.plan.launches import Launch
 from compiler.plan.program import WORD_BYTES, Entry, Program
 from runtime.executors.base import LOSS, OUTPUT
@@ -35,31 +35,39 @@ def describe_graph(
     controls = Access(0, len(program.header) * WORD_BYTES, True)
     # Training seldom looks at its output, so that is fetched only on demand.
     results = {"predict": [OUTPUT], "evaluate": [OUTPUT, LOSS], "apply": []}.get(name, [LOSS])
+    uploads = [_transfer(program, "upload", tensor) for tensor in fed if tensor in used]
+    uploads.append(Node({"upload": CONTROLS}, [controls]))
+    # A call may return once the loss is back: its feeds must be taken by then, and its output made.
+    settled = [*(node.accesses[0] for node in uploads), _span(program, OUTPUT, False)]
+    awaited = [access._replace(is_write=False) for access in settled]
     nodes = [
-        *(_transfer(program, "upload", tensor) for tensor in fed if tensor in used),
-        Node({"upload": CONTROLS}, [controls]),
+        *uploads,
         *_kernels(program, entry, symbols),
-        *(_transfer(program, "download", tensor) for tensor in results),
+        *(_transfer(program, "download", tensor, awaited) for tensor in results),
     ]
     waits = predecessors([node.accesses for node in nodes])
     return [node.described | {"after": after} for node, after in zip(nodes, waits, strict=True)]
 
 
-def _transfer(program: Program, direction: str, name: str) -> Node:
+def _transfer(program: Program, direction: str, name: str, more: Sequence[Access] = ()) -> Node:
+    return Node({direction: name}, [_span(program, name, direction == "upload"), *more])
+
+
+def _span(program: Program, name: str, is_write: bool) -> Access:
     start = program.offsets[name]
-    access = Access(start, start + program.stored[name].type.bytes, direction == "upload")
-    return Node({direction: name}, [access])
+    return Access(start, start + program.stored[name].type.bytes, is_write)
 
 
 def _kernels(program: Program, entry: Entry, symbols: Symbols) -> Iterator[Node]:
     """Kernels take scratch memory from a ring, so that neighbours seldom share any."""
-    ring, free = program.offsets["threads"], 0
+    ring, first, free = program.offsets["threads"], 0, 0
     for launch, routine in zip(entry.launches, entry.routines, strict=True):
-        steps = [step for step in routine.steps if isinstance(step, GridStep)]
-        size = steps[-1].scratch
-        first = free if free + size <= program.thread_bytes else 0
-        free = first + size
-        for step in steps:
+        assert isinstance(routine, GridRoutine)
+        if not routine.inherits_scratch:
+            size = routine.steps[-1].scratch
+            first = free if free + size <= program.thread_bytes else 0
+            free = first + size
+        for step in routine.steps:
             yield _kernel(program, launch, step, symbols.names[step], ring + first)
 
 

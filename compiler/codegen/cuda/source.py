@@ -10,10 +10,10 @@ from tvm import ir, tirx
 
 
 def device_module(functions: Mapping[str, Any], device: Any) -> Any:
+    """No pointer is `__restrict__`, which would let a load move across a barrier."""
     launched = {
         "calling_conv": ir.CallingConv.DEVICE_KERNEL_LAUNCH,
         "target": device,
-        "tirx.noalias": True,
         "tirx.is_global_func": True,
         "tirx.kernel_launch_params": ["blockIdx.x", "threadIdx.x"],
     }

@@ -1,6 +1,6 @@
 """Loop structure for GPUs. Each step of a kernel is one launch of a grid of thread blocks.
 
-Threads meet only in shared memory and at barriers, and every sum has a fixed order, so results are
+Threads meet only in shuffles and at barriers, and every sum has a fixed order, so results are
 the same from run to run.
 """
 
@@ -11,12 +11,12 @@ from collections.abc import Callable, Mapping
 from compiler.kernels.frame import Routine
 from compiler.kernels.gpu.attention import attend, attend_back
 from compiler.kernels.gpu.block import Grids
+from compiler.kernels.gpu.combine import combine
 from compiler.kernels.gpu.convolve import convolve
 from compiler.kernels.gpu.correlate import correlate
-from compiler.kernels.gpu.epilogue import combine_reductions
 from compiler.kernels.gpu.recurrence import recur, recur_back
 from compiler.kernels.gpu.scatter import add_rows
-from compiler.kernels.gpu.sweep import sweep
+from compiler.kernels.gpu.sweep import sum_axes, sweep
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.contraction import (
@@ -28,6 +28,7 @@ from compiler.primitives.contraction import (
 )
 from compiler.primitives.movement import AddRows
 from compiler.primitives.recurrence import Recur, RecurBack
+from compiler.primitives.reduction import AxisSum
 from compiler.targets import Target
 
 _GENERATORS: dict[type, Callable[[Grids], None]] = {
@@ -39,11 +40,13 @@ _GENERATORS: dict[type, Callable[[Grids], None]] = {
     Recur: recur,
     RecurBack: recur_back,
     AddRows: add_rows,
+    AxisSum: sum_axes,
 }
 
 
 def generate(kernel: Kernel, slots: Mapping[Value, int], target: Target) -> Routine:
     grids = Grids(kernel, slots, target)
     _GENERATORS.get(type(kernel.anchor and kernel.anchor.primitive), sweep)(grids)
-    combine_reductions(grids)
+    if grids.partials:
+        combine(grids, grids.partials)
     return grids.routine()

@@ -5,18 +5,23 @@ Scores pass through scratch memory, and a causal band skips the tiles that it ca
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import NamedTuple
 
-from compiler.kernels.gpu.block import THREADS, Block, Grids, clamped, or_zero, tiles
+from compiler.kernels.gpu.block import THREADS, Block, Grids, clamped, or_zero, power_of_two, tiles
 from compiler.kernels.gpu.product import Factor, Terms, multiply
+from compiler.kernels.gpu.run import Fetched, fetch_run, run_length, store_run
 from compiler.kernels.gpu.sweep import reduce_row
-from compiler.kernels.gpu.tiling import Tile
+from compiler.kernels.gpu.tiling import Layout, Tile
 from compiler.optimise.graph import Value
-from compiler.primitives.reduction import RowMax, RowSum
+from compiler.primitives.reduction import RowMax, RowReduction, RowSum
 from compiler.sizes import largest
+from compiler.targets import Target
 from compiler.tir.builder import (
+    Condition,
     Index,
     both,
     branch,
@@ -24,8 +29,10 @@ from compiler.tir.builder import (
     choose,
     divide,
     equal,
+    expression,
     let,
     loop,
+    maximum,
     minimum,
     when,
 )
@@ -33,13 +40,13 @@ from compiler.tir.memory import Pointer
 from compiler.tir.vector import Vec
 
 _BAND = 32
-_TILE = Tile(_BAND, _BAND, _BAND)
 _LANES = THREADS // _BAND  # threads for each query's softmax
 
 
 class _Matrix(NamedTuple):
     start: Pointer
     pitch: int
+    length: int  # of its runs
     is_transposed: bool = False
 
     @property
@@ -52,7 +59,18 @@ class _Matrix(NamedTuple):
 
     def rows(self, first: Index, extent: Index) -> Factor:
         """As a factor whose terms are its columns."""
-        return Factor(lambda *place: self.at(*place).load(), first, extent, not self.is_transposed)
+
+        def fetch(row: Index, column: Index, length: int) -> Fetched:
+            return fetch_run(self.at(row, column), length)
+
+        return Factor(fetch, first, extent, Layout(not self.is_transposed, self.length))
+
+
+def _tile(target: Target, columns: int, depth: int) -> Tile:
+    """For a band's rows of a product, with all threads at work."""
+    columns, depth = (max(power_of_two(size, 2 * _BAND), _BAND) for size in (columns, depth))
+    in_thread = (2, columns // 16, True) if target.has_fast_tf32 else (4, 4, False)
+    return Tile(_BAND, columns, depth, *in_thread)
 
 
 class _Band:
@@ -70,6 +88,12 @@ class _Band:
         self.pair = self.sample * attention.heads + self.head
         self.time, self.first = let(block.size(time)), let(band * _BAND)
         self.is_needed = both(self.sample < block.size(batch), self.first < self.time)
+        self.key_run = run_length(time)
+        self.to_keys = _tile(block.target, self.most_time, self.size)
+        self.to_features = _tile(block.target, self.size, self.most_time)
+        layouts = [Layout(along_terms, 1) for along_terms in (False, True)]
+        shapes = product((self.to_keys, self.to_features), layouts, layouts)
+        block.shared("tile", max(tile.shared_floats(*sides) for tile, *sides in shapes))
         self.queries, self.keys, self.values = self.parts(packed)
         # The keys that any query of the band sees.
         self.seen = let(minimum(self.first + _BAND, self.time)) if self.is_causal else self.time
@@ -79,50 +103,95 @@ class _Band:
         start = self.block.pointer(value) + (
             self.sample * self.time * columns + self.head * self.size
         )
-        return [_Matrix((start + part).shared(), columns) for part in range(0, columns, self.width)]
+        firsts, length = range(0, columns, self.width), run_length(self.size)
+        return [_Matrix((start + first).shared(), columns, length) for first in firsts]
 
     def square(self, name: str) -> _Matrix:
         """A number for each query and key."""
         area = self.most_time**2
         start = self.block.scratch(name, self.pairs * area) + self.pair * area
-        return _Matrix(start.shared(), self.most_time)
+        return _Matrix(start.shared(), self.most_time, self.key_run)
 
-    def multiply(
-        self, left: _Matrix, right: _Matrix, out: _Matrix, columns: Index, first: Index, last: Index
+    def compare(self, left: _Matrix, right: _Matrix, out: _Matrix) -> None:
+        """The band's rows of left @ right.T: [time, size] twice, to [time, keys seen]."""
+        self._multiply(self.to_keys, left, right, out, self.seen, 0, self.size)
+
+    def mix(self, left: _Matrix, right: _Matrix, out: _Matrix, first: Index, last: Index) -> None:
+        """The band's rows of left @ right, [time, time] by [time, size], over a range of terms."""
+        self._multiply(self.to_features, left, right.transposed, out, self.size, first, last)
+
+    def _multiply(
+        self,
+        tile: Tile,
+        left: _Matrix,
+        right: _Matrix,
+        out: _Matrix,
+        columns: Index,
+        first: Index,
+        last: Index,
     ) -> None:
-        """The band's rows of left @ right, over the terms from `first` up to `last`."""
-        terms = Terms(first, ceil_divide(last - first, _BAND), last)
-        for strip in loop(ceil_divide(columns, _BAND), "strip"):
-            factors = (
-                left.rows(self.first, self.time),
-                right.transposed.rows(strip * _BAND, columns),
-            )
-            for row, column, total in multiply(self.block, _TILE, *factors, terms).each():
-                out.at(row, column).store(total)
+        # The range may start within a turn, so no turn is known to be whole.
+        is_whole = isinstance(first, int) or not isinstance(last, int)
+        extent = last if is_whole else let(maximum(last, first))
+        terms = Terms(first, ceil_divide(last - first, tile.depth), extent)
+        for strip in loop(ceil_divide(columns, tile.columns), "strip"):
+            factors = left.rows(self.first, self.time), right.rows(strip * tile.columns, columns)
+            multiply(self.block, tile, *factors, terms, out.length).store(out.at)
 
-    def own_query(self) -> tuple[Index, Index, Index]:
-        """This thread's row, how many keys it sees, and how many columns it must fill."""
-        query, is_own = clamped(self.first + divide(self.block.thread, _LANES)[0], self.time, _BAND)
-        visible = query + 1 if self.is_causal else self.time
-        return query, let(choose(is_own, visible, 0)), let(choose(is_own, self.seen, 0))
+    def own_query(self) -> _Query:
+        row, is_own = clamped(self.first + divide(self.block.thread, _LANES)[0], self.time, _BAND)
+        visible = let(row + 1 if self.is_causal else self.time)
+        return _Query(
+            self, row, visible, let(choose(is_own, divide(self.seen, self.key_run)[0], 0))
+        )
 
     def probabilities(self) -> _Matrix:
         """The other threads may read them after a barrier."""
-        block, scores = self.block, self.square("scores")
-        self.multiply(self.queries, self.keys.transposed, scores, self.seen, 0, self.size)
-        block.barrier()
-        query, visible, filled = self.own_query()
-        peak = reduce_row(
-            block, RowMax(), _LANES, visible, lambda key: scores.at(query, key).load()
-        )
+        scores = self.square("scores")
+        self.compare(self.queries, self.keys, scores)
+        self.block.barrier()
+        query = self.own_query()
 
-        def weight(key: Index) -> Vec:
-            return ((scores.at(query, key).load() - peak) * self.scale).exp()
+        def visible_scores(run: Index) -> list[Vec]:
+            return [
+                Vec(query.sees(run, lane), "bool", 1).select(score, -math.inf)
+                for lane, score in enumerate(query.load(scores, run))
+            ]
 
-        share = (1 / reduce_row(block, RowSum(), _LANES, visible, weight)).shared()
-        for key in block.strided(filled, _LANES):
-            scores.at(query, key).store(or_zero(key < visible, weight(key) * share))
+        peak = query.reduce(RowMax(), visible_scores)
+
+        def weights(run: Index) -> list[Vec]:
+            return [
+                or_zero(query.sees(run, lane), ((score - peak) * self.scale).exp())
+                for lane, score in enumerate(query.load(scores, run))
+            ]
+
+        share = (1 / query.reduce(RowSum(), weights)).shared()
+        query.fill(scores, lambda run: [weight * share for weight in weights(run)])
         return scores
+
+
+class _Query(NamedTuple):
+    """The row of the squares that a group of threads works on."""
+
+    band: _Band
+    row: Index
+    visible: Index  # keys
+    runs: Index  # that the band's products read, or none if the row is beyond the end
+
+    def sees(self, run: Index, lane: int) -> Condition:
+        return expression(run * self.band.key_run + lane) < self.visible
+
+    def load(self, square: _Matrix, run: Index) -> Sequence[Vec]:
+        return fetch_run(square.at(self.row, run * square.length), square.length)()
+
+    def reduce(self, reduction: RowReduction, terms: Callable[[Index], Sequence[Vec]]) -> Vec:
+        most_runs = self.band.most_time // self.band.key_run
+        return reduce_row(self.band.block, reduction, _LANES, self.runs, most_runs, terms)
+
+    def fill(self, square: _Matrix, elements: Callable[[Index], Sequence[Vec]]) -> None:
+        for run in self.band.block.strided(self.runs, _LANES):
+            store_run(square.at(self.row, run * square.length), elements(run))
 
 
 @contextmanager
@@ -139,37 +208,33 @@ def attend(grids: Grids) -> None:
         weights = band.probabilities()
         band.block.barrier()
         (out,) = band.parts(grids.anchor.results[0])
-        band.multiply(weights, band.values, out, band.size, 0, band.seen)
+        band.mix(weights, band.values, out, 0, band.seen)
 
 
 def attend_back(grids: Grids) -> None:
     adjoint, result = grids.anchor.operands[1], grids.anchor.results[0]
     with _bands(grids) as band:
         slopes = band.square("slopes")
-        band.multiply(
-            band.parts(adjoint)[0], band.values.transposed, slopes, band.seen, 0, band.size
-        )
+        band.compare(band.parts(adjoint)[0], band.values, slopes)
         _through_softmax(band, band.probabilities(), slopes)
         band.block.barrier()
-        band.multiply(slopes, band.keys, band.parts(result)[0], band.size, 0, band.seen)
+        band.mix(slopes, band.keys, band.parts(result)[0], 0, band.seen)
     with _bands(grids, 2) as band:
         _, key_sums, value_sums = band.parts(result)
         for is_for_keys in branch(equal(band.block.place[-1], 0)):
             left = band.square("slopes" if is_for_keys else "scores").transposed
             right = band.queries if is_for_keys else band.parts(adjoint)[0]
             out = key_sums if is_for_keys else value_sums
-            band.multiply(
-                left, right, out, band.size, band.first if band.is_causal else 0, band.time
-            )
+            band.mix(left, right, out, band.first if band.is_causal else 0, band.time)
 
 
 def _through_softmax(band: _Band, weights: _Matrix, slopes: _Matrix) -> None:
     """Turn the probabilities' adjoints into those of the unscaled scores."""
-    query, visible, filled = band.own_query()
+    query = band.own_query()
 
-    def weighted(key: Index, shift: Vec | float = 0) -> Vec:
-        return (slopes.at(query, key).load() - shift) * weights.at(query, key).load()
+    def weighted(run: Index, shift: Vec | float = 0) -> list[Vec]:
+        pairs = zip(query.load(slopes, run), query.load(weights, run), strict=True)
+        return [(slope - shift) * weight for slope, weight in pairs]
 
-    mean = reduce_row(band.block, RowSum(), _LANES, visible, weighted)
-    for key in band.block.strided(filled, _LANES):
-        slopes.at(query, key).store(weighted(key, mean) * band.scale)
+    mean = query.reduce(RowSum(), weighted)
+    query.fill(slopes, lambda run: [one * band.scale for one in weighted(run, mean)])

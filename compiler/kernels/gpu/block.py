@@ -6,21 +6,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from tvm import ir, tirx
 
-from compiler.kernels.frame import Draft, Frame, Routine, Step
-from compiler.optimise.graph import Op, Value
+from compiler.kernels.frame import Argument, Draft, Frame, Routine, Step
+from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.base import ITEM_BYTES
 from compiler.targets import Target
 from compiler.tir.builder import (
     Condition,
     Index,
+    call,
     ceil_divide,
     divide,
     emit,
+    expression,
     let,
     loop,
     minimum,
@@ -36,7 +38,8 @@ WARP = 32
 SHARED_FLOATS = 48 * 1024 // 4  # that a block may declare
 SCRATCH_ALIGNMENT = 256
 _MOST_SPARE_SCRATCH = 8 * 2**20
-_FOLD_RADIX = 8
+_WHOLE_WARP = -1  # as a mask of threads
+_MOST_FOLDED = 8  # values that share a pair of barriers
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,12 +51,31 @@ class GridStep(Step):
     scratch: int  # how many bytes of its routine's it may touch
 
 
+class Partials(NamedTuple):
+    """Where blocks leave their float64 sums for one reduction, as [power, band, column]."""
+
+    scratch: Argument
+    bands: int
+    columns: int
+
+    def at(self, block: Block, power: int, band: Index, column: Index) -> Pointer:
+        start = block.memory(self.scratch, "partials", "float64")
+        return start + ((power * self.bands + band) * self.columns + column)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GridRoutine(Routine):
+    steps: tuple[GridStep, ...]
+    partials: Mapping[int, Partials]  # that its last step combines, by the reduction's number
+    inherits_scratch: bool = False  # from the routine before it
+
+
 class Grids(Draft):
     """The steps of one kernel, and the scratch memory through which they pass results."""
 
     def __init__(self, kernel: Kernel, slots: Mapping[Value, int], target: Target) -> None:
         super().__init__(kernel, slots, target)
-        self.partial_sums: dict[Op, int] = {}  # how many blocks left one for each column
+        self.partials: dict[int, Partials] = {}
 
     @contextmanager
     def step(self, extents: Sequence[int], threads: int = THREADS) -> Iterator[Block]:
@@ -73,10 +95,12 @@ class Grids(Draft):
             )
         )
 
-    def routine(self) -> Routine:
+    def routine(self) -> GridRoutine:
         # With room for a few kernels' scratch, those that are independent can run side by side.
         spare = min(3 * self.scratch_bytes, _MOST_SPARE_SCRATCH)
-        return Routine(self.kernel.name, tuple(self.steps), self.scratch_bytes + spare)
+        steps = tuple(step for step in self.steps if isinstance(step, GridStep))
+        scratch = self.scratch_bytes + spare
+        return GridRoutine(self.kernel.name, scratch=scratch, steps=steps, partials=self.partials)
 
 
 class Block(Frame):
@@ -89,6 +113,11 @@ class Block(Frame):
         self.grids, self.blocks, self.threads = grids, prod(extents), threads
         self.index, self.thread = grid_variables()
         self._shared: dict[str, Pointer] = {}
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        await_predecessors(self.target)
+        return self
 
     def finish(self) -> Any:
         return as_grid(super().finish(), (self.index, self.blocks), (self.thread, self.threads))
@@ -108,8 +137,10 @@ class Block(Frame):
 
     def scratch(self, name: str, count: int, dtype: str = "float32") -> Pointer:
         """Device memory that all blocks and steps of the kernel see."""
-        place = self.grids.reserve(name, count * ITEM_BYTES[dtype], SCRATCH_ALIGNMENT)
-        return self.memory(place, name, dtype)
+        return self.memory(self.reserve(name, count, dtype), name, dtype)
+
+    def reserve(self, name: str, count: int, dtype: str) -> Argument:
+        return self.grids.reserve(name, count * ITEM_BYTES[dtype], SCRATCH_ALIGNMENT)
 
     @staticmethod
     def barrier() -> None:
@@ -132,19 +163,59 @@ class Block(Frame):
         combine: Callable[[Vec, Vec], Vec] = Vec.__add__,
     ) -> Vec:
         """Combine the values of `lanes` threads that lie `stride` apart, for each of them."""
-        while lanes > 1:
-            radix = min(lanes, _FOLD_RADIX)
-            exchange = self.shared(f"exchange_{value.dtype}", self.threads, value.dtype)
+        return self.fold_each([value], lanes, stride, combine)[0]
+
+    def fold_each(
+        self,
+        values: Sequence[Vec],
+        lanes: int,
+        stride: int = 1,
+        combine: Callable[[Vec, Vec], Vec] = Vec.__add__,
+    ) -> list[Vec]:
+        """Within a warp by shuffles, and from there on through shared memory."""
+        values = [value.shared() for value in values]
+        while lanes > 1 and stride < WARP:
+            values = [combine(value, _from_neighbour(value, stride)).shared() for value in values]
+            lanes, stride = lanes // 2, stride * 2
+        if lanes == 1:
+            return values
+        group, within = divide(self.thread, stride * lanes)
+        start = let(group * (stride * lanes) + divide(within, stride)[1])
+        dtype, size, folded = values[0].dtype, min(len(values), _MOST_FOLDED), []
+        exchange = self.shared(f"exchange{size}_{dtype}", size * self.threads, dtype)
+        for first in range(0, len(values), size):
+            batch = values[first : first + size]
+            arrays = [exchange + number * self.threads for number in range(len(batch))]
             self.barrier()
-            (exchange + self.thread).store(value)
+            for array, value in zip(arrays, batch, strict=True):
+                (array + self.thread).store(value)
             self.barrier()
-            group, within = divide(self.thread, stride * radix)
-            first = exchange + (group * (stride * radix) + divide(within, stride)[1])
-            value = first.load()
-            for lane in range(1, radix):
-                value = combine(value, (first + lane * stride).load()).shared()
-            lanes, stride = lanes // radix, stride * radix
-        return value
+            for array in arrays:
+                parts = [(array + (start + lane * stride)).load() for lane in range(lanes)]
+                folded.append(add_pairwise(parts, combine))
+        return folded
+
+
+def _from_neighbour(value: Vec, distance: int) -> Vec:
+    """The value of the thread whose number differs in one bit."""
+    arguments = expression(_WHOLE_WARP), value.expr, expression(distance)
+    return Vec(
+        tirx.call_extern(value.dtype, "__shfl_xor_sync", *arguments), value.dtype, 1
+    ).shared()
+
+
+def add_pairwise(terms: Sequence[Vec], add: Callable[[Vec, Vec], Vec] = Vec.__add__) -> Vec:
+    if len(terms) == 1:
+        return terms[0].shared()
+    half = len(terms) // 2
+    return add(add_pairwise(terms[:half], add), add_pairwise(terms[half:], add)).shared()
+
+
+def await_predecessors(target: Target) -> None:
+    """The start of every kernel. Its successors may then be launched, to wait here in turn."""
+    if target.overlaps_launches:
+        call("cudaGridDependencySynchronize")
+        call("cudaTriggerProgrammaticLaunchCompletion")
 
 
 def grid_variables() -> tuple[Index, Index]:
@@ -170,15 +241,16 @@ def unrolled(count: int, name: str = "u") -> Iterator[Index]:
         yield variable
 
 
-def clamped(index: Index, extent: Index, tile: int) -> tuple[Index, Condition]:
+def clamped(index: Index, extent: Index, tile: int, run: int = 1) -> tuple[Index, Condition]:
     """An index of whole tiles that cover the extent: the nearest real one, and whether it is that.
 
     Reading a neighbour and ignoring it needs no branch, so many loads can be in flight at once.
+    An index that starts a run of several elements stays a multiple of that.
     """
     if isinstance(extent, int) and extent % tile == 0:
         return let(index), True
     index = let(index)
-    return let(minimum(index, extent - 1)), index < extent
+    return let(minimum(index, extent - run)), index < extent
 
 
 def or_zero(condition: Condition, value: Vec) -> Vec:

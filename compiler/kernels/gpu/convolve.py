@@ -10,16 +10,19 @@ from functools import partial
 from math import prod
 
 from compiler.kernels.geometry import Direction
-from compiler.kernels.gpu.block import Block, Grids, or_zero, tiles
-from compiler.kernels.gpu.epilogue import Element, Epilogue
-from compiler.kernels.gpu.product import Factor, Terms, multiply
+from compiler.kernels.gpu.block import Block, Grids, tiles, unrolled
+from compiler.kernels.gpu.epilogue import Element, finish
+from compiler.kernels.gpu.product import Factor, Terms, layout_of, multiply
+from compiler.kernels.gpu.run import Fetched, fetch_run, run_length
 from compiler.kernels.gpu.sweep import sweep
-from compiler.kernels.gpu.tiling import choose_tile
+from compiler.kernels.gpu.tiling import Layout, Problem, choose_tile
 from compiler.kernels.gpu.window import Windows
 from compiler.primitives.contraction import ConvolveTransposed, Filter
 from compiler.tir.builder import Index, ceil_divide, choose, divide, loop, ravel, unravel
 from compiler.tir.memory import Variable
 from compiler.tir.vector import Vec
+
+_MOST_TAPS_IN_FLIGHT = 9
 
 
 def convolve(grids: Grids) -> None:
@@ -28,29 +31,32 @@ def convolve(grids: Grids) -> None:
     (source, weights), (result,) = grids.anchor.operands, grids.anchor.results
     windows = Windows(filter, source, result, is_transposed)
     if filter.depthwise:
-        sweep(grids, partial(_convolve_channel, windows))
+        sweep(grids, partial(_convolve_channels, windows))
         return
     channels, all_phases = Direction.of(filter, is_transposed), prod(windows.phases)
     depth = prod(windows.taps) * channels.inputs
     copies = all_phases * channels.groups
-    tile, _ = choose_tile(grids.target, copies, windows.most_steps, channels.outputs, depth)
+    left = layout_of(grids.kernel, source, True, channels.inputs)
+    right = Layout(is_transposed, run_length(filter.outputs))
+    problem = Problem(copies, windows.most_steps, channels.outputs, depth, left, right)
+    tile, _ = choose_tile(grids.target, problem)
     bands = tiles(windows.most_steps, tile.rows)
     strips = tiles(channels.outputs, tile.columns)
     with grids.step([all_phases, bands, channels.groups, strips]) as block:
         phase, band, group, strip = block.place
         phases, steps = unravel(phase, windows.phases), windows.steps(block)
 
-        def read_source(step: Index, term: Index) -> Vec:
+        def fetch_source(step: Index, term: Index, length: int) -> Fetched:
             tap, channel = divide(term, channels.inputs)
             pixel = windows.pixel_of_step(block, step, phases)
-            return windows.read(block, pixel, tap, group * channels.inputs + channel)
+            return windows.fetch(block, pixel, tap, group * channels.inputs + channel, length)
 
-        def read_weight(column: Index, term: Index) -> Vec:
+        def fetch_weights(column: Index, term: Index, length: int) -> Fetched:
             tap, channel = divide(term, channels.inputs)
             tap, is_real = windows.weight_tap(phases, tap)
             place = [group, tap, *((column, channel) if is_transposed else (channel, column))]
             flat = ravel(place, [filter.groups, filter.taps, filter.inputs, filter.outputs])
-            return or_zero(is_real, (block.pointer(weights) + flat).load())
+            return fetch_run(block.pointer(weights) + flat, length, is_real)
 
         def relocate(element: Element) -> Element:
             row, is_real = windows.row(block, windows.pixel_of_step(block, element.row, phases))
@@ -61,24 +67,27 @@ def convolve(grids: Grids) -> None:
         products = multiply(
             block,
             tile,
-            Factor(read_source, band * tile.rows, steps, runs_along_terms=True),
-            Factor(read_weight, strip * tile.columns, channels.outputs, is_transposed),
+            Factor(fetch_source, band * tile.rows, steps, left),
+            Factor(fetch_weights, strip * tile.columns, channels.outputs, right),
             Terms(0, choose(band * tile.rows < steps, turns, 0), depth),
+            run_length(channels.outputs),
         )
-        epilogue = Epilogue(block, phase * bands + band, all_phases * bands)
-        epilogue.finish(products.share(relocate))
-        epilogue.close()
+        finish(block, lambda _: products.share(relocate), phase * bands + band, all_phases * bands)
 
 
-def _convolve_channel(windows: Windows, block: Block, element: Element) -> Vec:
+def _convolve_channels(windows: Windows, block: Block, element: Element, length: int) -> list[Vec]:
     """A depthwise filter reuses too little to be worth staging."""
     weights, channels = block.grids.anchor.operands[1], block.grids.primitive.filter.outputs
-    pixel = windows.pixel_of_row(block, element.row)
-    total = Variable(Vec.constant(0), "total")
-    for tap in loop(prod(windows.taps), "tap"):
+    pixel, taps = windows.pixel_of_row(block, element.row), prod(windows.taps)
+    totals = [Variable(Vec.constant(0), "total") for _ in range(length)]
+    for tap in (unrolled if taps <= _MOST_TAPS_IN_FLIGHT else loop)(taps, "tap"):
         own, is_real = windows.weight_tap(pixel.phases, tap)
-        weight = or_zero(
-            is_real, (block.pointer(weights) + (own * channels + element.column)).load()
+        factors = (
+            windows.fetch(block, pixel, tap, element.column, length)(),
+            fetch_run(
+                block.pointer(weights) + (own * channels + element.column), length, is_real
+            )(),
         )
-        total.add(windows.read(block, pixel, tap, element.column) * weight)
-    return total.current
+        for total, x, weight in zip(totals, *factors, strict=True):
+            total.add(x * weight)
+    return [total.current for total in totals]

@@ -18,15 +18,16 @@ from compiler.kernels.gpu.block import (
     power_of_two,
     tiles,
 )
-from compiler.kernels.gpu.epilogue import Element, Epilogue
-from compiler.kernels.gpu.product import Factor, Terms, multiply
-from compiler.kernels.gpu.sweep import sweep
-from compiler.kernels.gpu.tiling import choose_tile
+from compiler.kernels.gpu.epilogue import Element, finish
+from compiler.kernels.gpu.product import Factor, Terms, layout_of, multiply
+from compiler.kernels.gpu.run import Fetched, fetch_operand, run_length, store_run
+from compiler.kernels.gpu.running_sum import RunningSum
+from compiler.kernels.gpu.sweep import sweep_sums
+from compiler.kernels.gpu.tiling import Problem, choose_tile
 from compiler.kernels.gpu.window import Windows
-from compiler.kernels.point import Operand
 from compiler.primitives.contraction import Filter
 from compiler.tir.builder import Index, both, ceil_divide, divide, let, loop, minimum, when
-from compiler.tir.memory import Lanes, Pointer, Variable
+from compiler.tir.memory import Pointer
 from compiler.tir.vector import Vec
 
 _MOST_SPLITS = 128
@@ -38,14 +39,11 @@ def correlate(grids: Grids) -> None:
     windows = Windows(filter, x, y, is_transposed=False)
     splits = (_sum_by_channel if filter.depthwise else _sum_by_tile)(grids, windows)
 
-    def add_up(block: Block, element: Element) -> Vec:
-        total = Variable(Vec.constant(0), "total")
-        for split in loop(splits, "split"):
-            total.add(_copy(block, splits, split, element.row, element.column).load())
-        return total.current
+    def term(block: Block, element: Element, split: Index) -> Vec:
+        return _copy(block, splits, split, element.row, element.column).load()
 
     if splits:
-        sweep(grids, add_up)
+        sweep_sums(grids, (splits,), term)
 
 
 def _copy(block: Block, splits: int, split: Index, row: Index, column: Index) -> Pointer:
@@ -59,62 +57,68 @@ def _sum_by_tile(grids: Grids, windows: Windows) -> int:
     """Gives the number of copies that are left to add up."""
     filter: Filter = grids.primitive.filter
     groups, rows, columns = filter.shape
-    tile, splits = choose_tile(grids.target, groups, rows, columns, windows.most_steps, True)
+    x, y = grids.anchor.operands
+    left = layout_of(grids.kernel, x, False, filter.inputs)
+    right = layout_of(grids.kernel, y, False, columns)
+    problem = Problem(groups, rows, columns, windows.most_steps, left, right, may_split=True)
+    tile, splits = choose_tile(grids.target, problem)
     bands = tiles(rows, tile.rows)
     with grids.step([splits, groups, bands, tiles(columns, tile.columns)]) as block:
         split, group, band, strip = block.place
         pixels = windows.steps(block)
 
-        def read_x(row: Index, pixel: Index) -> Vec:
+        def fetch_x(row: Index, pixel: Index, length: int) -> Fetched:
             tap, channel = divide(row, filter.inputs)
             place = windows.pixel_of_step(block, pixel)
-            return windows.read(block, place, tap, group * filter.inputs + channel)
+            return windows.fetch(block, place, tap, group * filter.inputs + channel, length)
 
-        def read_y(column: Index, pixel: Index) -> Vec:
-            return _read_y(block, pixel, group * columns + column)
+        def fetch_y(column: Index, pixel: Index, length: int) -> Fetched:
+            return fetch_operand(block, y, pixel, group * columns + column, length)
 
         all_turns = ceil_divide(pixels, tile.depth)
         each = ceil_divide(all_turns, splits)
         products = multiply(
             block,
             tile,
-            Factor(read_x, band * tile.rows, rows, runs_along_terms=False),
-            Factor(read_y, strip * tile.columns, columns, runs_along_terms=False),
+            Factor(fetch_x, band * tile.rows, rows, left),
+            Factor(fetch_y, strip * tile.columns, columns, right),
             Terms(split * each * tile.depth, minimum(each, all_turns - split * each), pixels),
+            run_length(columns),
         )
         if splits > 1:
-            for row, column, total in products.each():
-                _copy(block, splits, split, group * rows + row, column).store(total)
+            products.store(
+                lambda row, column: _copy(block, splits, split, group * rows + row, column)
+            )
         else:
-            epilogue = Epilogue(block, group * bands + band, groups * bands)
-            epilogue.finish(products.share(lambda at: at._replace(row=group * rows + at.row)))
-            epilogue.close()
+            share = products.share(lambda at: at._replace(row=group * rows + at.row))
+            finish(block, lambda _: share, group * bands + band, groups * bands)
     return splits if splits > 1 else 0
 
 
 def _sum_by_channel(grids: Grids, windows: Windows) -> int:
     """A block sums one tap of a strip of channels, over its own pixels."""
     _, taps, channels = grids.primitive.filter.shape
-    width = power_of_two(channels, WARP)
-    strips, lanes = tiles(channels, width), THREADS // width
-    wanted = tiles(8 * grids.target.processors, taps * strips)
+    y, length = grids.anchor.operands[1], run_length(channels)
+    width = power_of_two(channels // length, WARP // length)
+    strips, lanes = tiles(channels, width * length), THREADS // width
+    wanted = tiles(4 * grids.target.processors, taps * strips)
     splits = min(wanted, tiles(windows.most_steps, 4 * lanes), _MOST_SPLITS)
     with grids.step([splits, taps, strips]) as block:
         split, tap, strip = block.place
         lane, offset = divide(block.thread, width)
-        channel, is_own = clamped(strip * width + offset, channels, width)
-        pixels = windows.steps(block)
+        run, is_own = clamped(strip * width + offset, channels // length, width)
+        pixels, channel = windows.steps(block), let(run * length)
         turns = let(ceil_divide(pixels, splits * lanes))
-        own = Variable(Vec.constant(0), "own")
+        sums = [RunningSum(tiles(windows.most_steps, splits * lanes)) for _ in range(length)]
         for turn in loop(turns, "turn"):
             pixel, is_real = clamped((split * turns + turn) * lanes + lane, pixels, splits * lanes)
-            x = windows.read(block, windows.pixel_of_step(block, pixel), tap, channel)
-            own.add(or_zero(is_real, x * _read_y(block, pixel, channel)))
-        total = block.fold(own.current, lanes, width)
+            factors = (
+                windows.fetch(block, windows.pixel_of_step(block, pixel), tap, channel, length)(),
+                fetch_operand(block, y, pixel, channel, length)(),
+            )
+            for own, left, right in zip(sums, *factors, strict=True):
+                own.add(or_zero(is_real, left * right))
+        totals = block.fold_each([own.current for own in sums], lanes, width)
         for _ in when(both(block.thread < width, is_own)):
-            _copy(block, splits, split, tap, channel).store(total)
+            store_run(_copy(block, splits, split, tap, channel), totals)
     return splits
-
-
-def _read_y(block: Block, pixel: Index, channel: Index) -> Vec:
-    return Operand(block, block.grids.anchor.operands[1]).row(pixel, Lanes(channel, 1))

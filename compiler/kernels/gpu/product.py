@@ -6,14 +6,28 @@ in shared memory, from where any thread can take any of them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from compiler.kernels.gpu.block import THREADS, WARP, Block, clamped, or_zero, unrolled
+from compiler.kernels.gpu import tensor_cores
+from compiler.kernels.gpu.block import THREADS, Block, add_pairwise, clamped, or_zero, unrolled
 from compiler.kernels.gpu.epilogue import Element, Share
-from compiler.kernels.gpu.tiling import RUN, THREAD_COLUMNS, Tile
-from compiler.tir.builder import Index, divide, let, loop, minimum, unravel, when
+from compiler.kernels.gpu.run import LONGEST_RUN, Fetched, load_run, run_length, store_run
+from compiler.kernels.gpu.tiling import Layout, Tile
+from compiler.optimise.graph import Value, needed
+from compiler.optimise.kernel import Kernel
+from compiler.tir.builder import (
+    Condition,
+    Index,
+    choose,
+    divide,
+    let,
+    loop,
+    minimum,
+    unravel,
+    when,
+)
 from compiler.tir.memory import Pointer
 from compiler.tir.vector import Vec
 
@@ -21,10 +35,10 @@ from compiler.tir.vector import Vec
 class Factor(NamedTuple):
     """One side of a product: its places are the result's rows, or else its columns."""
 
-    read: Callable[[Index, Index], Vec]  # from a place and a term, both within range
+    fetch: Callable[[Index, Index, int], Fetched]  # a place and a term within range, and a length
     first: Index  # the tile's first place
     extent: Index
-    runs_along_terms: bool  # whether adjacent terms, or else places, are adjacent in memory
+    layout: Layout
 
 
 class Terms(NamedTuple):
@@ -35,151 +49,238 @@ class Terms(NamedTuple):
     extent: Index
 
 
+def layout_of(kernel: Kernel, value: Value, runs_along_terms: bool, channels: int) -> Layout:
+    """Of an operand with a prologue, whose rows are cut into groups of so many channels."""
+    tensors = {source for source in kernel.sources([value]) if source.shape == value.shape}
+    operations = len(needed(kernel.ops, [value]))
+    return Layout(runs_along_terms, run_length(channels), max(len(tensors), 1), operations)
+
+
 class _Stage:
     """A factor's way from device memory, through registers and shared memory, to the products."""
 
     def __init__(
-        self, block: Block, factor: Factor, memory: Pointer, places: int, own: int, depth: int
+        self, block: Block, tile: Tile, factor: Factor, memory: Pointer, places: int
     ) -> None:
-        """A thread multiplies `own` of the tile's places."""
-        self.factor, self.memory = factor, memory
-        self.places, self.own, self.depth = places, own, depth
-        self.lines, self.length = (places, depth) if factor.runs_along_terms else (depth, places)
-        self.pitch = self.length + RUN
-        self.across = max(min(self.length, WARP), THREADS // self.lines)
-        self.line, self.offset = divide(block.thread, self.across)
-        self.fetched = Pointer.allocate(places * depth // THREADS, "float32", "fetched")
-
-    def _elements(self) -> Iterator[tuple[Pointer, Index, Index]]:
-        down, runs = THREADS // self.across, self.length // self.across
-        for line in unrolled(self.lines // down):
-            for run in unrolled(runs):
-                register = self.fetched + (line * runs + run)
-                yield register, line * down + self.line, run * self.across + self.offset
+        self.factor, self.memory, self.places, self.depth = factor, memory, places, tile.depth
+        self.along_terms = factor.layout.runs_along_terms
+        self.lines, columns, self.pitch = tile.staged_shape(places, factor.layout)
+        self.length = min(factor.layout.length, places * tile.depth // THREADS)
+        self.down = THREADS * self.length // columns
+        self.line, run = divide(block.thread, columns // self.length)
+        self.offset = let(run * self.length)
+        self.in_flight: list[tuple[Fetched, Condition]] = []
 
     def fetch(self, first_term: Index, terms: Index) -> None:
-        factor = self.factor
-        for register, line, offset in self._elements():
-            place, term = (line, offset) if factor.runs_along_terms else (offset, line)
-            place, _ = clamped(factor.first + place, factor.extent, self.places)
-            term, is_real = clamped(first_term + term, terms, self.depth)
-            register.store(or_zero(is_real, factor.read(place, term)))
+        factor, self.in_flight = self.factor, []
+        lengths = (1, self.length) if self.along_terms else (self.length, 1)
+        for first in range(0, self.lines, self.down):
+            line = first + self.line
+            place, term = (line, self.offset) if self.along_terms else (self.offset, line)
+            place, _ = clamped(factor.first + place, factor.extent, self.places, lengths[0])
+            term, is_real = clamped(first_term + term, terms, self.depth, lengths[1])
+            self.in_flight.append((factor.fetch(place, term, self.length), is_real))
 
     def publish(self) -> None:
-        for register, line, offset in self._elements():
-            (self.memory + (line * self.pitch + offset)).store(register.load())
+        start = (self.memory + (self.line * self.pitch + self.offset)).shared()
+        for number, (fetched, is_real) in enumerate(self.in_flight):
+            elements = [or_zero(is_real, element) for element in fetched()]
+            store_run(start + number * self.down * self.pitch, elements)
 
-    def place(self, thread: Index, number: Index) -> Index:
+    def place(self, thread: Index, own: int, number: Index) -> Index:
         """Of one of a thread's own, such that a warp's loads are wide and use different banks."""
-        threads = self.places // self.own
-        if self.factor.runs_along_terms:
-            return number * threads + thread
-        run, within = divide(number, RUN)
-        return (run * threads + thread) * RUN + within
+        length = 1 if self.along_terms else min(own, LONGEST_RUN)
+        run, within = divide(number, length)
+        return (run * (self.places // own) + thread) * length + within
 
-    def fragment(self, thread: Index, first_term: Index) -> Pointer:
-        """Load a run of terms for each of a thread's places."""
-        registers = Pointer.allocate(self.own * RUN, "float32", "fragment")
-        for number in unrolled(self.own):
-            for step in unrolled(RUN):
-                place, term = self.place(thread, number), first_term + step
-                line, offset = (place, term) if self.factor.runs_along_terms else (term, place)
-                staged = (self.memory + (line * self.pitch + offset)).load()
-                (registers + (number * RUN + step)).store(staged)
+    def fragment(self, thread: Index, own: int, first_term: Index, terms: int) -> Pointer:
+        """Load [a thread's own places, adjacent terms] into registers."""
+        registers = Pointer.allocate(own * terms, "float32", "fragment")
+        length = terms if self.along_terms else min(own, LONGEST_RUN)
+        for number in unrolled(own if self.along_terms else own // length):
+            number = number if self.along_terms else number * length
+            for term in unrolled(1 if self.along_terms else terms):
+                where = self.place(thread, own, number), first_term + term
+                line, offset = where if self.along_terms else where[::-1]
+                loaded = load_run(self.memory + (line * self.pitch + offset), length)
+                for lane, element in enumerate(loaded):
+                    apart = lane if self.along_terms else lane * terms
+                    (registers + (number * terms + term + apart)).store(element)
         return registers
+
+
+class _ThreadSums:
+    """A thread's sums on the ordinary cores: each of its own rows by each of its own columns."""
+
+    def __init__(self, block: Block, tile: Tile, left: _Stage, right: _Stage) -> None:
+        self.tile, self.left, self.right = tile, left, right
+        self.rows, self.columns = tile.thread_rows, tile.thread_columns
+        self.part, self.down, self.across = self._locate(block.thread)
+        self.sums = self._zeros("sums")
+
+    def _locate(self, thread: Index) -> Sequence[Index]:
+        tile = self.tile
+        return unravel(thread, [tile.slices, tile.rows // self.rows, tile.columns // self.columns])
+
+    def _zeros(self, name: str) -> Pointer:
+        registers = Pointer.allocate(self.tile.sums, "float32", name)
+        for number in unrolled(self.tile.sums):
+            (registers + number).store(0)
+        return registers
+
+    def _fragments(self, offset: Index, terms: int) -> Iterator[tuple[Pointer, Pointer]]:
+        tile = self.tile
+        for step in unrolled(tile.depth // tile.slices // tile.step):
+            first = let((step * tile.slices + self.part) * tile.step + offset)
+            yield (
+                self.left.fragment(self.down, self.rows, first, terms),
+                self.right.fragment(self.across, self.columns, first, terms),
+            )
+
+    def multiply(self) -> None:
+        terms = self.tile.step
+        for lefts, rights in self._fragments(0, terms):
+            for term in unrolled(terms):
+                for row, column in self._pairs():
+                    factor = (lefts + (row * terms + term)).load()
+                    product = factor * (rights + (column * terms + term)).load()
+                    (self.sums + (row * self.columns + column)).add(product)
+
+    def _pairs(self) -> Iterator[tuple[Index, Index]]:
+        for row in unrolled(self.rows):
+            for column in unrolled(self.columns):
+                yield row, column
+
+    def store(self, memory: Pointer) -> None:
+        """As [slice, row, column]."""
+        for row, column in self._pairs():
+            line = self.part * self.tile.rows + self.left.place(self.down, self.rows, row)
+            start = memory + line * (self.tile.columns + LONGEST_RUN)
+            for across, total in self._held(row * self.columns + column):
+                (start + self.right.place(across, self.columns, column)).store(total.load())
+
+    def _held(self, number: Index) -> list[tuple[Index, Pointer]]:
+        """For one of its rows and columns: each sum, and the thread that loads that column."""
+        return [(self.across, self.sums + number)]
+
+
+class _WarpSums(_ThreadSums):
+    """On tensor cores, where a quad of threads takes the place of one."""
+
+    def _locate(self, thread: Index) -> Sequence[Index]:
+        tile, places = self.tile, tensor_cores.PLACES
+        warps = tile.rows // self.rows // places, tile.columns // self.columns // places
+        part, down, across, quad, self.member = unravel(
+            thread, [tile.slices, *warps, places, tensor_cores.QUAD]
+        )
+        self.first_across = let(across * places)
+        return part, let(down * places + quad), let(self.first_across + quad)
+
+    def multiply(self) -> None:
+        # Tensor cores truncate as they add, which would bias a long sum. So each turn starts anew.
+        turn_sums = self._zeros("turn_sums")
+        for lefts, rights in self._fragments(self.member * 2, 2):
+            tensor_cores.add_products(turn_sums, lefts, rights, self.rows, self.columns)
+        for number in unrolled(self.tile.sums):
+            (self.sums + number).add((turn_sums + number).load())
+
+    def _held(self, number: Index) -> list[tuple[Index, Pointer]]:
+        first = self.first_across + self.member * 2
+        return [(first + half, self.sums + (number * 2 + half)) for half in (0, 1)]
 
 
 @dataclass(frozen=True)
 class Products:
-    """A finished tile, dealt out to the threads so that a warp's elements are adjacent."""
+    """A finished tile, dealt out to the threads so that a warp's runs are adjacent."""
 
     block: Block
     tile: Tile
     memory: Pointer
     left: Factor
     right: Factor
+    length: int  # of a run
+
+    @property
+    def width(self) -> int:
+        return self.tile.columns // self.length
 
     @property
     def count(self) -> int:
-        return self.tile.rows * self.tile.columns // THREADS
+        return self.tile.rows * self.width // THREADS
 
     def locate(self, number: Index) -> Element:
         row, column = self._place(number)
-        row, is_own_row = clamped(self.left.first + row, self.left.extent, self.tile.rows)
-        column, is_own = clamped(self.right.first + column, self.right.extent, self.tile.columns)
+        left, right, tile = self.left, self.right, self.tile
+        row, is_own_row = clamped(left.first + row, left.extent, tile.rows)
+        column, is_own = clamped(right.first + column, right.extent, tile.columns, self.length)
         return Element(row, column, is_own_row, is_own)
 
-    def total(self, number: Index) -> Vec:
+    def totals(self, number: Index) -> list[Vec]:
         row, column = self._place(number)
-        pitch = self.tile.columns + RUN
+        pitch = self.tile.columns + LONGEST_RUN
         first = (self.memory + (row * pitch + column)).shared()
-        parts = [(first + part * self.tile.rows * pitch).load() for part in range(self.tile.slices)]
-        return sum(parts[1:], parts[0]).shared()
+        starts = range(0, self.tile.slices * self.tile.rows * pitch, self.tile.rows * pitch)
+        parts = [load_run(first + start, self.length) for start in starts]
+        return [add_pairwise(lane) for lane in zip(*parts, strict=True)]
 
     def share(self, relocate: Callable[[Element], Element]) -> Share:
         """As the anchor's result, given the way from the matrix to the kernel's domain."""
         result = self.block.grids.anchor.results[0]
         return Share(
             self.count,
-            self.tile.columns,
+            self.length,
+            self.width,
             lambda number: relocate(self.locate(number)),
-            lambda number, _: {result: self.total(number)},
+            lambda number, _: {result: self.totals(number)},
         )
 
-    def each(self) -> Iterator[tuple[Index, Index, Vec]]:
-        """Loop over this thread's elements that lie within the matrix."""
-        for number in loop(self.count):
+    def store(self, place: Callable[[Index, Index], Pointer]) -> None:
+        """Write what lies within the matrix, given where each row and column goes."""
+        for number in unrolled(self.count):
             element = self.locate(number)
             for _ in when(element.counts):
-                yield element.row, element.column, self.total(number)
+                store_run(place(element.row, element.column), self.totals(number))
 
     def _place(self, number: Index) -> tuple[Index, Index]:
-        lane, column = divide(self.block.thread, self.tile.columns)
-        return number * (THREADS // self.tile.columns) + lane, column
+        lane, run = divide(self.block.thread, self.width)
+        return number * (THREADS // self.width) + lane, run * self.length
 
 
-def multiply(block: Block, tile: Tile, left: Factor, right: Factor, terms: Terms) -> Products:
-    """All of a block's products must have one shape of tile."""
-    memory = block.shared("tile", tile.shared_floats)
-    rows = _Stage(block, left, memory, tile.rows, tile.thread_rows, tile.depth)
-    after = memory + rows.lines * rows.pitch
-    columns = _Stage(block, right, after, tile.columns, THREAD_COLUMNS, tile.depth)
-    part, down, across = unravel(
-        block.thread, [tile.slices, tile.rows // rows.own, tile.columns // columns.own]
-    )
-    sums = Pointer.allocate(rows.own * columns.own, "float32", "sums")
-
-    def own_sums() -> Iterator[tuple[Index, Index, Pointer]]:
-        for row in unrolled(rows.own):
-            for column in unrolled(columns.own):
-                yield row, column, sums + (row * columns.own + column)
+def multiply(
+    block: Block, tile: Tile, left: Factor, right: Factor, terms: Terms, length: int
+) -> Products:
+    """`length` is of the result's runs. A block's second product needs at least one turn."""
+    memory = block.shared("tile", tile.shared_floats(left.layout, right.layout))
+    rows = _Stage(block, tile, left, memory, tile.rows)
+    columns = _Stage(block, tile, right, memory + rows.lines * rows.pitch, tile.columns)
+    sums = (_WarpSums if tile.on_tensor_cores else _ThreadSums)(block, tile, rows, columns)
 
     def fetch(turn: Index) -> None:
         for stage in (rows, columns):
             stage.fetch(let(terms.first + turn * tile.depth), terms.extent)
 
-    for _, _, total in own_sums():
-        total.store(0)
-    turns = let(terms.turns, "turns")
-    fetch(0)
-    for turn in loop(turns, "turn"):
+    def publish(is_wanted: Condition = True) -> None:
         block.barrier()
-        rows.publish()
-        columns.publish()
+        for _ in when(is_wanted):
+            rows.publish()
+            columns.publish()
         block.barrier()
-        # The last turn fetches itself again: a branch would make the products wait for the loads.
-        if not (isinstance(terms.extent, int) and terms.extent <= tile.depth):
-            fetch(minimum(turn + 1, turns - 1))
-        for run in unrolled(tile.depth // tile.slices // RUN):
-            first = let((run * tile.slices + part) * RUN)
-            lefts, rights = rows.fragment(down, first), columns.fragment(across, first)
-            for step in unrolled(RUN):
-                for row, column, total in own_sums():
-                    factor = (lefts + (row * RUN + step)).load()
-                    total.add(factor * (rights + (column * RUN + step)).load())
+
+    if isinstance(terms.extent, int) and terms.extent <= tile.depth:
+        fetch(0)
+        publish()
+        sums.multiply()
+        block.barrier()
+    else:
+        turns = let(terms.turns, "turns")
+        # Each round multiplies what the one before it staged, so that no code is written twice.
+        for turn in loop(choose(turns > 0, turns + 1, 0), "turn"):
+            # The last fetches in vain: a branch would make the products wait for the loads.
+            fetch(minimum(turn, turns - 1))
+            for _ in when(turn > 0):
+                sums.multiply()
+            publish(turn < turns)
+    sums.store(memory)
     block.barrier()
-    for row, column, total in own_sums():
-        line = part * tile.rows + rows.place(down, row)
-        (memory + (line * (tile.columns + RUN) + columns.place(across, column))).store(total.load())
-    block.barrier()
-    return Products(block, tile, memory, left, right)
+    length = min(length, tile.rows * tile.columns // THREADS)
+    return Products(block, tile, memory, left, right, length)

@@ -21,7 +21,7 @@ from compiler.kernels.gpu.block import (
     tiles,
     unrolled,
 )
-from compiler.kernels.gpu.tiling import RUN
+from compiler.kernels.gpu.run import LONGEST_RUN as RUN
 from compiler.optimise.graph import Value
 from compiler.primitives.recurrence import Recurrence
 from compiler.sizes import largest

@@ -2,30 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
-from compiler.kernels.gpu.block import THREADS, WARP, Block, Grids, clamped, power_of_two, tiles
-from compiler.kernels.gpu.epilogue import Element, Epilogue, Share
-from compiler.kernels.point import Point
+from compiler.kernels.gpu.block import (
+    THREADS,
+    WARP,
+    Block,
+    Grids,
+    clamped,
+    or_zero,
+    power_of_two,
+    tiles,
+)
+from compiler.kernels.gpu.epilogue import Element, Known, Share, finish
+from compiler.kernels.gpu.run import Run, run_length
+from compiler.kernels.gpu.running_sum import RunningSum
 from compiler.optimise.graph import Op, Value
 from compiler.primitives.base import TensorType
-from compiler.primitives.reduction import RowReduction, Total
-from compiler.sizes import largest, most_elements
-from compiler.tir.builder import Index, both, divide, equal, let, loop, when
-from compiler.tir.memory import Lanes, Pointer, Variable
+from compiler.primitives.reduction import RowReduction, RowSum, Total
+from compiler.sizes import Shape, largest, most_elements
+from compiler.tir.builder import Index, both, ceil_divide, divide, equal, let, loop, when
+from compiler.tir.memory import Pointer, Variable
 from compiler.tir.vector import Vec
 
-# Computes one element of the anchor's result.
-Anchor = Callable[[Block, Element], Vec]
+# Computes one run of the anchor's result, given its length.
+Anchor = Callable[[Block, Element, int], Sequence[Vec]]
+# One term of one element of the anchor's result, given its number.
+Term = Callable[[Block, Element, Index], Vec]
 
-_MOST_FOR_LONE_BLOCK = 4  # elements for each thread, up to which a second step is not worth it
+_MOST_FOR_LONE_BLOCK = 4  # runs for each thread, up to which a second step is not worth it
 
 
 def sweep(grids: Grids, anchor: Anchor | None = None) -> None:
     kernel = grids.kernel
-    has_columns = any(not isinstance(op.primitive, Total) for op in kernel.column_reductions)
-    (_sweep_tiles if has_columns or kernel.row_ops else _sweep_flat)(grids, anchor)
+    # Longer runs mean fewer threads, which must still fill the device. A gather is scalar.
+    most = most_elements(kernel.domain) // (grids.target.processors * THREADS // 2)
+    most = 1 if kernel.anchor and not anchor else 4 if kernel.row_ops else most
+    length = run_length(TensorType(kernel.domain).columns, most)
+    (_sweep_tiles if _sums_columns(grids) or kernel.row_ops else _sweep_flat)(grids, anchor, length)
+
+
+def sweep_sums(grids: Grids, terms: Shape, term: Term) -> None:
+    """Each element of the anchor's result is a sum. Where they are few, threads share each one."""
+    elements = most_elements(grids.kernel.domain)
+    wanted = min(tiles(most_elements(terms), 4), grids.target.processors * 4 * THREADS // elements)
+    lanes = (
+        1 if _sums_columns(grids) else power_of_two(wanted, THREADS // power_of_two(elements, 8))
+    )
+    width = THREADS // lanes
+
+    def own_sum(block: Block, element: Element, lane: Index = 0) -> Vec:
+        count, total = let(block.count(terms)), RunningSum(tiles(most_elements(terms), lanes))
+        for turn in loop(ceil_divide(count, lanes), "turn"):
+            number, is_own = clamped(turn * lanes + lane, count, lanes)
+            total.add(or_zero(is_own, term(block, element, number)))
+        return total.current.shared()
+
+    if lanes == 1:
+        _sweep = _sweep_tiles if _sums_columns(grids) else _sweep_flat
+        _sweep(grids, lambda block, element, _: [own_sum(block, element)], 1)
+        return
+    with grids.step([tiles(elements, width)]) as block:
+        lane, offset = divide(block.thread, width)
+        element = _flat_run(block, block.index * width + offset, 1, width)
+        element = element._replace(is_real=equal(lane, 0))
+        known = {grids.anchor.results[0]: [block.fold(own_sum(block, element, lane), lanes, width)]}
+        share = Share(1, 1, 1, lambda _: element, lambda *_: known)
+        finish(block, lambda _: share, block.index, block.blocks)
+
+
+def sum_axes(grids: Grids) -> None:
+    """[outer, terms, inner, columns] to [outer, inner, columns]."""
+    (source,), first, last = grids.anchor.operands, grids.primitive.first, grids.primitive.last
+    terms = source.shape[first:last]
+
+    def term(block: Block, element: Element, number: Index) -> Vec:
+        rows = block.count(source.shape[last:-1])
+        outer, inner = divide(element.row, rows)
+        row = (outer * block.count(terms) + number) * rows + inner
+        return Run(block, source.shape, row, element.column, 1)[source][0]
+
+    sweep_sums(grids, terms, term)
+
+
+def _sums_columns(grids: Grids) -> bool:
+    return any(not isinstance(op.primitive, Total) for op in grids.kernel.column_reductions)
 
 
 def _per_thread(grids: Grids, bands: int, strips: int = 1) -> int:
@@ -38,62 +100,76 @@ def _per_thread(grids: Grids, bands: int, strips: int = 1) -> int:
     return power_of_two(tiles(bands * strips, 4 * processors), power_of_two(bands, 2**30))
 
 
-def _supplied(block: Block, anchor: Anchor | None, element: Element) -> dict[Value, Vec]:
-    return {block.grids.anchor.results[0]: anchor(block, element).shared()} if anchor else {}
+def _supplied(block: Block, anchor: Anchor | None, length: int, element: Element) -> Known:
+    if not anchor:
+        return {}
+    return {block.grids.anchor.results[0]: [one.shared() for one in anchor(block, element, length)]}
 
 
-def _sweep_flat(grids: Grids, anchor: Anchor | None) -> None:
-    """Number the elements straight through, so that narrow rows leave no thread idle."""
-    domain = grids.kernel.domain
-    count = _per_thread(grids, tiles(most_elements(domain), THREADS))
+def _flat_run(block: Block, number: Index, length: int, span: int) -> Element:
+    """Runs are numbered straight through the domain, and a block takes `span` of them."""
+    *rows, columns = block.kernel.domain or (1,)
+    runs, _ = divide(block.size(columns), length)
+    number, is_own = clamped(number, let(block.count(tuple(rows)) * runs), span)
+    row, run = divide(number, runs)
+    return Element(row, run * length, is_own)
+
+
+def _sweep_flat(grids: Grids, anchor: Anchor | None, length: int) -> None:
+    """Narrow rows leave no thread idle."""
+    runs = most_elements(grids.kernel.domain) // length
+    count = _per_thread(grids, tiles(runs, THREADS))
     span = count * THREADS
-    with grids.step([tiles(most_elements(domain), span)]) as block:
-        elements, columns = let(block.count(domain)), block.size(TensorType(domain).columns)
+    with grids.step([tiles(runs, span)]) as block:
+        first = block.index * span + block.thread
+        share = Share(
+            count,
+            length,
+            1,
+            lambda number: _flat_run(block, first + number * THREADS, length, span),
+            lambda _, element: _supplied(block, anchor, length, element),
+        )
+        finish(block, lambda _: share, block.index, block.blocks)
 
-        def locate(number: Index) -> Element:
-            first = block.index * span + block.thread
-            flat, is_own = clamped(first + number * THREADS, elements, span)
-            return Element(*divide(flat, columns), is_own)
 
-        epilogue = Epilogue(block, block.index, block.blocks)
-        epilogue.finish(Share(count, 1, locate, lambda _, at: _supplied(block, anchor, at)))
-        epilogue.close()
-
-
-def _sweep_tiles(grids: Grids, anchor: Anchor | None) -> None:
+def _sweep_tiles(grids: Grids, anchor: Anchor | None, length: int) -> None:
     """A block takes a band of rows: all of each if it reduces them, and otherwise one strip."""
     kernel = grids.kernel
     rows, columns = most_elements(kernel.domain[:-1]), TensorType(kernel.domain).columns
-    width = power_of_two(largest(columns), THREADS if kernel.row_ops else WARP)
-    strips, lanes = tiles(largest(columns), width), THREADS // width
+    width = power_of_two(largest(columns) // length, THREADS if kernel.row_ops else WARP // length)
+    strips, lanes = tiles(largest(columns), width * length), THREADS // width
     across = 1 if kernel.row_ops else strips
     count = _per_thread(grids, tiles(rows, lanes), across)
-    count = min(count, width) if kernel.row_ops else count
+    if kernel.row_ops:
+        # A row is reduced fastest within a warp, which is worth it if the rows fill the device.
+        are_many = rows >= grids.target.processors * THREADS // WARP // 2
+        count = min(max(count, width // WARP if are_many and width < THREADS else 1), width)
     height = count * lanes
     with grids.step([tiles(rows, height), across]) as block:
         band, first_strip = block.place
         own_rows = let(block.count(kernel.domain[:-1]))
+        runs, _ = divide(block.size(columns), length)
         lane, offset = divide(block.thread, width)
-        row_values = _compute_row_values(block, band * height, height, own_rows)
-        epilogue = Epilogue(block, band, tiles(rows, height))
+        row_values = _compute_row_values(block, band * height, height, own_rows, length)
 
-        def supply(number: Index, element: Element) -> dict[Value, Vec]:
+        def supply(number: Index, element: Element) -> Known:
             place = number * lanes + lane
-            known = {value: (kept + place).load() for value, kept in row_values.items()}
-            return known | _supplied(block, anchor, element)
+            known = {value: [(kept + place).load()] * length for value, kept in row_values.items()}
+            return {**known, **_supplied(block, anchor, length, element)}
 
         def locate(strip: Index, number: Index) -> Element:
             row, is_own_row = clamped(band * height + number * lanes + lane, own_rows, height)
-            column, is_own_column = clamped(strip * width + offset, block.size(columns), width)
-            return Element(row, column, is_own_row, is_own_column)
+            run, is_own_column = clamped((first_strip + strip) * width + offset, runs, width)
+            return Element(row, run * length, is_own_row, is_own_column)
 
-        for strip in loop(strips // across, "strip"):
-            epilogue.finish(Share(count, width, partial(locate, first_strip + strip), supply))
-        epilogue.close()
+        def share(strip: Index) -> Share:
+            return Share(count, length, width, partial(locate, strip), supply)
+
+        finish(block, share, band, tiles(rows, height), strips // across)
 
 
 def _compute_row_values(
-    block: Block, first: Index, height: int, rows: Index
+    block: Block, first: Index, height: int, rows: Index, length: int
 ) -> dict[Value, Pointer]:
     """Leave each row's numbers in shared memory. The block's threads are split among the rows."""
     kernel = block.kernel
@@ -104,34 +180,51 @@ def _compute_row_values(
     row, is_own = clamped(first + place, rows, height)
     known: dict[Value, Vec] = {}
 
-    def locate(column: Index) -> Point:
-        return Point(block, kernel.domain, row, Lanes(column, 1), known)
+    def run_at(number: Index, length: int) -> Run:
+        spread = {value: [own] * length for value, own in known.items()}
+        return Run(block, kernel.domain, row, number * length, length, spread)
 
-    def term(op: Op, column: Index) -> Vec:
-        return locate(column)[op.operands[0]]
+    def terms(op: Op, length: int, number: Index) -> list[Vec]:
+        return run_at(number, length)[op.operands[0]]
 
     for op in kernel.row_ops:
         (result,) = op.results
         if isinstance(op.primitive, RowReduction):
-            columns = block.size(op.operands[0].type.columns)
-            known[result] = reduce_row(block, op.primitive, lanes, columns, partial(term, op))
+            columns = op.operands[0].type.columns
+            own_length = run_length(columns, length)
+            runs = divide(block.size(columns), own_length)[0], largest(columns) // own_length
+            own_terms = partial(terms, op, own_length)
+            known[result] = reduce_row(block, op.primitive, lanes, *runs, own_terms)
         else:
-            known[result] = locate(0)[result]
+            (known[result],) = run_at(0, 1)[result]
     kept = {value: block.shared(f"row{number}", height) for number, value in enumerate(known)}
     for _ in when(equal(lane, 0)):
         for value, array in kept.items():
             (array + place).store(known[value])
     block.barrier()
     for _ in when(both(equal(lane, 0), is_own)):
-        locate(0).store([value for value in known if value in kernel.writes])
+        run_at(0, 1).store([value for value in known if value in kernel.writes])
     return kept
 
 
 def reduce_row(
-    block: Block, reduction: RowReduction, lanes: int, columns: Index, term: Callable[[Index], Vec]
+    block: Block,
+    reduction: RowReduction,
+    lanes: int,
+    runs: Index,
+    most_runs: int,
+    terms: Callable[[Index], Sequence[Vec]],
 ) -> Vec:
-    """Each run of `lanes` threads reduces a row, and all of them get the result."""
-    own = Variable(Vec.constant(reduction.identity), "own")
-    for column in block.strided(columns, lanes):
-        own.set(reduction.combine(own.current, term(column)))
-    return block.fold(own.current, lanes, combine=reduction.combine).shared()
+    """Each group of `lanes` threads reduces a row, and all of them get the result."""
+    own: RunningSum | Variable
+    if isinstance(reduction, RowSum):
+        own = RunningSum(tiles(most_runs, lanes))
+    else:
+        own = Variable(Vec.constant(reduction.identity), "own")
+    for run in block.strided(runs, lanes):
+        combined = reduce(reduction.combine, terms(run))
+        if isinstance(own, RunningSum):
+            own.add(combined)
+        else:
+            own.set(reduction.combine(own.current, combined))
+    return block.fold(own.current, lanes, combine=reduction.combine)

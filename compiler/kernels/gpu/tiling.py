@@ -1,4 +1,4 @@
-"""The shape of a block's tile of a product, chosen by a rough model of its cost in cycles."""
+"""The shape of a block's tile of a product, chosen by a model of its cost in cycles."""
 
 from __future__ import annotations
 
@@ -6,19 +6,38 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
+from typing import NamedTuple
 
-from compiler.kernels.gpu.block import SHARED_FLOATS, THREADS, WARP, tiles
+from compiler.kernels.gpu import tensor_cores
+from compiler.kernels.gpu.block import SHARED_FLOATS, THREADS, tiles
+from compiler.kernels.gpu.columns import EXCHANGE_FLOATS
+from compiler.kernels.gpu.run import LONGEST_RUN
 from compiler.targets import Target
 
-RUN = 4  # floats that one instruction loads from shared memory
-THREAD_COLUMNS = 4
+_MOST_SHARED = SHARED_FLOATS - EXCHANGE_FLOATS - THREADS
+_MOST_FETCHED = 48  # registers that hold the next turn's operands
+_SPLITS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256
 
-_SCHEDULERS = 4  # in a multiprocessor; each starts one instruction of one warp in a cycle
-_RESIDENT_BLOCKS = 2
-_MEMORY_LATENCY = 700
-_STAGING_COST = 12  # instructions that bring one element from device to shared memory
-_SHARED_LOAD_COST = 6
-_STEP_COST = 4000  # of a launch
+
+class Layout(NamedTuple):
+    """How one side of a product lies in memory, and what reading it takes."""
+
+    runs_along_terms: bool  # whether adjacent terms, or else places, are adjacent in memory
+    length: int  # of a run
+    tensors: int = 1  # that the prologue loads for each element
+    operations: int = 0  # of the prologue
+
+
+class Problem(NamedTuple):
+    """`copies` products of [rows, depth] by [depth, columns]."""
+
+    copies: int
+    rows: int
+    columns: int
+    depth: int
+    left: Layout
+    right: Layout
+    may_split: bool = False  # whether blocks may split each sum, for a second step to add up
 
 
 @dataclass(frozen=True)
@@ -28,59 +47,88 @@ class Tile:
     rows: int
     columns: int
     depth: int  # terms that are staged at once
-    thread_rows: int = 4
+    thread_rows: int  # whose operands a thread loads from shared memory
+    thread_columns: int
+    on_tensor_cores: bool
+
+    @property
+    def sums(self) -> int:
+        """In each thread."""
+        return self.thread_rows * self.thread_columns * (2 if self.on_tensor_cores else 1)
 
     @property
     def slices(self) -> int:
-        return THREADS * self.thread_rows * THREAD_COLUMNS // (self.rows * self.columns)
+        return THREADS * self.sums // (self.rows * self.columns)
 
     @property
-    def staged(self) -> int:
-        """Elements that each thread loads in one turn."""
-        return self.depth * (self.rows + self.columns) // THREADS
+    def step(self) -> int:
+        """Terms that a slice multiplies at once."""
+        return tensor_cores.TERMS if self.on_tensor_cores else LONGEST_RUN
 
-    @property
-    def shared_floats(self) -> int:
-        """For the operands or, after them, the sums. Lines are padded to spread over the banks."""
-        operands = sum((side + RUN) * (self.depth + RUN) for side in (self.rows, self.columns))
-        return max(operands, self.slices * self.rows * (self.columns + RUN))
+    def staged_shape(self, places: int, layout: Layout) -> tuple[int, int, int]:
+        """A side's lines in shared memory, their length, and a pitch that spreads over banks."""
+        if layout.runs_along_terms:
+            return places, self.depth, self.depth + self.step
+        return self.depth, places, places + LONGEST_RUN
+
+    def shared_floats(self, left: Layout, right: Layout) -> int:
+        """For the operands or, after them, the sums."""
+        shapes = self.staged_shape(self.rows, left), self.staged_shape(self.columns, right)
+        operands = sum(lines * pitch for lines, _, pitch in shapes)
+        return max(operands, self.slices * self.rows * (self.columns + LONGEST_RUN))
 
 
-def _candidates() -> Iterator[Tile]:
-    sizes = product((16, 32, 64, 128, 256), (8, 16, 32, 64), (16, 32, 64, 128), (4, 8))
-    for tile in (Tile(*size) for size in sizes):
-        is_whole = 0 < tile.slices * RUN <= tile.depth
-        fills_threads = min(tile.rows * tile.columns, tile.depth * tile.columns) >= THREADS
-        fits = tile.staged <= 20 and tile.shared_floats <= SHARED_FLOATS - 4 * THREADS
-        if is_whole and fills_threads and fits:
+def candidates(target: Target, left: Layout, right: Layout) -> Iterator[Tile]:
+    in_thread = [(4, 4, False), (8, 4, False)]
+    if target.has_fast_tf32:
+        in_thread = [(rows, columns, True) for rows in (2, 4) for columns in (1, 2, 4)]
+    sizes = product((16, 32, 64, 128, 256), (8, 16, 32, 64), (16, 32, 64, 128, 256), in_thread)
+    for rows, columns, depth, own in sizes:
+        tile = Tile(rows, columns, depth, *own)
+        spread = tensor_cores.PLACES if tile.on_tensor_cores else 1
+        holds_warp = rows >= tile.thread_rows * spread and columns >= tile.thread_columns * spread
+        is_whole = 0 < tile.slices * tile.step <= depth
+        fills_threads = min(rows, depth) * columns >= THREADS
+        fetched = depth * (rows * left.tensors + columns * right.tensors) // THREADS
+        # The least depth is allowed whatever the prologues load.
+        fits = fetched <= _MOST_FETCHED or max(rows, columns, depth) <= 32
+        fits = fits and tile.shared_floats(left, right) <= _MOST_SHARED
+        if holds_warp and is_whole and fills_threads and fits:
             yield tile
 
 
-def _cycles(target: Target, tile: Tile, blocks: int, depth: int) -> float:
-    terms = tile.depth // tile.slices
-    products = terms * tile.thread_rows * THREAD_COLUMNS
-    loads = terms // RUN * (tile.thread_rows + THREAD_COLUMNS)
-    instructions = products + loads * _SHARED_LOAD_COST + tile.staged * _STAGING_COST
-    busy = instructions * THREADS / WARP / _SCHEDULERS
+def cycles(target: Target, problem: Problem, tile: Tile, splits: int) -> float:
+    blocks = problem.copies * splits
+    blocks *= tiles(problem.rows, tile.rows) * tiles(problem.columns, tile.columns)
+    turns = tiles(tiles(problem.depth, splits), tile.depth)
+    sides = (tile.rows, problem.left), (tile.columns, problem.right)
+    steps = tile.depth // tile.slices // tile.step
+    loads = tile.thread_rows + tile.thread_columns
+    if tile.on_tensor_cores:
+        multiplying = steps * max(tile.sums / 4 * 3 * 6.4, loads * 8 + tile.sums) * 2
+    else:
+        multiplying = steps * max(tile.sums * 4 + loads, loads * 12) * 2
+    staging = 2 * sum(
+        places * tile.depth / THREADS * (20 / side.length + side.operations + 1)
+        for places, side in sides
+    )
+    traffic = sum(places * tile.depth * side.tensors for places, side in sides) / 10
     queued = tiles(blocks, target.processors)
-    waves = tiles(queued, _RESIDENT_BLOCKS)
-    turn = max(queued * busy, waves * (_MEMORY_LATENCY + busy / 2))
-    finish = tiles(tile.rows * tile.columns, 4 * THREADS) * _MEMORY_LATENCY
-    return tiles(depth, tile.depth) * turn + waves * (_MEMORY_LATENCY + finish)
+    waves = tiles(queued, 2)
+    busy = multiplying + staging
+    turn = max(queued * max(busy, traffic), waves * (max(600 + traffic, multiplying) + staging))
+    elements = tile.rows * tile.columns
+    ending = (
+        waves * (1000 + tiles(elements, 8 * THREADS) * 500) + queued * elements * tile.slices / 16
+    )
+    weights = problem.copies * problem.rows * problem.columns
+    adding_up = 3000 + splits * weights / target.processors / 4 if splits > 1 else 0
+    return turns * turn + waves * multiplying + ending + adding_up
 
 
 @cache
-def choose_tile(
-    target: Target, copies: int, rows: int, columns: int, depth: int, may_split: bool = False
-) -> tuple[Tile, int]:
-    """For `copies` products of one shape. Also gives how many blocks should split each sum."""
-
-    def cost(choice: tuple[Tile, int]) -> float:
-        tile, splits = choice
-        blocks = copies * tiles(rows, tile.rows) * tiles(columns, tile.columns) * splits
-        traffic = splits * copies * rows * columns / target.processors
-        adding_up = _STEP_COST + splits * _MEMORY_LATENCY / 16 + traffic if splits > 1 else 0
-        return _cycles(target, tile, blocks, tiles(depth, splits)) + adding_up
-
-    all_splits = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256) if may_split else (1,)
-    return min(product(_candidates(), all_splits), key=cost)
+def choose_tile(target: Target, problem: Problem) -> tuple[Tile, int]:
+    """Also gives how many blocks should split each sum."""
+    shapes = candidates(target, problem.left, problem.right)
+    choices = product(shapes, _SPLITS if problem.may_split else (1,))
+    return min(choices, key=lambda choice: cycles(target, problem, *choice))

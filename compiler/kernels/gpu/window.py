@@ -7,8 +7,8 @@ from math import prod
 from typing import NamedTuple
 
 from compiler.kernels.geometry import Images, slides
-from compiler.kernels.gpu.block import Block, or_zero, tiles
-from compiler.kernels.point import Operand
+from compiler.kernels.gpu.block import Block, tiles
+from compiler.kernels.gpu.run import Fetched, fetch_operand
 from compiler.optimise.graph import Value
 from compiler.primitives.contraction import Filter
 from compiler.primitives.window import Slide
@@ -26,8 +26,6 @@ from compiler.tir.builder import (
     ravel,
     unravel,
 )
-from compiler.tir.memory import Lanes
-from compiler.tir.vector import Vec
 
 
 class Pixel(NamedTuple):
@@ -88,8 +86,8 @@ class Windows:
         """A count of taps after which none reaches these phases."""
         return pick(phases[0], [phase.taps for phase in self.walks[0].phases]) * self.taps[1]
 
-    def read(self, block: Block, pixel: Pixel, tap: Index, channel: Index) -> Vec:
-        """The source with its prologue applied, or zero for padding."""
+    def fetch(self, block: Block, pixel: Pixel, tap: Index, channel: Index, length: int) -> Fetched:
+        """A run of the source with its prologue applied, or zeros for padding."""
         row, is_inside = pixel.image, True
         extents = _extents(block, self.source)
         for axis, own in enumerate(unravel(tap, self.taps)):
@@ -100,8 +98,8 @@ class Windows:
                 is_inside = both(is_inside, place >= 0, place < extents[axis])
             is_inside = both(is_inside, self._has_tap(axis, phase, own))
             row = row * extents[axis] + place
-        value = Operand(block, self.source.value).row(choose(is_inside, row, 0), Lanes(channel, 1))
-        return or_zero(is_inside, value)
+        row = choose(is_inside, row, 0)
+        return fetch_operand(block, self.source.value, row, channel, length, is_inside)
 
     def weight_tap(self, phases: Sequence[Index], tap: Index) -> tuple[Index, Condition]:
         """The filter's own number for a tap, and whether these phases have it."""
