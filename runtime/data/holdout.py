@@ -31,15 +31,16 @@ class Ledger:
 
     @cached_property
     def was_trained(self) -> Array:
-        return _are_in(self._hashes, self._stored(_TRAINED))
+        return self._are_among(self._stored(_TRAINED))
 
     @cached_property
     def was_held_out(self) -> Array:
         held = self._stored(_HELD_OUT)
-        if not len(held):
-            return np.zeros(len(self.dataset), bool)
-        is_copy = _are_in(self._hashes, held) & ~self.was_trained
-        found: Array = is_copy | _are_in(self._numbered_hashes, held)
+        found: Array = self._are_among(held) & ~self.was_trained
+        if len(held):
+            # Of a common case, only some copies were held out.
+            copies = np.flatnonzero(self._has_copies)
+            found[copies] |= _are_in(self._numbered_hashes[copies], held)
         return found
 
     def choose(self, fraction: float) -> Array:
@@ -112,14 +113,28 @@ class Ledger:
         padded[:, : rows.shape[1]] = rows
         return padded.view(np.uint32)
 
+    def _are_among(self, ordered: Array) -> Array:
+        found = np.zeros(len(self.dataset), bool)
+        if len(ordered):
+            # Looking them up in order keeps a large set in the cache.
+            found[self._order] = _are_in(self._hashes[self._order], ordered)
+        return found
+
+    @cached_property
+    def _order(self) -> Array:
+        return np.argsort(self._hashes)
+
+    @cached_property
+    def _has_copies(self) -> Array:
+        ordered = np.sort(self._hashes)
+        return self._are_among(ordered[1:][ordered[1:] == ordered[:-1]])
+
     @cached_property
     def _copies(self) -> tuple[Array, Array]:
         """For each sample, the first that is equal to it, and how many such come before it."""
         first = np.arange(len(self._hashes))
         earlier = np.zeros(len(first), np.int64)
-        ordered = np.sort(self._hashes)
-        # Most samples have no copy, and sorting values is far quicker than sorting places.
-        copies = np.flatnonzero(_are_in(self._hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
+        copies = np.flatnonzero(self._has_copies)
         copies = copies[np.argsort(self._hashes[copies], kind="stable")]
         starts = np.searchsorted(self._hashes[copies], self._hashes[copies])
         first[copies], earlier[copies] = copies[starts], np.arange(len(copies)) - starts
@@ -174,12 +189,7 @@ def _mixed(values: Array) -> Array:
 
 
 def _are_in(hashes: Array, ordered: Array) -> Array:
-    if not len(ordered):
-        return np.zeros(len(hashes), bool)
-    # Looking them up in order keeps a large set in the cache.
-    order = np.argsort(hashes)
-    wanted, found = hashes[order], np.empty(len(hashes), bool)
-    found[order] = ordered.take(np.searchsorted(ordered, wanted), mode="clip") == wanted
+    found: Array = ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes
     return found
 
 

@@ -247,6 +247,11 @@ def test_samples_above_a_header_are_not_taken_for_a_title(later):
         later(BODY + CLEAN)
 
 
+def test_spaces_between_thousands_need_no_decimal_mark(table, signature, train, whole):
+    opened = train(table("a;b;y\n1 552;12\xa0000;oak\n"), signature([2]))
+    assert whole(opened.train).x.tolist() == [[1552, 12000]]
+
+
 def test_the_decimal_mark_of_training_reads_later_tables(later):
     assert later("length;width;kind\n850;1.200;oak\n", first=EUROPEAN).x.tolist() == [[850, 1200]]
     assert later("length;width;kind\n0.5;1.200;oak\n", first=EUROPEAN).x[0, 1] == 1.2

@@ -201,12 +201,11 @@ class TextCells:
     def _any_number(self, cell: str) -> str:
         # Spreadsheets in Nordic locales write a typographic minus sign.
         cell = f"replace({cell}, '\u2212', '-')"
-        if decimal := self._decimal:
-            mark = rf"[{spelling.other_mark(decimal)}\pZ]"
-            grouped = rf"\s*[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+([{decimal}]\d*)?\s*"
-            bare = f"regexp_replace({cell}, '{mark}', '', 'g')"
-            cell = f"if(regexp_full_match({cell}, '{grouped}'), {bare}, {cell})"
-        return self._plain_number(cell)
+        decimal = self._decimal or "."
+        mark = rf"[{spelling.other_mark(decimal) if self._decimal else ''}\pZ]"
+        grouped = rf"\s*[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+([{decimal}]\d*)?\s*"
+        bare = f"regexp_replace({cell}, '{mark}', '', 'g')"
+        return self._plain_number(f"if(regexp_full_match({cell}, '{grouped}'), {bare}, {cell})")
 
 
 def _any_filled(cells: Sequence[str]) -> str:

@@ -18,7 +18,7 @@ def other_mark(decimal: str) -> str:
 
 
 def _written_with(decimal: str) -> re.Pattern[str]:
-    grouped = rf"[1-9]\d{{0,2}}([{other_mark(decimal)}\xa0\u202f]\d{{3}})+"
+    grouped = rf"[1-9]\d{{0,2}}([{other_mark(decimal)} \xa0\u202f]\d{{3}})+"
     return re.compile(
         rf"{_SIGN}(?=.*\d)(\d*|{grouped})([{decimal}]\d*)?(e[+-]?\d+)?", re.IGNORECASE
     )
