@@ -14,6 +14,7 @@ from compiler.sizes import Shape, Size
 from compiler.tir import builder
 from compiler.tir.builder import Index, both, ravel, unravel, when
 from compiler.tir.memory import Lanes, Variable
+from compiler.tir.summation import Sum
 from compiler.tir.vector import Vec, shuffle
 
 
@@ -21,6 +22,7 @@ class Cursor:
     """A place in a tensor of some shape, and the means for a primitive to define its element."""
 
     grid = staticmethod(builder.grid)
+    blocks = staticmethod(builder.blocks)
     ravel = staticmethod(builder.ravel)
     divide = staticmethod(builder.divide)
     number = staticmethod(Vec.index)
@@ -48,6 +50,9 @@ class Cursor:
 
     def variable(self, initial: float, dtype: str = "float32") -> Variable:
         return Variable(Vec.constant(initial, dtype, self.lanes.width))
+
+    def sum(self, most_terms: int) -> Sum:
+        return Sum(most_terms, self.lanes.width, "variable")
 
     @staticmethod
     def within(indices: Sequence[Index], extents: Sequence[Index]) -> Iterator[None]:

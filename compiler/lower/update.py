@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,8 @@ from runtime.executors.base import gradient_name, optimizer_name
 
 if TYPE_CHECKING:
     from compiler.tir.vector import Vec
+
+_RUN = 128
 
 
 def trained_layers(network: Network) -> dict[str, int]:
@@ -68,7 +70,7 @@ def _trace_optimizer(trace: Trace, network: Network, gradients: Mapping[str, Ten
         rate = training.schedule.lower(rate, updates)
     if training.clip_norm is not None:
         squares = [Total()(multiply(gradient, gradient)) for gradient in gradients.values()]
-        shrink = _clip_factor(reduce(add, squares), limit=training.clip_norm)
+        shrink = _clip_factor(_add_all(squares), limit=training.clip_norm)
     for name, trace.tracer.layer in layers.items():
         gradient = gradients[name]
         if training.clip_norm is not None:
@@ -79,6 +81,13 @@ def _trace_optimizer(trace: Trace, network: Network, gradients: Mapping[str, Ten
         trace.write(name, weights)
         for slot_name, value in slots.items():
             trace.write(optimizer_name(slot_name, name), value)
+
+
+def _add_all(terms: Sequence[Tensor]) -> Tensor:
+    """Many are added in runs, which keeps the rounding error small."""
+    while len(terms) > _RUN:
+        terms = [reduce(add, terms[first : first + _RUN]) for first in range(0, len(terms), _RUN)]
+    return reduce(add, terms)
 
 
 def _read_slot(trace: Trace, parameter: str, slot: str) -> Tensor:

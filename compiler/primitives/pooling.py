@@ -47,6 +47,11 @@ class _Unpool(Gather):
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return (TensorType(self.shape),)
 
+    @property
+    def overlaps(self) -> list[int]:
+        """The most windows that hold one element, along each axis."""
+        return [-(-slide.taps // slide.stride) for slide in self.window]
+
     def covering(self, at: Cursor, pooled: Operand) -> Iterator[tuple[Index, list[Index]]]:
         """Loop over the windows that hold this element, giving its tap and each one's position."""
         sample, *place = at.position
@@ -54,7 +59,7 @@ class _Unpool(Gather):
         latest = [
             at.divide(i + s.before, s.stride) for s, i in zip(self.window, place, strict=True)
         ]
-        for backs in at.grid([-(-slide.taps // slide.stride) for slide in self.window]):
+        for backs in at.grid(self.overlaps):
             steps = list(zip(self.window, latest, backs, strict=True))
             outputs = [output - back for _, (output, _), back in steps]
             taps = [tap + back * slide.stride for slide, (_, tap), back in steps]
@@ -89,11 +94,11 @@ class MaxUnpool(_Unpool):
 
     def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
         adjoint, winners = operands
-        total = at.variable(0)
+        total = at.sum(math.prod(self.overlaps))
         for tap, position in self.covering(at, adjoint):
             won = winners.at(position, at.lanes).astype("int32").equals(at.number(tap))
             total.add(won.select(adjoint.at(position, at.lanes), 0))
-        return (total.current,)
+        return (total.by_lane,)
 
 
 @dataclass(frozen=True)
@@ -107,16 +112,16 @@ class AveragePool(_Pool):
         return (AverageUnpool(self.window, operands[0].shape)(adjoint),)
 
     def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
-        total = at.variable(0)
+        total = at.sum(window_taps(self.window))
         for _, value in self.covered(at, operands[0]):
             total.add(value)
-        return (total.current * (1 / window_taps(self.window)),)
+        return (total.by_lane * (1 / window_taps(self.window)),)
 
 
 @dataclass(frozen=True)
 class AverageUnpool(_Unpool):
     def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
-        total = at.variable(0)
+        total = at.sum(math.prod(self.overlaps))
         for _, position in self.covering(at, operands[0]):
             total.add(operands[0].at(position, at.lanes))
-        return (total.current * (1 / window_taps(self.window)),)
+        return (total.by_lane * (1 / window_taps(self.window)),)

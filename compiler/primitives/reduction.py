@@ -10,11 +10,15 @@ from typing import TYPE_CHECKING, ClassVar
 
 from compiler.primitives.base import Gather, Partials, Primitive, Tensor, TensorType, padded_to
 from compiler.primitives.movement import reshape
-from compiler.sizes import Shape
+from compiler.sizes import Shape, largest
 
 if TYPE_CHECKING:
     from compiler.kernels.point import Cursor, Operand
+    from compiler.tir.builder import Index
     from compiler.tir.vector import Vec
+
+_LONGEST_BY_LINES = 256  # additions in a row, beyond which float32 would lose too much
+_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,9 @@ class AxisSum(_Summing, Gather):
     def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
         (x,) = operands
         before, after = at.position[: self.first], at.position[self.last :]
+        *lines, line_length = map(largest, x.value.shape[self.first : self.last])
+        if math.prod(lines) + line_length > _LONGEST_BY_LINES:
+            return (self._long_sum(at, x, (*before, *[0] * (len(lines) + 1), *after)),)
         total = at.variable(0)
         # Summing each line apart keeps rounding errors small over large images.
         for outer in at.grid(x.extents[self.first : self.last - 1]):
@@ -104,6 +111,18 @@ class AxisSum(_Summing, Gather):
                 line.add(x.at((*before, *outer, *inner, *after), at.lanes))
             total.add(line.current)
         return (total.current,)
+
+    def _long_sum(self, at: Cursor, x: Operand, start: Sequence[Index]) -> Vec:
+        """Short runs are summed in float32, so that a slow float64 unit has little to do."""
+        shape = x.value.shape
+        first_row, stride = at.ravel(start, x.extents[:-1]), at.count(shape[self.last : -1])
+        total = at.variable(0, "float64")
+        for first, count in at.blocks(0, at.count(shape[self.first : self.last]), _RUN):
+            run = at.variable(0)
+            for (term,) in at.grid([count]):
+                run.add(x.row(first_row + (first + term) * stride, at.lanes))
+            total.add(run.current.astype("float64"))
+        return total.current.astype("float32")
 
 
 def sum_to(x: Tensor, shape: Shape) -> Tensor:

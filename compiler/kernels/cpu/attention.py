@@ -15,6 +15,7 @@ from compiler.optimise.graph import Value
 from compiler.sizes import largest
 from compiler.tir.builder import Index, between, blocks, ceil_divide, divide, let, loop, round_up
 from compiler.tir.memory import Lanes, Variable, vector_width
+from compiler.tir.summation import Sum
 from compiler.tir.vector import Vec
 
 
@@ -32,10 +33,9 @@ class _Heads:
         self.batch, self.time, self.most_time = worker.size(batch), worker.size(time), largest(time)
         most_queries = min(max(worker.target.l1 // 2 // (self.most_time * FLOAT_BYTES), 12), 36)
         self.block = even_block(self.most_time, most_queries, min(4, self.most_time))
-        self.by_key = Product(
-            worker, self.block, self.most_time, 2 * worker.lanes if self.is_causal else None
-        )
-        self.by_feature = Product(worker, self.block, self.size)
+        step = 2 * worker.lanes if self.is_causal else None
+        self.by_key = Product(worker, self.block, self.size, self.most_time, step)
+        self.by_feature = Product(worker, self.block, self.most_time, self.size)
         self.key_lanes = self.by_key.lanes[0].width
         worker.team.may_overread(
             12 * max(3 * self.width, self.by_key.columns) + self.by_feature.columns
@@ -65,6 +65,9 @@ class _Heads:
         for vector in loop(ceil_divide(keys, self.key_lanes), "vector"):
             yield Lanes(vector * self.key_lanes, self.key_lanes)
 
+    def sum_over_keys(self) -> Sum:
+        return Sum(self.most_time // self.key_lanes, self.key_lanes)
+
     def probabilities(
         self, queries: Matrix, keys: Matrix, first: Index, count: Index, seen: Index
     ) -> Matrix:
@@ -84,12 +87,12 @@ class _Heads:
             (per_row + row).store(peak.current.fold(Vec.at_least))
         for row in loop(count, "row"):
             highest = (per_row + row).load()
-            total = Variable(Vec.constant(0, width=self.key_lanes), "total")
+            total = self.sum_over_keys()
             for lanes in self.key_vectors(seen):
                 weight = ((scores.at(row).load(lanes) - highest) * self.scale).exp().shared()
                 scores.at(row).store(weight, lanes)
                 total.add(weight)
-            (per_row + row).store(1 / total.current.fold(Vec.__add__))
+            (per_row + row).store(1 / total.across_lanes())
         for row in loop(count, "row"):
             share = (per_row + row).load()
             for lanes in self.key_vectors(seen):
@@ -120,7 +123,7 @@ def attend_back(team: Team) -> None:
     with team.step() as worker:
         heads = _Heads(worker)
         size, time = heads.size, heads.time
-        per_key = Product(worker, heads.most_time, size)
+        per_key = Product(worker, heads.most_time, heads.most_time, size)
         key_sums, value_sums = per_key.matrix("key_sums"), per_key.matrix("value_sums")
         slopes = heads.by_key.matrix("slopes")
         for sample, head in heads.each():
@@ -165,10 +168,10 @@ def _through_softmax(
     """Turn the probabilities' adjoints into those of the unscaled scores."""
     per_row = heads.worker.scratch("per_row", heads.block)
     for row in loop(count, "row"):
-        total = Variable(Vec.constant(0, width=heads.key_lanes), "total")
+        total = heads.sum_over_keys()
         for lanes in heads.key_vectors(seen):
             total.add(weights.at(row).load(lanes) * slopes.at(row).load(lanes))
-        (per_row + row).store(total.current.fold(Vec.__add__))
+        (per_row + row).store(total.across_lanes())
     for row in loop(count, "row"):
         mean = (per_row + row).load()
         for lanes in heads.key_vectors(seen):

@@ -188,9 +188,8 @@ class _Convolution:
                 left += pick(phase, [own.first_source for own in walk.phases]) * source_stride
                 right += pick(phase, [own.first_tap for own in walk.phases]) * tap_stride
                 taps = pick(phase, [own.taps for own in walk.phases])
-                depth.append(
-                    Depth(taps, walk.source_step * source_stride, walk.tap_step * tap_stride)
-                )
+                strides = walk.source_step * source_stride, walk.tap_step * tap_stride
+                depth.append(Depth(taps, *strides, most=max(own.taps for own in walk.phases)))
             out = self.products + phases[0] * self.out_line + phases[1] * panels.outputs
             depth.append(panels.depth)
             for lines in lone_or_many(rows[0]) if self.may_be_lone else rows[:1]:
@@ -228,4 +227,5 @@ class _Convolution:
             return Point(worker, worker.kernel.domain, row, lanes, known)
 
         lines = minimum(band.steps * phases, height - band.step * phases)
-        self.epilogue.finish(cover(width, worker.lanes, column), [lines, pixels], locate)
+        most_rows = self.band * phases * most_elements(self.result.width)
+        self.epilogue.finish(cover(width, worker.lanes, column), [lines, pixels], locate, most_rows)

@@ -121,7 +121,7 @@ def _finish_chunk(
         total = (sums + plan.place(*place)).load(lanes)
         return _point(epilogue.worker, filter, panel, let(row, "row"), lanes, total)
 
-    epilogue.finish(plan.columns, [*taps, plan.inputs_in(chunk)], locate)
+    epilogue.finish(plan.columns, [*taps, plan.inputs_in(chunk)], locate, filter.taps * plan.chunk)
 
 
 def _point(
@@ -217,12 +217,13 @@ class _Products:
                 )
             ),
             [
-                Depth(band.images, x.image, y.image),
-                Depth(band.steps, down.stride * x.line, y.walks[0].stride * y.line),
-                Depth(y.width, along.stride * x.pixel, y.pixel),
+                Depth(band.images, x.image, y.image, plan.images),
+                Depth(band.steps, down.stride * x.line, y.walks[0].stride * y.line, plan.steps),
+                Depth(y.width, along.stride * x.pixel, y.pixel, most_elements(plan.y.width)),
             ],
             plan.columns,
             accumulate=continues,
+            whole_sum=most_elements(plan.y.value.shape[:-1]),
             form=plan.form,
             prefetch=prefetch,
         )

@@ -1,7 +1,7 @@
 """The end of every kernel: elementwise work, stores, and sums down the columns.
 
-A block of rows is summed in registers, in float32 unless the tensor is small, and blocks are added
-up in float64.
+A block of rows is summed in registers, in float32 unless the tensor is small or the block is
+long, and blocks are added up in float64.
 """
 
 from __future__ import annotations
@@ -25,6 +25,9 @@ from compiler.tir.vector import Vec
 # The place of one element of a block, from its coordinates in the block and its columns.
 Locator = Callable[[Sequence[Index], Lanes], Point]
 
+SHORT_BLOCK_ROWS = 256  # bounds the rounding error of a block's float32 sums
+_LONGEST_FLOAT32_BLOCK = 1024  # where the caches, and not rounding, decide a block's size
+
 
 class Epilogue:
     def __init__(self, worker: Worker) -> None:
@@ -34,14 +37,22 @@ class Epilogue:
             for totals in _totals(worker, op):
                 totals.clear(_total_count(worker, op), worker.lanes)
 
-    def finish(self, strip: Sequence[Lanes], extents: Sequence[Index], locate: Locator) -> None:
+    def finish(
+        self,
+        strip: Sequence[Lanes],
+        extents: Sequence[Index],
+        locate: Locator,
+        most_rows: int = SHORT_BLOCK_ROWS,
+    ) -> None:
         """Finish a block of rows, which is not empty, in some vectors' worth of columns."""
         reductions = self.kernel.column_reductions
         # A narrow strip would wait for each addition to finish, so its rows take turns among sums.
         ways = max(4 // len(strip), 1) if self.worker.lanes > 1 else 1
         origin = [0] * len(extents)
+        is_long = most_rows > _LONGEST_FLOAT32_BLOCK * ways
         sums = [
-            [_BlockSum(op, locate(origin, lanes), ways) for op in reductions] for lanes in strip
+            [_BlockSum(op, locate(origin, lanes), ways, is_long) for op in reductions]
+            for lanes in strip
         ]
         for place in grid(extents):
             for lanes, own in zip(strip, sums, strict=True):
@@ -57,12 +68,12 @@ class Epilogue:
 class _BlockSum:
     """One reduction over one block and vector."""
 
-    def __init__(self, op: Op, origin: Point, ways: int) -> None:
+    def __init__(self, op: Op, origin: Point, ways: int, is_long: bool) -> None:
         self.op, self.lanes = op, origin.lanes
         # The errors of a few blocks do not average out, and on so little work float64 is cheap.
         most = 32768 if isinstance(op.primitive, Moments) else 8192
         is_small = op.operands[0].type.elements <= most and origin.frame.target.lanes > 1
-        self.dtype = "float64" if is_small else "float32"
+        self.dtype = "float64" if is_small or is_long else "float32"
         self.sums = [[origin.variable(0, self.dtype) for _ in range(ways)] for _ in op.results]
         # Squares are taken about the block's first row, so that a large mean costs no precision.
         self.pivot = origin[op.operands[0]] if isinstance(op.primitive, Moments) else None

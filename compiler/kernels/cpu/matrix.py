@@ -31,9 +31,11 @@ class Matrix(NamedTuple):
 class Product:
     """Products of one shape. Results are written in whole tiles, so take them from `matrix`."""
 
-    def __init__(self, worker: Worker, rows: int, columns: int, step: int | None = None) -> None:
+    def __init__(
+        self, worker: Worker, rows: int, terms: int, columns: int, step: int | None = None
+    ) -> None:
         """`step` is how finely the number of columns varies from one product to the next."""
-        self.worker = worker
+        self.worker, self.terms = worker, terms
         self.panel = panel_width(worker.target, min(step or columns, columns), depth=1)
         self.lanes = cover(self.panel, worker.lanes)
         (self.tile,) = row_tile(worker.target, len(self.lanes), (rows,), (min(rows, 12),))
@@ -58,9 +60,10 @@ class Product:
                 right.start + panel * self.panel,
                 out.start + panel * self.panel,
                 [Rows(rows, self.tile, left.row, out.row)],
-                [Depth(depth, left.column, right.row)],
+                [Depth(depth, left.column, right.row, self.terms)],
                 self.lanes,
                 accumulate=accumulate,
+                whole_sum=self.terms,
             )
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from compiler.kernels.cpu.epilogue import Epilogue
+from compiler.kernels.cpu.epilogue import SHORT_BLOCK_ROWS, Epilogue
 from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.point import Point, ignores_rows
 from compiler.optimise.graph import Op, Value
 from compiler.primitives.base import TensorType
-from compiler.primitives.reduction import RowReduction, Total
+from compiler.primitives.reduction import RowReduction, RowSum, Total
 from compiler.sizes import largest
 from compiler.tir.builder import Index, blocks, both, divide, equal, let, loop, when
 from compiler.tir.memory import (
@@ -22,9 +22,8 @@ from compiler.tir.memory import (
     vector_width,
     vectors,
 )
+from compiler.tir.summation import sum_type
 from compiler.tir.vector import Vec
-
-_MOST_BLOCK_ROWS = 256  # bounds the rounding error of a block's float32 sums
 
 
 def sweep(team: Team) -> None:
@@ -57,7 +56,7 @@ def _sweep_flat(worker: Worker, epilogue: Epilogue) -> None:
             lambda place, lanes: Point(worker, domain, 0, lanes + (first + place[0]) * step),
         )
 
-    for first, count in blocks(*worker.share(whole), _MOST_BLOCK_ROWS):
+    for first, count in blocks(*worker.share(whole), SHORT_BLOCK_ROWS):
         finish(cover(step, worker.lanes), first, count)
     for _ in when(both(rest > 0, equal(worker.thread, worker.threads - 1))):
         for lanes in vectors(rest, worker.lanes):
@@ -71,7 +70,7 @@ def _sweep_rows(worker: Worker, epilogue: Epilogue) -> None:
     """
     kernel = worker.kernel
     domain, columns = kernel.domain, TensorType(kernel.domain).columns
-    block = min(max(worker.target.l1 // 16 // largest(columns), 8), _MOST_BLOCK_ROWS)
+    block = min(max(worker.target.l1 // 16 // largest(columns), 8), SHORT_BLOCK_ROWS)
     row_values = {
         op.results[0]: worker.scratch(f"row{number}", block)
         for number, op in enumerate(kernel.row_ops)
@@ -112,12 +111,13 @@ def _reduce_row(
 ) -> Vec:
     columns = operand.type.columns
     width = vector_width(largest(columns), worker.lanes)
-    partial = Variable(Vec.constant(reduction.identity, width=width), "partial")
+    dtype = sum_type(largest(columns) // width) if isinstance(reduction, RowSum) else "float32"
+    partial = Variable(Vec.constant(reduction.identity, dtype, width), "partial")
     for lanes in vectors(worker.size(columns), width):
         lanes = lanes.widened(width)
         term = lanes.filled(locate(lanes)[operand], reduction.identity)
-        partial.set(reduction.combine(partial.current, term))
-    return partial.current.fold(reduction.combine).shared()
+        partial.set(reduction.combine(partial.current, term.astype(dtype)))
+    return partial.current.fold(reduction.combine).astype("float32").shared()
 
 
 def add_rows(team: Team) -> None:

@@ -9,12 +9,27 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from itertools import product
+from math import isqrt, prod
 from typing import NamedTuple
 
 from compiler.tir import bfloat
-from compiler.tir.builder import Condition, Index, branch, ceil_divide, divide, equal, grid, when
-from compiler.tir.memory import Lanes, Pointer, Variable
+from compiler.tir.builder import (
+    Condition,
+    Index,
+    blocks,
+    branch,
+    ceil_divide,
+    divide,
+    equal,
+    grid,
+    when,
+)
+from compiler.tir.memory import Lanes, Pointer, Variable, vector_width
 from compiler.tir.vector import Vec, sum_each
+
+# Up to about this many terms, one running sum is as accurate as the blocked sums of a BLAS.
+_LONGEST_UNCUT = 2048
+_LEAST_RUN = 256  # so that ending a run costs under 1% of its products
 
 
 class Form(Enum):
@@ -42,6 +57,11 @@ class Depth(NamedTuple):
     extent: Index
     left: Index
     right: Index
+    most: int = 0  # the greatest extent, where that varies
+
+    @property
+    def longest(self) -> int:
+        return self.extent if isinstance(self.extent, int) else self.most
 
 
 def multiply(
@@ -53,11 +73,18 @@ def multiply(
     columns: Sequence[Lanes],
     *,
     accumulate: Condition = False,
+    whole_sum: int = 0,
     form: Form = Form.COLUMNS,
     prefetch: Callable[[], None] = lambda: None,
 ) -> None:
-    """`columns` are the vectors of right that one step reads: for TERMS, one for each column."""
+    """`columns` are the vectors of right that one step reads: for TERMS, one for each column.
+
+    `whole_sum` is the most terms of all the calls that accumulate into one result. A long sum is
+    taken in runs that each start from zero, so that small terms do not meet a large total.
+    """
     depth = _merged(depth)
+    terms = max(whole_sum, prod(axis.longest for axis in depth))
+    is_long, extents = terms > _LONGEST_UNCUT, [axis.extent for axis in depth]
     places = list(product(*(range(axis.tile) for axis in rows)))
     left_strides, out_strides = [axis.left for axis in rows], [axis.out for axis in rows]
     for tile in grid([ceil_divide(axis.extent, axis.tile) for axis in rows]):
@@ -66,25 +93,54 @@ def multiply(
         out_corner = (out + _dot(corner, out_strides)).shared()
         right_corner = (right + _dot(corner, [axis.right for axis in rows])).shared()
         outs = [out_corner + _dot(place, out_strides) for place in places]
-        sums = [[Variable(Vec.constant(0, width=c.width), "sum") for c in columns] for _ in places]
-        for _ in when(accumulate):
+        for continues in branch(accumulate) if is_long else ():
+            for pointer, lanes in () if continues else product(outs, _stored(columns, form)):
+                pointer.store(0, lanes)
+        for run in _runs(depth, max(isqrt(terms), _LEAST_RUN)) if is_long else [grid(extents)]:
+            sums = [
+                [Variable(Vec.constant(0, width=c.width), "sum") for c in columns] for _ in outs
+            ]
+            for _ in when(not is_long and accumulate):
+                for pointer, row in zip(outs, sums, strict=True):
+                    for lanes, total in zip(columns, row, strict=True):
+                        total.set(pointer.load(lanes))
+            for k in run:
+                prefetch()
+                left_k = (left_corner + _dot(k, [axis.left for axis in depth])).shared()
+                right_k = (right_corner + _dot(k, [axis.right for axis in depth])).shared()
+                factors = [right_k.load(lanes) for lanes in columns]
+                for place, row in zip(places, sums, strict=True):
+                    own = _left_terms(left_k + _dot(place, left_strides), columns, form)
+                    _add_products(row, own, factors, form)
             for pointer, row in zip(outs, sums, strict=True):
-                for lanes, total in zip(columns, row, strict=True):
-                    total.set(pointer.load(lanes))
-        for k in grid([axis.extent for axis in depth]):
-            prefetch()
-            left_k = (left_corner + _dot(k, [axis.left for axis in depth])).shared()
-            right_k = (right_corner + _dot(k, [axis.right for axis in depth])).shared()
-            factors = [right_k.load(lanes) for lanes in columns]
-            for place, row in zip(places, sums, strict=True):
-                terms = _left_terms(left_k + _dot(place, left_strides), columns, form)
-                for term, factor, total in zip(terms, factors, row, strict=True):
-                    if form is Form.PAIRS:
-                        total.set(bfloat.add_products(total.current, term, factor))
-                    else:
-                        total.add(term * factor)
-        for pointer, row in zip(outs, sums, strict=True):
-            _store_row(pointer, [total.current for total in row], columns, form)
+                totals = [total.current for total in row]
+                totals = [sum_each(totals)] if form is Form.TERMS else totals
+                for vector, lanes in zip(totals, _stored(columns, form), strict=True):
+                    (pointer.add if is_long else pointer.store)(vector, lanes)
+
+
+def _runs(depth: Sequence[Depth], length: int) -> Iterator[Iterator[tuple[Index, ...]]]:
+    """Loop over runs of about `length` values of k at most, giving the loop over each."""
+    extents, inner_terms = [axis.extent for axis in depth], 1
+    for cut in reversed(range(len(depth))):
+        if inner_terms * depth[cut].longest > length:
+            for outer in grid(extents[:cut]):
+                for first, count in blocks(0, extents[cut], length // inner_terms):
+                    inner = grid([count, *extents[cut + 1 :]])
+                    yield ((*outer, first + own, *rest) for own, *rest in inner)
+            return
+        inner_terms *= depth[cut].longest
+    yield grid(extents)
+
+
+def _add_products(
+    sums: Sequence[Variable], terms: Sequence[Vec], factors: Sequence[Vec], form: Form
+) -> None:
+    for term, factor, total in zip(terms, factors, sums, strict=True):
+        if form is Form.PAIRS:
+            total.set(bfloat.add_products(total.current, term, factor))
+        else:
+            total.add(term * factor)
 
 
 def _left_terms(source: Pointer, columns: Sequence[Lanes], form: Form) -> list[Vec]:
@@ -93,12 +149,10 @@ def _left_terms(source: Pointer, columns: Sequence[Lanes], form: Form) -> list[V
     return [source.load(Lanes(0, columns[0].width if form is Form.TERMS else 1))] * len(columns)
 
 
-def _store_row(out: Pointer, sums: Sequence[Vec], columns: Sequence[Lanes], form: Form) -> None:
-    if form is Form.TERMS:
-        totals = sum_each(sums)
-        sums, columns = [totals], [Lanes(0, totals.width)]
-    for total, lanes in zip(sums, columns, strict=True):
-        out.store(total, lanes)
+def _stored(columns: Sequence[Lanes], form: Form) -> Sequence[Lanes]:
+    """The vectors of one row of the result."""
+    is_folded = form is Form.TERMS
+    return [Lanes(0, vector_width(len(columns), columns[0].width))] if is_folded else columns
 
 
 def _dot(indices: Sequence[Index], strides: Sequence[Index]) -> Index:
@@ -112,8 +166,10 @@ def _merged(depth: Sequence[Depth]) -> list[Depth]:
         is_fixed = merged and all(isinstance(number, int) for number in (*inner, *merged[-1][1:]))
         if isinstance(inner.extent, int) and inner.extent == 1:
             continue
-        if is_fixed and merged[-1][1:] == (inner.left * inner.extent, inner.right * inner.extent):
-            inner = inner._replace(extent=merged.pop().extent * inner.extent)
+        if is_fixed and merged[-1][1:3] == (inner.left * inner.extent, inner.right * inner.extent):
+            outer = merged.pop()
+            extent, most = outer.extent * inner.extent, outer.longest * inner.extent
+            inner = inner._replace(extent=extent, most=most)
         merged.append(inner)
     return merged
 
