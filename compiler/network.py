@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from compiler.sizes import Shape
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from compiler.diagnostics import Span
     from compiler.layers.base import Layer, Parameter
     from compiler.training.settings import Training
+
+# The batch that a spec without a `train` section predicts at a time.
+PREDICTION_BATCH = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +75,11 @@ class Network:
     notes: tuple[str, ...] = ()  # what `check` and `build` tell the user
 
     @property
+    def batch(self) -> int:
+        """The most samples in a call."""
+        return self.training.batch if self.training else PREDICTION_BATCH
+
+    @cached_property
     def parameters(self) -> dict[str, Parameter]:
         """Parameters and running statistics by full name, in source order."""
         return {

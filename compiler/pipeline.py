@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +12,7 @@ from typing import Any
 import tvm
 
 from compiler.backends import backend_for
+from compiler.backends.capacity import within_capacity
 from compiler.lower.module import Lowered
 from compiler.network import Network
 from compiler.optimise.economise import economise
@@ -66,13 +70,27 @@ class Pipeline:
         return self._plan(self.scheduled, self.backend.guard)
 
     def _plan(self, schedules: Schedules, guard: int = 0) -> Program:
-        entries = {
-            name: Entry.of(kernels, self.routines, self.target, guard)
-            for name, kernels in schedules.items()
-        }
+        with within_capacity(self.network, self.target):
+            entries = {
+                name: Entry.of(kernels, self.routines, self.target, guard)
+                for name, kernels in schedules.items()
+            }
         return Program(self.network, self.target, self.lowered.lowering.stored, entries, guard)
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Nearly all that the stages make lives to the end, so collecting would only take time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def compile_network(network: Network, target: Target, executor: str = "static") -> Compiled:
     pipeline = Pipeline(network, target, executor)
     program = pipeline.program

@@ -25,6 +25,7 @@ from compiler.tir.builder import (
     branch,
     call,
     choose,
+    divide,
     emit,
     equal,
     expression,
@@ -88,14 +89,23 @@ class _Pool:
         self.functions[name] = function.finish()
 
     def define_dispatch(self, entries: list[list[str]]) -> None:
+        """Among many entries, it first chooses a function that chooses among a few."""
+        groups = range(0, len(entries), _CALLS_IN_FUNCTION)
+        for first in groups:
+            with self.define(f"entries_from{first}", "entry", "thread", "threads") as arguments:
+                memory, entry, *team = arguments
+                for number, parts in enumerate(entries[first : first + _CALLS_IN_FUNCTION], first):
+                    for _ in when(equal(entry, number)):
+                        for part in parts:
+                            call(part, memory, *team)
         with (
             self.define("tvmnet_work", "entry", "thread", "threads") as (memory, entry, *team),
             self._denormals_flushed(),
         ):
-            for number, parts in enumerate(entries):
-                for _ in when(equal(entry, number)):
-                    for part in parts:
-                        call(part, memory, *team)
+            group, _ = divide(entry, _CALLS_IN_FUNCTION)
+            for number, first in enumerate(groups):
+                for _ in when(equal(group, number)):
+                    call(f"entries_from{first}", memory, entry, *team)
 
     def define_barrier(self) -> None:
         """In round r a thread waits for the one 2^r places on, so log n rounds hear from all."""

@@ -11,9 +11,8 @@ from compiler.elaborate.lengths import LengthsTied, least_lengths
 from compiler.elaborate.loss import loss_notes
 from compiler.elaborate.report import Report, Stopped
 from compiler.elaborate.train import check_loss, read_training, select_trained
-from compiler.network import Network
+from compiler.network import PREDICTION_BATCH, Network
 from compiler.syntax import ast, parse
-from compiler.training.settings import PREDICTION_BATCH
 
 
 def read_network(

@@ -30,6 +30,7 @@ class Graph:
         self._indices: dict[Input | Node, Input] = {}  # each i32 value, and where it came from
         self._index_limits: dict[Input, int] = {}
         self._varying_axes = 0
+        self._layer_count = 0
         self._parameter_count = 0
 
     def holds_indices(self, tensor: Input | Node) -> bool:
@@ -72,7 +73,8 @@ class Graph:
         self, path: str, layer: Layer, sources: Sequence[Input | Node], span: Span
     ) -> Node:
         """Raises Refusal, for the caller to place."""
-        if len(self.nodes) == limits.LAYERS:
+        self._layer_count += layer.copies(len(sources))
+        if self._layer_count > limits.LAYERS:
             self._report.stop(
                 span, f"the model has more than the limit of {limits.LAYERS:,} layers"
             )
@@ -117,7 +119,10 @@ class Graph:
         if len(shape) > limits.AXES:
             raise Refusal(f"{what} has {len(shape)} axes, and the limit is {limits.AXES}")
         if any(map(is_too_intricate, shape)):
-            raise Refusal(f"the size of a varying axis needs more than {limits.SIZE_TERMS} terms")
+            raise Refusal(
+                f"the size of a varying axis needs more than {limits.SIZE_TERMS} terms, "
+                f"or more than {limits.SIZE_DIVISIONS} divisions one inside another"
+            )
         self._check_elements(shape, what)
 
     def _check_elements(self, shape: Shape, what: str) -> None:

@@ -28,7 +28,12 @@ def lengths_in(size: Size) -> list[Length]:
 
 
 def is_too_intricate(size: Size) -> bool:
-    return sum(1 for _ in _terms(size)) > limits.SIZE_TERMS
+    return sum(1 for _ in _terms(size)) > limits.SIZE_TERMS or _depth(size) > limits.SIZE_DIVISIONS
+
+
+def _depth(size: Size) -> int:
+    terms = (term for term, _ in size.terms) if isinstance(size, Varying) else ()
+    return max((1 + _depth(it.dividend) for it in terms if isinstance(it, Quotient)), default=0)
 
 
 def tie_if_that_equates(first: Size, second: Size) -> None:

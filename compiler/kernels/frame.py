@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import prod
-from typing import Any, Literal, NamedTuple
+from math import inf, prod
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from compiler.optimise.graph import Op, Value
 from compiler.optimise.kernel import Kernel
@@ -42,8 +42,15 @@ class Routine:
     overread: int = 0  # bytes past a tensor's end that it may load and then ignore
 
 
+class ScratchTooLarge(Exception):
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+
 class Draft:
     """A routine under construction: its steps so far, and the scratch memory that they share."""
+
+    most_scratch_bytes: ClassVar[float] = inf
 
     def __init__(self, kernel: Kernel, slots: Mapping[Value, int], target: Target) -> None:
         self.kernel, self.slots, self.target = kernel, slots, target
@@ -65,6 +72,8 @@ class Draft:
         if name not in self._scratch_offsets:
             self._scratch_offsets[name] = self.scratch_bytes
             self.scratch_bytes += round_up(size, alignment)
+            if self.scratch_bytes > self.most_scratch_bytes:
+                raise ScratchTooLarge(self.kernel)
         return Argument("scratch", self._scratch_offsets[name])
 
 

@@ -25,7 +25,7 @@ class Attention(Layer):
 
     def working_shapes(self, *sources: Shape) -> tuple[Shape, ...]:
         steps, width = sources[0]
-        return (steps, 3 * width), (self.heads, steps, steps)
+        return ((steps, 3 * width),)
 
     def parameters(self, *sources: Shape) -> dict[str, Parameter]:
         width = self.fixed(sources[0], 1)

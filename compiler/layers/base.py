@@ -59,6 +59,10 @@ class Layer(Configured, ABC):
         """Values inside the layer that may outgrow its result, and so must be checked for size."""
         return ()
 
+    def copies(self, sources: int) -> int:
+        """How many plain layers it amounts to, for the limit on a model's size."""
+        return max(sources - 1, 1)
+
     def require_axes(self, shape: Shape, layout: str, help: str | None = None) -> None:
         """Check the rank against a layout such as "C, H, W", where "..." is any axes or none."""
         names = layout.split(", ")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Annotated, Literal
 
+from compiler import limits
 from compiler.layers.arguments import Count, Flag, Refusal, Value, expected, show
 from compiler.layers.base import Parameter, weight_and_bias
 from compiler.layers.site import Arranged, Site
@@ -36,6 +37,9 @@ class Convolution(Window):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_divisor("groups", self.out, "output channels")
+        if max(self.stride) > limits.STRIDE:
+            message = f"`stride` is more than the limit of {limits.STRIDE:,}"
+            raise Refusal(message, argument="stride")
         if self.padding == "same" and max(self.stride) > 1:
             help = f"give the padding as numbers: {show(tuple(r // 2 for r in self.reach))}"
             raise Refusal('padding="same" needs a stride of 1', argument="padding", help=help)

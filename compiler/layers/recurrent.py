@@ -32,6 +32,9 @@ class Recurrent(Layer):
         self.fixed(source, 1)
         return (source[0], len(self.directions) * self.hidden)
 
+    def copies(self, sources: int) -> int:
+        return self.layers * len(self.directions)
+
     def working_shapes(self, *sources: Shape) -> tuple[Shape, ...]:
         return ((sources[0][0], len(self.directions) * self.cell.gates * self.hidden),)
 

@@ -16,7 +16,6 @@ from compiler.network import Input, Network, Node, Scores
 from compiler.primitives.base import TensorType
 from compiler.primitives.movement import Place, Slice
 from compiler.sizes import Varying
-from compiler.training.settings import PREDICTION_BATCH
 from runtime.executors.base import LOSS, OUTPUT, TARGET, input_name
 
 Values = dict[Input | Node, Arranged]
@@ -40,8 +39,7 @@ def trace_forward(trace: Trace, network: Network, is_training: bool, with_loss: 
 class _Forward:
     def __init__(self, trace: Trace, network: Network, is_training: bool) -> None:
         self.trace, self.network, self.is_training = trace, network, is_training
-        most_samples = network.training.batch if network.training else PREDICTION_BATCH
-        self.batch = Varying.of("batch", most_samples)
+        self.batch = Varying.of("batch", network.batch)
 
     def values(self) -> Values:
         network, values = self.network, Values()

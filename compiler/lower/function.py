@@ -32,6 +32,7 @@ class Lowering:
     target: Target
     dialect: Dialect = field(default_factory=Dialect)
     stored: dict[str, Stored] = field(default_factory=dict)
+    constant_names: dict[Stored, str] = field(default_factory=dict)
 
     def function(self, name: str, body: Callable[[Trace], None]) -> Any:
         """Trace a function. Its attribute "writes" names the tensors that it returns."""
@@ -74,8 +75,7 @@ class Trace:
     def constant(self, values: Sequence[float]) -> Tensor:
         stored = self.lowering.stored
         constant = Stored(TensorType((len(values),)), values=tuple(values))
-        known = (name for name, tensor in stored.items() if tensor == constant)
-        name = next(known, f"constant/{len(stored)}")
+        name = self.lowering.constant_names.setdefault(constant, f"constant/{len(stored)}")
         stored[name] = constant
         return self.read(name, constant.type)
 
@@ -97,3 +97,11 @@ class Trace:
             builder.emit_normalized(binding)
         results = zip(function.attrs["writes"], function.body.body.fields, strict=True)
         return {str(name): Tensor(stored[name].type, self.tracer, value) for name, value in results}
+
+
+def rebuilt(function: Any, bindings: Sequence[Any], results: Any) -> Any:
+    """The function with another body."""
+    body = relax.SeqExpr([relax.DataflowBlock(bindings)], results)
+    return relax.Function(
+        function.params, relax.BlockBuilder().normalize(body), attrs=function.attrs
+    )

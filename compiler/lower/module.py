@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import cached_property, partial
 from typing import Any
 
-from compiler.lower.differentiate import differentiate, take_checkpoints
+from compiler.lower.checkpoints import take_checkpoints
+from compiler.lower.differentiate import differentiate
 from compiler.lower.forward import trace_forward
 from compiler.lower.function import Lowering
 from compiler.lower.portable import portable_module

@@ -9,6 +9,7 @@ from tvm import IRModule, ir, relax
 
 from compiler.lower.function import Lowering
 from compiler.lower.tracer import Dialect
+from compiler.primitives.base import Primitive
 
 
 def portable_module(lowering: Lowering, functions: Mapping[str, Any]) -> Any:
@@ -22,6 +23,8 @@ def _portable(lowering: Lowering, name: str, function: Any) -> Any:
         relax.Var(old.name, type) for old, type in zip(function.params, types, strict=True)
     ]
     known = dict(zip(function.params, parameters, strict=True))
+    packed_call = ir.Op.get("relax.call_pure_packed")
+    shared: dict[Primitive, tuple[Any, Any]] = {}
 
     def rewrite(expression: Any, hint: str = "") -> Any:
         """Aliases and literal tuples, of which `Gradient` makes many, leave no trace."""
@@ -36,11 +39,12 @@ def _portable(lowering: Lowering, name: str, function: Any) -> Any:
         arguments = [rewrite(argument) for argument in expression.args]
         if not (application := lowering.dialect.application(expression)):
             return builder.emit(relax.Call(expression.op, arguments, expression.attrs), hint)
-        named = [relax.ExternFunc(expression.op.name), *arguments]
-        result_types = [own.relax_type(type) for type in application.results]
-        call = relax.Call(
-            ir.Op.get("relax.call_pure_packed"), named, expression.attrs, result_types
+        # Equal calls share their name and attributes, which keeps a deep model's JSON small.
+        callee, attributes = shared.setdefault(
+            application.primitive, (relax.ExternFunc(expression.op.name), expression.attrs)
         )
+        result_types = [own.relax_type(type) for type in application.results]
+        call = relax.Call(packed_call, [callee, *arguments], attributes, result_types)
         result = builder.emit(call, hint)
         if len(result_types) == 1:
             return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -35,9 +35,13 @@ class Dialect:
     # By address. Holding the attributes too keeps that address from being used again.
     applications: dict[int, tuple[Application, Any]] = field(default_factory=dict)
     lengths: dict[Length, Any] = field(default_factory=dict)
+    types: dict[TensorType, Any] = field(default_factory=dict)
 
     def relax_type(self, type: TensorType) -> Any:
-        return relax.TensorType([evaluate(size, self._length) for size in type.shape], type.dtype)
+        if type not in self.types:
+            shape = [evaluate(size, self._length) for size in type.shape]
+            self.types[type] = relax.TensorType(shape, type.dtype)
+        return self.types[type]
 
     def _length(self, length: Length) -> Any:
         if length not in self.lengths:
@@ -81,7 +85,7 @@ class RelaxTracer:
         self.dialect.applications[_key(attributes)] = application, attributes
         fields = [self.dialect.relax_type(result) for result in results]
         call = relax.Call(
-            _operator(primitive.name),
+            operator(primitive.name, _differentiate),
             [operand.handle for operand in operands],
             attributes,
             [fields[0] if len(fields) == 1 else relax.TupleType(fields)],
@@ -102,11 +106,11 @@ def _attribute(value: object) -> object:
 
 
 @cache
-def _operator(name: str) -> Any:
+def operator(name: str, gradient: Callable[..., list[Any]]) -> Any:
     name = _PREFIX + name
     ir.register_op_attr(name, "FPurity", True)
     ir.register_op_attr(name, "FInferType", lambda call, *context: call.ty_args[0])
-    relax.op.register_gradient(name)(_differentiate)
+    relax.op.register_gradient(name)(gradient)
     return ir.Op.get(name)
 
 

@@ -16,11 +16,12 @@ from compiler.primitives.movement import Reshape
 from compiler.sizes import Shape
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     type: TensorType
     op: Op | None = None
     stored_as: str | None = None  # the name of the tensor that holds it between calls
+    viewed: Value | None = None  # its root, unless it is its own
 
     @property
     def shape(self) -> Shape:
@@ -29,8 +30,7 @@ class Value:
     @property
     def root(self) -> Value:
         """The value whose memory this one views."""
-        is_view = self.op and isinstance(self.op.primitive, Reshape)
-        return self.op.operands[0].root if self.op and is_view else self
+        return self.viewed or self
 
 
 class Op:
@@ -40,7 +40,8 @@ class Op:
         self.primitive, self.operands = primitive, tuple(operands)
         self.layer, self.phase = layer, phase
         types = primitive.infer(*(operand.type for operand in operands))
-        self.results = tuple(Value(type, self) for type in types)
+        viewed = operands[0].root if isinstance(primitive, Reshape) else None
+        self.results = tuple(Value(type, self, viewed=viewed) for type in types)
 
     @property
     def flops(self) -> int:
@@ -74,12 +75,12 @@ def read_function(lowering: Lowering, function: Any) -> Graph:
 
     def read(expression: Any) -> Any:
         nonlocal layer, phase
+        if isinstance(expression, relax.Var):
+            return known[expression]
         if isinstance(expression, relax.Tuple):
             return tuple(map(read, expression.fields))
         if isinstance(expression, relax.TupleGetItem):
             return read(expression.tuple_value)[expression.index]
-        if not isinstance(expression, relax.Call):
-            return known[expression]
         if application := lowering.dialect.application(expression):
             primitive, layer, phase = application.primitive, application.layer, application.phase
         else:

@@ -7,9 +7,10 @@ kernel that runs again sees the same operands and gives the same bits.
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, count
 
 from compiler.network import Checkpoint
 from compiler.optimise.graph import Value
@@ -44,12 +45,12 @@ class _Region:
 def recompute(kernels: Sequence[Kernel], runs: Iterable[range]) -> list[Kernel]:
     """Insert the replays of runs, which are nested or disjoint."""
     stages = forward_stages(kernels)
-    pending = _regions(stages, runs)
+    pending = _Pending()
+    pending.add(_regions(stages, runs))
     schedule: list[Kernel] = []
     for kernel in kernels:
-        while region := _first_due(pending, kernel):
-            pending.remove(region)
-            pending += region.inner
+        while region := pending.take_due(kernel):
+            pending.add(region.inner)
             for stage in stages[region.run.start : region.run.stop]:
                 replay = stage.writing([value for value in stage.writes if value in region.dropped])
                 schedule.append(replace(replay, phase="recompute"))
@@ -57,15 +58,30 @@ def recompute(kernels: Sequence[Kernel], runs: Iterable[range]) -> list[Kernel]:
     return _without_unread_writes(schedule)
 
 
-def _first_due(pending: Iterable[_Region], kernel: Kernel) -> _Region | None:
-    """A region must run again before its values are read, or its parameters are updated."""
-    if kernel.phase == "forward":
-        return None
-    updated = {value.stored_as for value in kernel.writes}
-    for region in pending:
-        if not (region.dropped.isdisjoint(kernel.read_roots) and region.state.isdisjoint(updated)):
-            return region
-    return None
+class _Pending:
+    """The regions that have yet to run again, found by what makes them due."""
+
+    def __init__(self) -> None:
+        self._turns: dict[_Region, int] = {}
+        self._clock = count()
+        self._by_cause: defaultdict[Value | str | None, set[_Region]] = defaultdict(set)
+
+    def add(self, regions: Iterable[_Region]) -> None:
+        for region in regions:
+            self._turns[region] = next(self._clock)
+            for cause in region.dropped | region.state:
+                self._by_cause[cause].add(region)
+
+    def take_due(self, kernel: Kernel) -> _Region | None:
+        """A region must run again before its values are read, or its parameters are updated."""
+        if kernel.phase == "forward":
+            return None
+        causes = (*kernel.read_roots, *(value.stored_as for value in kernel.writes))
+        due = (region for cause in causes for region in self._by_cause.get(cause, ()))
+        if first := min(due, key=self._turns.__getitem__, default=None):
+            for cause in first.dropped | first.state:
+                self._by_cause[cause].remove(first)
+        return first
 
 
 def _regions(stages: Sequence[Kernel], runs: Iterable[range]) -> list[_Region]:

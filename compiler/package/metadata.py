@@ -10,7 +10,7 @@ from compiler.layers.arguments import Configured, show
 from compiler.layers.normalization import BatchNorm
 from compiler.network import Input, Network, Node
 from compiler.sizes import Length, Varying, describe_shape
-from compiler.training.settings import PREDICTION_BATCH, Training
+from compiler.training.settings import Training
 
 
 def describe(network: Network) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def describe(network: Network) -> dict[str, Any]:
     training = network.training
     return {
         "name": network.name,
-        "batch": training.batch if training else PREDICTION_BATCH,
+        "batch": network.batch,
         "lengths": {
             length.name: {"min": network.least_lengths[length.name], "max": length.limit}
             for length in input_lengths(network)

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from compiler.kernels.point import Cursor, Operand
     from compiler.tir.vector import Vec
 
+_MOST_PIECES = 32  # that one kernel joins: it tries each piece for each element
+
 
 @dataclass(frozen=True)
 class Reshape(Primitive):
@@ -106,6 +108,9 @@ class Place(Gather):
 
 
 def concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    if len(pieces) > _MOST_PIECES:
+        firsts = range(0, len(pieces), _MOST_PIECES)
+        return concatenate([concatenate(pieces[n : n + _MOST_PIECES], axis) for n in firsts], axis)
     starts: list[Size] = [0]
     for piece in pieces:
         starts.append(starts[-1] + piece.shape[axis])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd, prod
 
 from compiler.sizes import Shape, Size
@@ -27,17 +28,12 @@ class Slide:
             phase = Phase(0, self.taps, -self.before)
             return Walk(self.stride, 1, self.dilation, (phase,), bool(self.before or self.after))
         # Transposed, a result's place within the stride decides which taps reach it.
-        phases = []
-        for place in range(self.stride):
-            offsets = {tap: place + self.before - tap * self.dilation for tap in range(self.taps)}
-            taps = [tap for tap, offset in offsets.items() if offset % self.stride == 0]
-            phases.append(
-                Phase(taps[0], len(taps), offsets[taps[0]] // self.stride) if taps else Phase()
-            )
         common = gcd(self.stride, self.dilation)
-        return Walk(
-            1, self.stride // common, -self.dilation // common, tuple(phases), self != Slide()
-        )
+        phases, tap_step = [Phase()] * self.stride, self.stride // common
+        for tap in range(min(tap_step, self.taps)):
+            back, place = divmod(tap * self.dilation - self.before, self.stride)
+            phases[place] = Phase(tap, len(range(tap, self.taps, tap_step)), -back)
+        return Walk(1, tap_step, -self.dilation // common, tuple(phases), self != Slide())
 
     def __str__(self) -> str:
         padding = f"{self.before}+{self.after}"
@@ -66,7 +62,7 @@ class Walk:
     phases: tuple[Phase, ...]
     leaves_source: bool  # it may read past either end, where it must find zeros
 
-    @property
+    @cached_property
     def reach(self) -> tuple[int, int]:
         """The least and greatest source that q = 0 reads."""
         ends = [

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import reduce
+from itertools import pairwise
 from typing import Any, Self, TypeAlias
 
 from tvm import ir, tirx
@@ -17,6 +18,8 @@ from tvm import ir, tirx
 Expr: TypeAlias = Any  # a TIR expression
 Index: TypeAlias = Any  # a Python int, or an int32 expression
 Condition: TypeAlias = Any  # a Python bool, or a scalar boolean expression
+
+_SHORT_TABLE = 16
 
 
 class Function:
@@ -192,12 +195,24 @@ def choose(condition: Condition, then: Index, otherwise: Index) -> Index:
 
 
 def pick(position: Index, options: Sequence[int]) -> Index:
-    """`options[position]` for a short table."""
+    """`options[position]`."""
+    if len(options) > _SHORT_TABLE:
+        return let(_search(position, options, 0))
     chosen: Index = options[0]
     for number, option in enumerate(options):
         if option != options[0]:
             chosen = choose(equal(position, number), option, chosen)
     return let(chosen)
+
+
+def _search(position: Index, options: Sequence[int], first: int) -> Index:
+    """Halve a table until each part rises or falls evenly. It starts at position `first`."""
+    steps = {after - before for before, after in pairwise(options)}
+    if len(steps) <= 1:
+        return (position - first) * max(steps, default=0) + options[0]
+    half = len(options) // 2
+    lower = _search(position, options[:half], first)
+    return choose(position < first + half, lower, _search(position, options[half:], first + half))
 
 
 def minimum(*indices: Index) -> Index:

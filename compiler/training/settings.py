@@ -17,8 +17,6 @@ from compiler.training.optimizers import Optimizer
 from compiler.training.schedules import Schedule
 
 PRECISIONS = ("f32", "bf16")
-# The batch that a spec without a `train` section predicts at a time.
-PREDICTION_BATCH = 32
 _INT64_MAX = 2**63 - 1
 
 

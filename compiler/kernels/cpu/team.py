@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
+from compiler import limits
 from compiler.kernels.frame import Argument, Draft, Frame, Step
 from compiler.kernels.tiling import FLOAT_BYTES
 from compiler.optimise.graph import Value
@@ -44,6 +45,8 @@ class Share(NamedTuple):
 
 class Team(Draft):
     """Collects the steps of one kernel's routine."""
+
+    most_scratch_bytes = limits.SCRATCH_BYTES
 
     def __init__(self, kernel: Kernel, slots: Mapping[Value, int], target: Target) -> None:
         super().__init__(kernel, slots, target)
