@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import pytest
 
 import compiler
 import runtime
@@ -17,6 +18,7 @@ from compiler.elaborate import read_network
 from compiler.layers.base import Constant
 from compiler.network import Network
 from compiler.sizes import Length, evaluate
+from runtime.executors.pool import Pool
 from tests.parity.reference import Arrays, Expected, Reference, UpdateReference
 
 BatchEdit = Callable[[Batch], Batch]
@@ -38,6 +40,24 @@ def built(spec_text: str, **build_options: Any) -> Iterator[Path]:
         yield compiler.build(source, out=Path(directory, "artifact"), **build_options)
 
 
+@contextmanager
+def loaded(artifact: Path, threads: int | None = None) -> Iterator[Any]:
+    """On exactly `threads` threads. For users that is a ceiling, which small models miss."""
+    used, run = set(), Pool.run
+
+    def counting_run(pool: Pool, entry: int, count: int) -> None:
+        used.add(count)
+        run(pool, entry, count)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if threads:
+            patch.setattr("runtime.executors.static._LEAST_FLOPS_FOR_THREAD", 1e-3)
+            patch.setattr(Pool, "run", counting_run)
+        with runtime.load(artifact, threads=threads) as model:
+            yield model
+    assert used == ({threads} if threads else set())
+
+
 def assert_matches_pytorch(
     spec_text: str,
     *,
@@ -54,7 +74,7 @@ def assert_matches_pytorch(
     """
     with (
         built(spec_text, target=target, executor=executor) as artifact,
-        runtime.load(artifact, threads=threads) as model,
+        loaded(artifact, threads) as model,
     ):
         assert_model_matches(model, read_network(spec_text), seed, parameters, edit)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import runtime
-from tests.parity.harness import built, spec
+from tests.parity.harness import built, loaded, spec
 
 SAMPLES, ROWS, CHANNELS, STEPS, KEEP = 8, 33, 70, 3, 0.7
 LAYERS = "first", "second"
@@ -20,8 +20,12 @@ def two_dropouts(seed):
 
 
 def read_masks(artifact, threads=None, samples=SAMPLES):
+    with loaded(artifact, threads) as model:
+        return masks_of(model, samples)
+
+
+def masks_of(model, samples):
     """[step, layer, sample, row, channel]. Sample n is all 2**n, so it sets one gradient bit."""
-    model = runtime.load(artifact, threads=threads)
     model.set_params({name: np.zeros_like(array) for name, array in model.get_params().items()})
     x = np.ones((samples, ROWS, CHANNELS), np.float32) * SAMPLE_BITS[:samples, None, None]
     y = np.zeros((samples, 2 * ROWS, CHANNELS), np.float32)

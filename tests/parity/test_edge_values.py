@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.workload import Batch
+from compiler.kernels.cpu.epilogue import SMALL_MOMENTS
 from tests.parity.harness import assert_matches_pytorch, spec
 
 
@@ -18,16 +19,24 @@ def exposed(shape, body, **settings):
     return {"spec_text": text, "parameters": {"zero.weight": np.zeros(shape, np.float32)}}
 
 
-def test_variance_at_mean_1000():
+def batch_for(sums, sample_elements):
+    """Only a large tensor's blocks are summed in float32."""
+    return 16 if sums == "float64" else 2 * SMALL_MOMENTS // sample_elements
+
+
+@pytest.mark.parametrize("sums", ["float64", "float32"])
+def test_variance_at_mean_1000(sums):
     norms = (
         "a: batch_norm(momentum=1); b: layer_norm <- x; c: group_norm(1) <- x; concat <- a, b, c"
     )
-    text = spec("x: f32[3, 9, 40]", norms, batch=16)
+    text = spec("x: f32[3, 9, 40]", norms, batch=batch_for(sums, 3 * 9 * 40))
     assert_matches_pytorch(text, edit=with_inputs(lambda x: x + 1000))
 
 
-def test_variance_at_mean_1000_after_a_convolution():
-    text = spec("x: f32[3, 12, 12]", "c: conv2d(16, 3); batch_norm(momentum=1)", batch=16)
+@pytest.mark.parametrize("sums", ["float64", "float32"])
+def test_variance_at_mean_1000_after_a_convolution(sums):
+    body = "c: conv2d(16, 3); batch_norm(momentum=1)"
+    text = spec("x: f32[3, 12, 12]", body, batch=batch_for(sums, 16 * 10 * 10))
     assert_matches_pytorch(text, parameters={"c.bias": np.full(16, 1000, np.float32)})
 
 

@@ -10,7 +10,7 @@ import runtime
 from benchmarks.workload import draw_batch
 from compiler.elaborate import read_network
 from runtime.errors import UserError
-from tests.parity.harness import assert_close, assert_matches_pytorch, built, spec
+from tests.parity.harness import assert_close, assert_matches_pytorch, built, loaded, spec
 from tests.parity.reference import SUMMATION_ERROR, Expected
 
 UNIT = "residual { conv2d(8, 3, padding=1, bias=false); batch_norm; tanh; dropout(0.2) }"
@@ -39,13 +39,13 @@ def chain_spec(chain, **settings):
 
 def short_run(artifact, text, threads=None):
     """Every loss, gradient and parameter of a few steps."""
-    model, network = runtime.load(artifact, threads=threads), read_network(text)
-    rng, results = np.random.default_rng(0), {}
-    for step, missing in enumerate([0, 3, 0]):
-        batch = draw_batch(network, rng, network.training.batch - missing, {})
-        results |= {f"gradient {step} of {n}": g for n, g in model.gradients(*batch).items()}
-        results[f"loss {step}"] = np.array(model.step(*batch))
-    return results | model.get_params()
+    network, rng, results = read_network(text), np.random.default_rng(0), {}
+    with loaded(artifact, threads) as model:
+        for step, missing in enumerate([0, 3, 0]):
+            batch = draw_batch(network, rng, network.training.batch - missing, {})
+            results |= {f"gradient {step} of {n}": g for n, g in model.gradients(*batch).items()}
+            results[f"loss {step}"] = np.array(model.step(*batch))
+        return results | model.get_params()
 
 
 @cache
@@ -62,7 +62,7 @@ def within(share, results):
 def test_checkpoints_change_no_result(form):
     expected, _ = chain_run(chain_spec(CHAIN))
     actual, _ = chain_run(chain_spec(CHECKPOINTED[form]))
-    assert_close(actual, within(SUMMATION_ERROR, expected), f"checkpoint form {form}")
+    assert_close(actual, within(0, expected), f"checkpoint form {form}")
 
 
 def test_segments_shrink_the_arena():
@@ -76,7 +76,7 @@ def test_a_memory_budget_changes_no_result():
     budget = plain["total"] - plain["arena"] // 3
     actual, memory = chain_run(chain_spec(CHAIN, memory=budget))
     assert memory["total"] <= budget
-    assert_close(actual, within(SUMMATION_ERROR, expected), f"a budget of {budget} bytes")
+    assert_close(actual, within(0, expected), f"a budget of {budget} bytes")
 
 
 def test_checkpoints_that_values_enter_and_leave_sideways():

@@ -16,6 +16,7 @@ from benchmarks.workload import draw_batch
 from compiler.elaborate import read_network
 from runtime.artifact import read_learned
 from runtime.errors import NonFiniteError
+from tests.parity.harness import loaded
 
 ROOT = Path(__file__).parents[2]
 # Large enough for two threads to share, with every kind of argument and state.
@@ -49,7 +50,7 @@ def batches():
 
 
 def results(artifact, threads):
-    with runtime.load(artifact, threads=threads) as model:
+    with loaded(artifact, threads) as model:
         calls = [
             (model.predict(x), model.evaluate(x, y), model.gradients(x, y), model.step(x, y))
             for x, y in batches()

@@ -27,6 +27,8 @@ Locator = Callable[[Sequence[Index], Lanes], Point]
 
 SHORT_BLOCK_ROWS = 256  # bounds the rounding error of a block's float32 sums
 _LONGEST_FLOAT32_BLOCK = 1024  # where the caches, and not rounding, decide a block's size
+# In elements. The errors of a few blocks do not average out, and on so little float64 is cheap.
+SMALL_MOMENTS, _SMALL_SUM = 32768, 8192
 
 
 class Epilogue:
@@ -70,8 +72,7 @@ class _BlockSum:
 
     def __init__(self, op: Op, origin: Point, ways: int, is_long: bool) -> None:
         self.op, self.lanes = op, origin.lanes
-        # The errors of a few blocks do not average out, and on so little work float64 is cheap.
-        most = 32768 if isinstance(op.primitive, Moments) else 8192
+        most = SMALL_MOMENTS if isinstance(op.primitive, Moments) else _SMALL_SUM
         is_small = op.operands[0].type.elements <= most and origin.frame.target.lanes > 1
         self.dtype = "float64" if is_small or is_long else "float32"
         self.sums = [[origin.variable(0, self.dtype) for _ in range(ways)] for _ in op.results]
