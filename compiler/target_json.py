@@ -37,21 +37,22 @@ def _names(listing: str) -> dict[str, str]:
 _CHECKED = {
     "x86_64": _names(
         "cx16 popcnt ssse3 sse4.1=sse4_1 sse4.2=sse4_2 sse4a lzcnt=abm movbe bmi=bmi1 bmi2 tbm "
-        "avx avx2 f16c fma fma4 xop gfni avxvnni=avx_vnni avxifma=avx_ifma avx512f avx512bw "
+        "avx avx2 f16c fma fma4 xop gfni avxvnni=avx_vnni avx512f avx512bw "
         "avx512cd avx512dq avx512vl avx512ifma avx512vbmi avx512vbmi2=avx512_vbmi2 "
         "avx512vnni=avx512_vnni avx512bitalg=avx512_bitalg avx512vpopcntdq=avx512_vpopcntdq "
         "avx512fp16=avx512_fp16"
     ),
     "aarch64": _names(
         "lse=atomics rcpc=lrcpc rcpc-immo=ilrcpc rdm=asimdrdm dotprod=asimddp fullfp16=asimdhp "
-        "fp16fml=asimdfhm complxnum=fcma fptoint=frint sha3 bf16 i8mm sve sve2 sve2p1 sme sme2 "
-        "cssc mops"
+        "fp16fml=asimdfhm complxnum=fcma fptoint=frint sha3 bf16 i8mm sve sve2"
     ),
 }
-# These it uses unasked too, but Linux does not list them, so they are switched off.
+# These it uses unasked too, but Linux does not list them, so they are switched off. It lists the
+# Arm ones only in its newest kernels, and only if those are configured to.
 _UNCHECKABLE = (
-    *("avx10.2", "avxneconvert", "avxvnniint8", "avxvnniint16"),
+    *("avx10.2", "avxifma", "avxneconvert", "avxvnniint8", "avxvnniint16"),
     *("egpr", "ndd", "nf", "ccmp", "cf", "zu", "push2pop2", "ppx"),
+    *("sve2p1", "sme", "sme2", "cssc", "mops"),
 )
 
 

@@ -178,9 +178,13 @@ class _Pool:
 
     @contextmanager
     def _denormals_flushed(self) -> Iterator[None]:
-        """Decaying moments become denormal, and many x86 cores then run a hundred times slower."""
-        if self.architecture != "x86_64":
+        """Decaying moments become denormal, and many cores then run a hundred times slower."""
+        if self.architecture == "aarch64":
+            flush = tirx.IntImm("int64", 1 << 24)  # operands and results alike
+            control = let(tirx.call_llvm_intrin("int64", "llvm.aarch64.get.fpcr"), "control")
+            self._intrinsic("llvm.aarch64.set.fpcr", tirx.bitwise_or(control, flush))
             yield
+            self._intrinsic("llvm.aarch64.set.fpcr", control)
             return
         flush_to_zero, denormals_are_zero, exceptions_masked = 0x8000, 0x40, 0x1F80
         modes = Pointer.allocate(2, "int32", "modes")

@@ -9,6 +9,7 @@ from platform import machine
 from typing import Any
 
 from runtime.errors import UserError
+from runtime.executors.cgroups import cpu_quota
 
 
 def cpu_features() -> frozenset[str]:
@@ -19,10 +20,7 @@ def cpu_features() -> frozenset[str]:
 
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's share of CPU time."""
-    cores = len(os.sched_getaffinity(0))
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
-    return cores if quota == "max" else min(cores, ceil(int(quota) / int(period)))
+    return ceil(min(len(os.sched_getaffinity(0)), cpu_quota()))
 
 
 def require_cpu(directory: Path, target: Mapping[str, Any]) -> None:
@@ -37,9 +35,24 @@ def require_cpu(directory: Path, target: Mapping[str, Any]) -> None:
     raise UserError(f"{directory} {problem}\n{rebuilding_help(directory)}")
 
 
-def rebuilding_help(directory: Path, target: str = "native") -> str:
+def require_tvm(directory: Path, meta: Mapping[str, Any]) -> None:
+    """Refuse bytecode and IR from another TVM, whose formats change between releases."""
+    # Imported late, since it slows the start of every command.
+    from importlib.metadata import version
+
+    for package in ("apache-tvm", "apache-tvm-ffi"):
+        built, installed = meta["versions"][package], version(package)
+        if built != installed:
+            raise UserError(
+                f"{directory} was built with {package} {built}, but {installed} is installed\n"
+                f"{rebuilding_help(directory, executor=meta['executor'])}"
+            )
+
+
+def rebuilding_help(directory: Path, target: str = "native", executor: str = "static") -> str:
     quoted = shlex.quote(str(directory))
+    choice = "" if executor == "static" else f" --executor {executor}"
     return (
         "help: build it again, keeping what it has learned: "
-        f"python -m compiler {quoted} --target {target} -o {quoted}"
+        f"python -m compiler {quoted} --target {target}{choice} -o {quoted}"
     )

@@ -12,21 +12,21 @@ import numpy as np
 import tvm_ffi
 
 from runtime.executors.base import Entry
+from runtime.executors.host import require_tvm
 from runtime.executors.static import StaticExecutor
 
 _CPU, _NAIVE_ALLOCATOR = 1, 1
 _NO_KERNEL = 2**31 - 1
-
-# TVM's runtime alone loads ten times faster than `import tvm`, which brings the compiler.
-ctypes.CDLL(
-    str(distribution("apache-tvm").locate_file("tvm/lib/libtvm_runtime.so")), ctypes.RTLD_GLOBAL
-)
 
 
 class VirtualMachineExecutor(StaticExecutor):
     """Memory and threads are the static executor's, and so the results are too."""
 
     def __init__(self, directory: Path, meta: Mapping[str, Any], threads: int | None) -> None:
+        require_tvm(directory, meta)
+        # TVM's runtime alone loads ten times faster than `import tvm`, which brings the compiler.
+        runtime = distribution("apache-tvm").locate_file("tvm/lib/libtvm_runtime.so")
+        ctypes.CDLL(str(runtime), ctypes.RTLD_GLOBAL)
         super().__init__(directory, meta, threads)
         library = tvm_ffi.load_module(str((directory / self.program["library"]).resolve()))
         self._machine = library["vm_load_executable"]()

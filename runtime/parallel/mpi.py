@@ -18,14 +18,17 @@ from runtime.parallel.ranks import Ranks, Result
 
 
 class MpiRanks(Ranks):
-    def __init__(self, launched: int) -> None:
+    def __init__(self, launched: int | None, least: int) -> None:
+        """How many processes were launched, if the launcher says; and how many at least."""
         self._world = MPI.COMM_WORLD
         self.rank, self.size = self._world.rank, self._world.size
         self._shared_fault: BaseException | None = None
-        if self.size != launched:
+        if self.size != (launched or max(least, self.size)):
             raise UserError(
-                f"{launched} processes were launched, but MPI has joined {self.size}\n"
-                "help: use the mpiexec of the MPI library that mpi4py loads"
+                f"{launched or f'{least} or more'} processes were launched, "
+                f"but MPI has joined {self.size}\n"
+                "help: use the mpiexec of the MPI library that mpi4py loads, "
+                "or the `srun --mpi` that it was built for"
             )
 
     def threads(self) -> int:
