@@ -42,7 +42,10 @@ def _with_fitting_reading(
 ) -> Learned:
     """Keep only what still says what the model's inputs and outputs mean."""
     old, new = Signature.from_meta(before), Signature.from_meta(after)
-    reading = Reading.from_stored(learned.data, learned.data_files, new, is_trained=True)
+    earlier, reading = (
+        Reading.from_stored(learned.data, learned.data_files, one, is_trained=True)
+        for one in (old, new)
+    )
     drawn = {
         one["name"].rpartition(".")[0] for one in after["parameters"] if one["name"] not in kept
     }
@@ -65,6 +68,9 @@ def _with_fitting_reading(
             units = {name: unit for name, unit in reading.units.items() if name != slot.name}
             reading = replace(reading.without_scale(slot.name), units=units)
             redrawn.add(slot.name)
+    for name in earlier.scales.keys() - reading.scales.keys() - redrawn:
+        title = "the target" if name == TARGET else f"input '{name}'"
+        _log.warning("%s is no longer scaled: its stored scale does not fit the new spec", title)
     if not reading.is_of_first_release:
         reading = replace(reading, redrawn=tuple(sorted(redrawn)))
     if learned.data is None and not redrawn:

@@ -21,15 +21,13 @@ class Conversion(NamedTuple):
     @staticmethod
     def of(feeds: Mapping[str, Array], signature: Signature, reading: Reading) -> Conversion:
         """For data of which `feeds` are typical."""
-        if not (reading.units or reading.scales):
-            return NO_CONVERSION
         divisors = {}
-        for slot in signature.inputs:
+        for slot in signature.inputs if reading.units else ():
             if unit := reading.units.get(slot.name):
                 divisor = pixels.divisor(feeds[slot.name], unit, slot)
                 if divisor != pixels.usual_divisor(feeds[slot.name]):
                     divisors[slot.name] = divisor
-        return Conversion(divisors, reading.scales)
+        return Conversion(divisors, reading.scales) if divisors or reading.scales else NO_CONVERSION
 
     def unscaled(self, name: str, samples: Array) -> Array:
         """Real numbers as the model would take them if it had no scale."""
@@ -48,7 +46,7 @@ class Conversion(NamedTuple):
         return feeds
 
     def batch(self, given: Batch) -> Batch:
-        if not (self.divisors or self.scales):
+        if self is NO_CONVERSION:
             return given
         return Batch(self.feeds(given.feeds), given.sizes, self.scales.get(TARGET))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -51,6 +52,12 @@ class Slot:
         """The least integer allowed, and one past the greatest."""
         return (-(2**31), 2**31) if self.limit is None else (0, self.limit)
 
+    @cached_property
+    def _range(self) -> tuple[int, int] | None:
+        if self.is_integer:
+            return self.bounds[0], self.bounds[1] - 1
+        return (0, 1) if self.is_probability else None
+
     def sized(self, lengths: Mapping[str, int]) -> tuple[int, ...]:
         """One sample's shape at these lengths."""
         return tuple(axis_size(axis, lengths) for axis in self.shape)
@@ -67,13 +74,11 @@ class Slot:
 
     def check_range(self, array: Array, first_sample: int = 0) -> None:
         """Refuse what compiled code would read out of bounds with, or make no sense of."""
-        if self.is_integer:
-            low, high = self.bounds[0], self.bounds[1] - 1
-        elif self.is_probability:
-            low, high = 0, 1
-        else:
+        if self._range is None:
             return
-        if low <= np.minimum.reduce(array, None) and np.maximum.reduce(array, None) <= high:
+        low, high = self._range
+        # On a small batch these take a fraction of the time of `min` and `max`.
+        if low <= array.item(array.argmin()) and array.item(array.argmax()) <= high:
             return
         wrong = (array < low) | (array > high)
         if self.ignored is not None:

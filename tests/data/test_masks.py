@@ -62,7 +62,9 @@ def test_a_class_for_each_pixel(
 
 
 @pytest.mark.parametrize("white", [1, 255])
-@pytest.mark.parametrize(("loss", "target"), [("bce", [1, 2, 2]), ("cross_entropy", [2, 2])])
+@pytest.mark.parametrize(
+    ("loss", "target"), [("bce", [1, 2, 2]), ("bce", [4]), ("cross_entropy", [2, 2])]
+)
 def test_two_classes(pairs, signature, train, whole, loss, target, white):
     folder = pairs(lambda classes: np.uint8(classes > 0) * white, name="{}_mask.png")
     model = signature([1, 2, 2], 2, target=target, loss=loss)

@@ -1,3 +1,4 @@
+import csv
 import json
 import tempfile
 from pathlib import Path
@@ -289,6 +290,18 @@ def test_quotes_between_tabs_lose_no_row(table, signature, train, whole, notes, 
     rows = [f"{note}\t{a}\t{a % 3}" for a, note in enumerate(["fine"] * ordinary + notes)]
     opened = train(table("\n".join(["note\ta\ty", *rows])), signature([1]), ignore="note")
     assert whole(opened.train).x.ravel().tolist() == list(range(len(rows)))
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("place", range(3))
+def test_cells_of_several_lines_stay_whole(tmp_path, signature, train, whole, separator, place):
+    notes = ["Speak:\nNay, 2, 3\n\nno more", 'one, 1\n2, "two", 3\nend', "a\nb\nc\nd", "plain"]
+    rows = [["a", "y"], *([a, a % 3] for a in range(4))]
+    with (tmp_path / "t.csv").open("w", newline="") as file:
+        for row, note in zip(rows, ["note", *notes], strict=True):
+            csv.writer(file, delimiter=separator).writerow([*row[:place], note, *row[place:]])
+    opened = train(tmp_path / "t.csv", signature([1]), ignore="note")
+    assert whole(opened.train).x.ravel().tolist() == [0, 1, 2, 3]
 
 
 def test_a_new_head_takes_the_column_that_is_left(table, signature, train):

@@ -127,6 +127,18 @@ def test_a_new_head_gets_a_new_scale_and_the_inputs_keep_theirs(scaled, command)
     assert after["<target>"].mean[0] == pytest.approx(1000 * before["<target>"].mean[0])
 
 
+@pytest.mark.parametrize("scaled", ["mse"], indirect=True)
+def test_a_spec_that_comes_to_scale_its_input_is_not_scaled_twice(scaled, caplog):
+    model, x, *_ = scaled
+    scale = model.description.scales["x"]
+    layer = f"normalize(mean={list(scale.mean)}, std={list(scale.std)})"
+    Path("houses.tvmnet").write_text(HOUSES.replace("body:", f"{layer}; body:"))
+    rebuilt = runtime.load(compiler.build("houses.tvmnet", "houses"))
+    assert "input 'x' is no longer scaled" in caplog.text
+    # That layer holds the mean of a timestamp in float32.
+    assert_allclose(rebuilt.predict(x), model.predict(x), rtol=1e-2)
+
+
 @pytest.fixture
 def pets(spec, command):
     x, y = samples()

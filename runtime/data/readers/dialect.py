@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from functools import cached_property
+from itertools import chain, dropwhile, islice, pairwise
 from pathlib import Path
+from statistics import mode
 from typing import NamedTuple
 
 from runtime.data.classes import tidy
@@ -46,10 +47,11 @@ class Dialect:
         with open_text(path, options.encoding) as file:
             head = list(islice(filter(str.strip, file), HEAD_ROWS))
         separator = _given(options.separator) or _separator(head, request)
-        counts = Counter(line.count(separator) for line in _evened(head, separator))
-        return Dialect(
-            path, options.encoding, separator, max(counts, key=counts.__getitem__, default=0)
-        )
+        # A stray quote spoils the count by cells, and cells of several lines the count by lines.
+        by_lines = [line.count(separator) for line in _evened(head, separator)]
+        by_cells = [len(row) - 1 for row in _parsed(head, separator)]
+        usual = max(mode(counts or [0]) for counts in (by_lines, by_cells))
+        return Dialect(path, options.encoding, separator, usual)
 
     def lines(self) -> Iterator[str]:
         """The file's lines, such that no stray quote takes the rows after it into its cell."""
@@ -69,7 +71,8 @@ class Dialect:
                 elif is_whole(line):
                     yield line
                 elif self._is_row(line) and (
-                    not is_open(line) or not following or self._is_row(following)
+                    not is_open(line)
+                    or ((not following.strip() or self._is_row(following)) and self._lines_are_rows)
                 ):
                     yield self._with_literal_quotes(line, number)
                 else:
@@ -93,6 +96,14 @@ class Dialect:
                     yield Row(number, reader.line_num, cells, len(raw))
         except csv.Error as error:
             raise UserError(f"line {reader.line_num}: {error}; is a quote left open?") from error
+
+    @cached_property
+    def _lines_are_rows(self) -> bool:
+        """Whether, below any title, no line is only the part of a row."""
+        with open_text(self.path, self.encoding) as file:
+            lines = _evened(filter(str.strip, file), self.separator)
+            are_short = (line.count(self.separator) < self.usual_separators for line in lines)
+            return not any(dropwhile(bool, are_short))
 
     def _is_row(self, line: str) -> bool:
         """Prose in a quoted cell may have as many commas as a row, but seldom a number too."""
@@ -141,15 +152,20 @@ def _separator(head: Sequence[str], request: Request) -> str:
     return best
 
 
-def _fit(head: Sequence[str], separator: str) -> tuple[bool, int, float] | None:
-    """Whether it finds numbers, how many rows have the usual width, and the share of numbers."""
+def _parsed(head: Sequence[str], separator: str) -> list[list[str]]:
     rows: list[list[str]] = []
     with suppress(csv.Error):
         rows += csv.reader(_evened(head, separator), delimiter=separator, skipinitialspace=True)
+    return rows
+
+
+def _fit(head: Sequence[str], separator: str) -> tuple[bool, int, float] | None:
+    """Whether it finds numbers, how many rows have the usual width, and the share of numbers."""
+    rows = _parsed(head, separator)
     tail = rows[len(rows) // 2 :]
     if 2 * sum(len(row) > 1 for row in tail) <= len(tail):
         return None
-    ((width, _),) = Counter(map(len, tail)).most_common(1)
+    width = mode(map(len, tail))
     cells = [cell.strip() for row in tail for cell in row[:_JUDGED_CELLS]]
     share = sum(map(is_one_number, cells)) / len(cells)
     return share > 0, sum(len(row) == width for row in rows) - len(rows), share

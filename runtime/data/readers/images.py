@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 
 from runtime.data import classes
@@ -16,7 +17,7 @@ from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img")
-_MASK_FOLDERS = ("masks", "mask", "labels", "annotations")
+_MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "segmentations", "ground_truth", "gt")
 
 
 def read(path: Path, request: Request) -> Samples:
@@ -49,7 +50,7 @@ def read(path: Path, request: Request) -> Samples:
     if masks and request.target:
         from runtime.data.readers.masks import paired
 
-        mask, digest, names = paired(paths, masks, request)
+        mask, digest, names = paired(paths, masks, _mask_shape(request), request)
         images = replace(images, mask=mask, mask_digest=digest)
         reading = replace(reading, classes=names)
     source, hashes, is_deep = images.prepared()
@@ -93,7 +94,8 @@ def _beside_masks(folder: Path, request: Request) -> tuple[Path, Path] | None:
     """The folders of images and of masks, for a model whose output could be a mask."""
     signature = request.signature
     target = signature.target or signature.output_slot
-    if sum(size > 1 for size in target.sized(signature.longest)) < 2:
+    has_plane = sum(size > 1 for size in target.sized(signature.longest)) >= 2
+    if not (has_plane or _flat_mask_shape(target, request)):
         return None
     folders = subfolders(folder)
     by_name = {one.name.lower(): one for one in folders}
@@ -103,6 +105,19 @@ def _beside_masks(folder: Path, request: Request) -> tuple[Path, Path] | None:
         return images, masks
     is_wrapped = len(folders) == 1 and not folders[0].is_symlink()
     return _beside_masks(folders[0], request) if is_wrapped else None
+
+
+def _mask_shape(request: Request) -> tuple[int, ...]:
+    target = request.signature.require_target()
+    shape = target.sized(request.signature.longest)
+    return (1, *(shape if len(shape) > 1 else _flat_mask_shape(target, request)))[-3:]
+
+
+def _flat_mask_shape(target: Slot, request: Request) -> tuple[int, ...]:
+    """For a model that ends with a dense layer, and has an output for each pixel."""
+    image = request.signature.inputs[0].sized(request.signature.longest)
+    count = request.elements(target)
+    return next((one for one in (image, image[-2:]) if prod(one) == count > 1), ())
 
 
 def _folder_classes(

@@ -31,11 +31,12 @@ class Masks(NamedTuple):
     classes: tuple[str, ...] = ()
 
 
-def paired(images: Sequence[str], folder: Path, request: Request) -> Masks:
+def paired(images: Sequence[str], folder: Path, size: Sequence[int], request: Request) -> Masks:
+    """`size` is the target's channels, height and width."""
     names = _partners(images, folder)
     root, target = folder.parent, request.signature.require_target()
     shape = target.sized(request.signature.longest)
-    channels, height, width = (1, *shape)[-3:]
+    channels, height, width = size
     sizes = [(name, (root / name).stat().st_size) for name in names]
     digest = hashlib.sha256(ascii(sizes).encode()).digest()
     if not request.signature.class_count:
