@@ -168,6 +168,24 @@ def test_the_example_trains_under_sanitizers_and_its_weights_come_back(cases, na
     assert weights.read_bytes() == saved
 
 
+def test_accumulated_batches_weigh_by_their_counted_targets(tmp_path):
+    (tmp_path / "m.tvmnet").write_text("""
+        model m { input x: f32[3]; dense(4) }
+        train { batch = 8; accumulate = 3; loss = cross_entropy; optimizer = sgd(lr=0.5) }""")
+    artifact = compiler.build(tmp_path / "m.tvmnet", tmp_path / "c", target="c")
+    library = Library(artifact, build_library(artifact, tmp_path / "model.so"))
+    library["init"]()
+    whole = {"batch": 11, "accumulate": 1}
+    model = runtime.load(compiler.build(tmp_path / "m.tvmnet", tmp_path / "one", overrides=whole))
+    x, y = np.random.default_rng(0).normal(size=(11, 3)), np.arange(11) % 4
+    y[[2, 9, 10]] = -100
+    for _ in range(2):
+        for part in (slice(8), slice(8, 9), slice(9, 11)):
+            library.loss("step", Batch({"x": x[part]}, y[part]))
+        model.step(x, y)
+        assert_close(library.state(), model.get_params())
+
+
 def _with(array, value):
     changed = array.copy()
     changed.flat[-1] = value

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from math import prod
+
 from runtime.artifact import Learned, Meta
-from runtime.data import Reading
+from runtime.data import Reading, Signature
 from runtime.executors.base import TARGET
 
 
@@ -22,4 +24,18 @@ def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
     ]
     stored = Reading.of_learned(learned, meta).scales
     scales = [stored.get(name) for name in (*(one["name"] for one in meta["inputs"]), TARGET)]
-    return render("weights.c", meta["name"], state=state, counters=learned.counters, scales=scales)
+    return render(
+        "weights.c",
+        meta["name"],
+        state=state,
+        scales=scales,
+        counters=learned.counters,
+        waiting_targets=_waiting_targets(meta, learned),
+    )
+
+
+def _waiting_targets(meta: Meta, learned: Learned) -> float:
+    """How many targets the accumulated gradients stand for."""
+    signature = Signature.from_meta(meta)
+    each = prod(signature.target.sized(signature.longest)) if signature.target else 0
+    return learned.counters.accumulated * signature.batch * each
