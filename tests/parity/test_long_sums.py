@@ -11,7 +11,7 @@ from benchmarks.workload import Batch, draw_batch
 from compiler.elaborate import read_network
 from runtime.artifact import read_learned
 from runtime.executors.base import optimizer_name
-from tests.parity.harness import assert_close, built, spec
+from tests.parity.harness import assert_close, assert_matches_pytorch, built, spec
 from tests.parity.reference import ULP, Expected
 from tests.targets.c_program import Library, build_library, needs
 
@@ -99,6 +99,18 @@ def test_long_sums(case, target):
     }
     shaped = {name: np.reshape(value, exact[name].shape) for name, value in actual.items()}
     assert_close(shaped, expected, case)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body"),
+    [
+        ("x: f32[2, ..700, 3, 5]", "dense(9); layer_norm; mean(1); dense(2)"),
+        ("x: f32[300, ..40, 9]", "conv2d(2, 3, padding=1); conv2d(260, 1); conv2d(3, 3, stride=2)"),
+        ("x: f32[..2100, 4]", "attention(2, causal=true)"),
+    ],
+)
+def test_long_sums_of_varying_length(inputs, body):
+    assert_matches_pytorch(spec(inputs, body, batch=2), executor="debug", threads=3)
 
 
 def peak(array):

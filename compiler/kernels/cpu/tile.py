@@ -84,19 +84,27 @@ def multiply(
     """
     depth = _merged(depth)
     terms = max(whole_sum, prod(axis.longest for axis in depth))
-    is_long, extents = terms > _LONGEST_UNCUT, [axis.extent for axis in depth]
+    is_long = terms > _LONGEST_UNCUT
     places = list(product(*(range(axis.tile) for axis in rows)))
     left_strides, out_strides = [axis.left for axis in rows], [axis.out for axis in rows]
-    for tile in grid([ceil_divide(axis.extent, axis.tile) for axis in rows]):
-        corner = [number * axis.tile for number, axis in zip(tile, rows, strict=True)]
-        left_corner = (left + _dot(corner, left_strides)).shared()
-        out_corner = (out + _dot(corner, out_strides)).shared()
-        right_corner = (right + _dot(corner, [axis.right for axis in rows])).shared()
-        outs = [out_corner + _dot(place, out_strides) for place in places]
-        for continues in branch(accumulate) if is_long else ():
-            for pointer, lanes in () if continues else product(outs, _stored(columns, form)):
+    right_strides = [axis.right for axis in rows]
+    left_steps, right_steps = [axis.left for axis in depth], [axis.right for axis in depth]
+
+    def tiles(k: Sequence[Index]) -> Iterator[tuple[Pointer, Pointer, list[Pointer]]]:
+        for tile in grid([ceil_divide(axis.extent, axis.tile) for axis in rows]):
+            corner = [number * axis.tile for number, axis in zip(tile, rows, strict=True)]
+            left_corner = (left + _dot(corner, left_strides) + _dot(k, left_steps)).shared()
+            out_corner = (out + _dot(corner, out_strides)).shared()
+            right_corner = (right + _dot(corner, right_strides) + _dot(k, right_steps)).shared()
+            yield left_corner, right_corner, [out_corner + _dot(it, out_strides) for it in places]
+
+    for continues in branch(accumulate) if is_long else ():
+        for *_, outs in () if continues else tiles([0] * len(depth)):
+            for pointer, lanes in product(outs, _stored(columns, form)):
                 pointer.store(0, lanes)
-        for run in _runs(depth, max(isqrt(terms), _LEAST_RUN)) if is_long else [grid(extents)]:
+    # Were the runs inside the loop over tiles, LLVM would keep their totals in registers too.
+    for start, extents in _runs(depth, max(isqrt(terms), _LEAST_RUN) if is_long else terms):
+        for left_corner, right_corner, outs in tiles(start):
             sums = [
                 [Variable(Vec.constant(0, width=c.width), "sum") for c in columns] for _ in outs
             ]
@@ -104,10 +112,10 @@ def multiply(
                 for pointer, row in zip(outs, sums, strict=True):
                     for lanes, total in zip(columns, row, strict=True):
                         total.set(pointer.load(lanes))
-            for k in run:
+            for k in grid(extents):
                 prefetch()
-                left_k = (left_corner + _dot(k, [axis.left for axis in depth])).shared()
-                right_k = (right_corner + _dot(k, [axis.right for axis in depth])).shared()
+                left_k = (left_corner + _dot(k, left_steps)).shared()
+                right_k = (right_corner + _dot(k, right_steps)).shared()
                 factors = [right_k.load(lanes) for lanes in columns]
                 for place, row in zip(places, sums, strict=True):
                     own = _left_terms(left_k + _dot(place, left_strides), columns, form)
@@ -119,18 +127,18 @@ def multiply(
                     (pointer.add if is_long else pointer.store)(vector, lanes)
 
 
-def _runs(depth: Sequence[Depth], length: int) -> Iterator[Iterator[tuple[Index, ...]]]:
-    """Loop over runs of about `length` values of k at most, giving the loop over each."""
+def _runs(depth: Sequence[Depth], length: int) -> Iterator[tuple[list[Index], list[Index]]]:
+    """Loop over runs of at most `length` values of k, giving each one's start and extents."""
     extents, inner_terms = [axis.extent for axis in depth], 1
     for cut in reversed(range(len(depth))):
         if inner_terms * depth[cut].longest > length:
+            inner = extents[cut + 1 :]
             for outer in grid(extents[:cut]):
                 for first, count in blocks(0, extents[cut], length // inner_terms):
-                    inner = grid([count, *extents[cut + 1 :]])
-                    yield ((*outer, first + own, *rest) for own, *rest in inner)
+                    yield [*outer, first, *[0] * len(inner)], [*[1] * cut, count, *inner]
             return
         inner_terms *= depth[cut].longest
-    yield grid(extents)
+    yield [0] * len(depth), extents
 
 
 def _add_products(
