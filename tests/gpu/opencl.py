@@ -25,6 +25,10 @@ INTRINSICS = """
 #define cudaTriggerProgrammaticLaunchCompletion()
 #define __shfl_xor_sync(mask, value, bit) shuffle_xor(lanes, value, bit)
 #define mma(...) warp_product(lanes, __VA_ARGS__)
+// A GPU faults on a misaligned vector. Here it gets the wrong elements, which spoils the results.
+#define ALIGNED(n, p) ((p) - (size_t)(p) / sizeof(float) % n)
+#define LOAD(n, i, p) vload##n(i, ALIGNED(n, p))
+#define STORE(n, value, i, p) vstore##n(value, i, ALIGNED(n, p))
 
 double shuffle_xor(__local float* lanes, double value, int bit) {
   int thread = get_local_id(0);
@@ -96,6 +100,7 @@ class OpenClBackend(Cuda):
         source = source.replace("CLK_LOCAL_MEM_FENCE", fences)
         # TVM makes OpenCL's vectors in CUDA's way.
         source = re.sub(r"\b(float[24])\(", r"(\1)(", source)
+        source = re.sub(r"\bv(load|store)([24])\(", lambda m: f"{m[1].upper()}({m[2]}, ", source)
         # Local memory can be declared only in a kernel.
         source = re.sub(r"(__kernel [^;{]*\{)", r"\1 __local float lanes[6 * 512];", source)
         return (INTRINSICS + source).encode()
