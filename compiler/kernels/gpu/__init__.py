@@ -1,7 +1,7 @@
 """Loop structure for GPUs. Each step of a kernel is one launch of a grid of thread blocks.
 
-Threads meet only in shuffles and at barriers, and every sum has a fixed order, so results are
-the same from run to run.
+Threads meet only in shuffles and at barriers, and every sum has a fixed order, so results
+are the same from run to run.
 """
 
 from __future__ import annotations

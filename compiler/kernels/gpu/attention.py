@@ -130,9 +130,9 @@ class _Band:
         first: Index,
         last: Index,
     ) -> None:
-        # The range may start within a turn, so no turn is known to be whole.
-        is_whole = isinstance(first, int) or not isinstance(last, int)
-        extent = last if is_whole else let(maximum(last, first))
+        # Turns that start part of the way in may overrun an extent that is a whole number of them.
+        # One that is known only at run time is always checked.
+        extent = last if isinstance(first, int) else let(maximum(last, first))
         terms = Terms(first, ceil_divide(last - first, tile.depth), extent)
         for strip in loop(ceil_divide(columns, tile.columns), "strip"):
             factors = left.rows(self.first, self.time), right.rows(strip * tile.columns, columns)

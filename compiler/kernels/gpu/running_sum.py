@@ -11,7 +11,7 @@ _MOST_PLAIN_TERMS = 32
 
 
 class RunningSum:
-    """One of many terms is compensated, as Kahan's is, so its error does not grow with them."""
+    """A long one uses Kahan's compensation, since many GPUs are far slower in float64."""
 
     def __init__(self, most_terms: int) -> None:
         self._total = Variable(Vec.constant(0), "total")

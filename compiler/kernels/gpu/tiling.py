@@ -9,7 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from compiler.kernels.gpu import tensor_cores
-from compiler.kernels.gpu.block import SHARED_FLOATS, THREADS, tiles
+from compiler.kernels.gpu.block import SHARED_FLOATS, THREADS, WARP, tiles
 from compiler.kernels.gpu.columns import EXCHANGE_FLOATS
 from compiler.kernels.gpu.run import LONGEST_RUN
 from compiler.targets import Target
@@ -17,6 +17,18 @@ from compiler.targets import Target
 _MOST_SHARED = SHARED_FLOATS - EXCHANGE_FLOATS - THREADS
 _MOST_FETCHED = 48  # registers that hold the next turn's operands
 _SPLITS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256
+
+# Cycles of one multiprocessor, estimated for an H100 from its data sheet and from instruction
+# counts in the compiled kernels. None is fitted to timings.
+_MMA = 6.4  # for one of a scheduler's tensor-core instructions
+_SHARED_LOAD = 12  # for one of a scheduler's 16-byte loads, while the others' compete
+_SPLIT = 8  # to load a pair of operands and split them
+_ADDRESSING = 20  # to find, load and stage a run
+_FLOATS_FROM_L2 = 10  # in each cycle
+_LATENCY = 600  # of a load from L2
+_LAUNCH = 3000
+_WARPS_FOR_SCHEDULER = THREADS // WARP // 4
+_RESIDENT_BLOCKS = 2
 
 
 class Layout(NamedTuple):
@@ -97,33 +109,38 @@ def candidates(target: Target, left: Layout, right: Layout) -> Iterator[Tile]:
             yield tile
 
 
-def cycles(target: Target, problem: Problem, tile: Tile, splits: int) -> float:
-    blocks = problem.copies * splits
-    blocks *= tiles(problem.rows, tile.rows) * tiles(problem.columns, tile.columns)
-    turns = tiles(tiles(problem.depth, splits), tile.depth)
-    sides = (tile.rows, problem.left), (tile.columns, problem.right)
-    steps = tile.depth // tile.slices // tile.step
+def _multiplying(tile: Tile) -> float:
+    """One turn's products, which either the arithmetic or the supply of operands limits."""
     loads = tile.thread_rows + tile.thread_columns
     if tile.on_tensor_cores:
-        multiplying = steps * max(tile.sums / 4 * 3 * 6.4, loads * 8 + tile.sums) * 2
+        step = max(tile.sums / 4 * 3 * _MMA, loads * _SPLIT + tile.sums)
     else:
-        multiplying = steps * max(tile.sums * 4 + loads, loads * 12) * 2
-    staging = 2 * sum(
-        places * tile.depth / THREADS * (20 / side.length + side.operations + 1)
-        for places, side in sides
+        step = max(tile.sums * tile.step + loads, loads * _SHARED_LOAD)
+    return tile.depth // tile.slices // tile.step * step * _WARPS_FOR_SCHEDULER
+
+
+def cycles(target: Target, problem: Problem, tile: Tile, splits: int) -> float:
+    sides = (tile.rows * tile.depth, problem.left), (tile.columns * tile.depth, problem.right)
+    multiplying = _multiplying(tile)
+    staging = _WARPS_FOR_SCHEDULER * sum(
+        floats / THREADS * (_ADDRESSING / side.length + side.operations + 1)
+        for floats, side in sides
     )
-    traffic = sum(places * tile.depth * side.tensors for places, side in sides) / 10
-    queued = tiles(blocks, target.processors)
-    waves = tiles(queued, 2)
-    busy = multiplying + staging
-    turn = max(queued * max(busy, traffic), waves * (max(600 + traffic, multiplying) + staging))
+    traffic = sum(floats * side.tensors for floats, side in sides) / _FLOATS_FROM_L2
+
+    blocks = tiles(problem.rows, tile.rows) * tiles(problem.columns, tile.columns)
+    queued = tiles(problem.copies * splits * blocks, target.processors)
+    waves = tiles(queued, _RESIDENT_BLOCKS)
+    if_busy = queued * max(multiplying + staging, traffic)
+    if_waiting = waves * (max(_LATENCY + traffic, multiplying) + staging)
+    turns = tiles(tiles(problem.depth, splits), tile.depth)
+
     elements = tile.rows * tile.columns
-    ending = (
-        waves * (1000 + tiles(elements, 8 * THREADS) * 500) + queued * elements * tile.slices / 16
-    )
-    weights = problem.copies * problem.rows * problem.columns
-    adding_up = 3000 + splits * weights / target.processors / 4 if splits > 1 else 0
-    return turns * turn + waves * multiplying + ending + adding_up
+    epilogue = waves * (2 + tiles(elements, 2 * LONGEST_RUN * THREADS)) * _LATENCY
+    exchange = queued * 2 * elements * tile.slices / WARP
+    copies = splits * problem.copies * problem.rows * problem.columns / target.processors
+    adding_up = _LAUNCH + 2 * copies / _FLOATS_FROM_L2 if splits > 1 else 0
+    return turns * max(if_busy, if_waiting) + waves * multiplying + epilogue + exchange + adding_up
 
 
 @cache
