@@ -7,6 +7,7 @@ work where the compiler's libraries are not installed.
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
@@ -20,10 +21,12 @@ from compiler.package import EXECUTORS
 from runtime.errors import UserError
 
 if TYPE_CHECKING:
+    from contextlib import ExitStack
+
     from compiler.package.recipe import Recipe
     from compiler.package.source import Source
-
-Handler = Callable[[Namespace], None]
+    from runtime.artifact import ArtifactWriter
+    from runtime.commands import Check
 
 _STAGES = ("ast", "relax", "grad", "fused", "tir", "llvm", "asm")
 # The arguments of `compiler.build`. One left out takes that function's default.
@@ -97,7 +100,7 @@ def _prepare_export(parser: ArgumentParser) -> None:
 def _prepare_train(parser: ArgumentParser) -> None:
     parser.description = "Train a model. ARTIFACT may be a .tvmnet file, which is built first."
     _add_build_options(parser)
-    parser.set_defaults(handler=partial(_build_and_train, parser.get_default("handler")))
+    parser.set_defaults(handler=_build_and_train)
 
 
 def _add_overrides(add: Callable[..., object]) -> None:
@@ -122,7 +125,11 @@ def _add_build_options(parser: ArgumentParser) -> None:
     add("-o", "--out", metavar="DIR", help="the artifact's directory (default: build/<model name>)")
     _add_compile_options(add)
     add("--executor", choices=EXECUTORS, help="(default: static)")
-    add("--params", metavar="FILE", help="start from the weights in a safetensors or npz file")
+    add(
+        "--params",
+        metavar="FILE",
+        help="start from the weights in a safetensors or npz file, or an artifact",
+    )
     add("--reinit", action="append", metavar="PATTERN", help="draw matching parameters afresh")
     add(
         "--force",
@@ -156,7 +163,11 @@ def _source(arguments: Namespace) -> Source:
 def _recipe(arguments: Namespace) -> Recipe:
     from compiler.package.recipe import Recipe
 
-    return Recipe.of(_source(arguments), arguments.target or "native")
+    return Recipe.of(
+        _source(arguments),
+        arguments.target or "native",
+        getattr(arguments, "executor", None) or "static",
+    )
 
 
 def _build(arguments: Namespace) -> None:
@@ -195,18 +206,34 @@ def _export(arguments: Namespace) -> None:
     export(arguments.artifact, arguments.out)
 
 
-def _build_and_train(train: Handler, arguments: Namespace) -> None:
-    from runtime.parallel import launched_ranks
+def _build_and_train(arguments: Namespace) -> None:
+    from runtime.commands import train
 
-    given, options = Path(arguments.artifact), _given_options(arguments)
-    if not given.is_dir():
-        ranks = launched_ranks()
-        with ranks.job():
-            build = partial(compiler.build, given, **options, resume=True)
-            arguments.artifact = ranks.on_leader(build)
-    elif options:
+    given = Path(arguments.artifact)
+    if given.is_dir() and _given_options(arguments):
         raise UserError(
             f"{given} is a directory, and the options for building apply only to a spec\n"
             "help: give them to `tvmnet build`, then train what it makes"
         )
-    train(arguments)
+    train(arguments, None if given.is_dir() else partial(_build_to_train, arguments))
+
+
+def _build_to_train(arguments: Namespace, resources: ExitStack, check: Check) -> ArtifactWriter:
+    from compiler.package.apart import compile_apart
+    from compiler.package.building import Build, destination
+    from compiler.package.metadata import describe
+    from compiler.package.start import Start
+    from runtime.artifact import ArtifactWriter
+    from runtime.data import Options
+
+    arguments.spec = arguments.artifact
+    recipe = _recipe(arguments)
+    paths = [path and os.path.realpath(path) for path in (arguments.data, arguments.valid)]
+    options = {name: one for name, one in vars(Options.from_arguments(arguments)).items() if one}
+    options.pop("patience", None)
+    start = Start.of(arguments.params, arguments.reinit or (), [paths, options, arguments.lr])
+    writer = resources.enter_context(ArtifactWriter(destination(recipe, arguments.out)))
+    build = Build(writer, recipe, start, bool(arguments.force), resume=True)
+    check(describe(build.recipe.network), build.learned)
+    build.write(compile_apart)
+    return writer

@@ -29,14 +29,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run(command: Callable[[], object]) -> int:
     """Call `command`, and give its exit status. What a user can fix is a message, not a trace."""
+    # Python makes a stream None if the process starts with it closed.
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     try:
         command()
         sys.stdout.flush()
     except KeyboardInterrupt:
         return SIGNALLED + signal.SIGINT
     except BrokenPipeError:
-        # Python flushes standard output again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # Python flushes both again as it exits.
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         return SIGNALLED + signal.SIGPIPE
     except UserError as error:
         return _refuse(str(error))
@@ -73,6 +78,7 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
         "predict": add("predict", "predict", "write a model's outputs"),
         "sample": add("sample", "sample", "write text with a character model"),
         "plot": add("plot", "plot", "draw the training curves"),
+        "revert": add("revert", "revert", "go back to the state before the last run or rebuild"),
     }
     for name in ("train", "eval", "predict"):
         parsers[name].add_argument(

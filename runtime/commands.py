@@ -1,4 +1,4 @@
-"""What train, eval, predict, sample and plot do with their parsed arguments."""
+"""What train, eval, predict, sample, plot and revert do with their parsed arguments."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from contextlib import ExitStack, closing
 from dataclasses import fields
 from itertools import islice
 from pathlib import Path
+from typing import Protocol
 
 from runtime import data, sampling
-from runtime.artifact import read_learned, read_meta
+from runtime.artifact import ArtifactWriter, Learned, Meta
+from runtime.artifact.reader import open_learned, require_artifact
+from runtime.artifact.reader import reading as reading_artifact
 from runtime.cli import SIGNALLED
 from runtime.data.report import report
 from runtime.engine import Engine
@@ -21,12 +24,13 @@ from runtime.files import save_figure
 from runtime.parallel import Ranks, launched_ranks
 from runtime.parallel.engine import engine_for
 from runtime.scores import as_json
+from runtime.settings import Settings
 from runtime.store import Save, Store, open_engine
 from runtime.training import Interrupts, Plan, Progress, Run, Supervisor
 from runtime.training.progress import format_scores
-from runtime.training.run import refuse_unfit
 
 Scores = Mapping[str, float | None]
+Check = Callable[[Meta, Learned], None]  # refuses a model that the data or the options do not fit
 
 
 def _with_model(command: Callable[[Namespace, Engine, Store], None]) -> Callable[[Namespace], None]:
@@ -38,10 +42,17 @@ def _with_model(command: Callable[[Namespace, Engine, Store], None]) -> Callable
     return opening
 
 
-def train(arguments: Namespace) -> None:
+class Builder(Protocol):
+    """Makes the artifact that `train` trains."""
+
+    def __call__(self, resources: ExitStack, check: Check) -> ArtifactWriter:
+        """Call `check` before changing anything. The writer lasts as long as `resources`."""
+
+
+def train(arguments: Namespace, build: Builder | None = None) -> None:
     ranks = launched_ranks()
     with ranks.job(), ExitStack() as resources:
-        run, save, opened = _prepare_run(arguments, ranks, resources)
+        run, save, opened = _prepare_run(arguments, ranks, resources, build)
         progress = Progress(run, quiet=not ranks.is_leader)
         if ranks.size > 1:
             progress.say(f"{ranks.size} ranks share each batch of {run.engine.signature.batch}")
@@ -64,32 +75,44 @@ def train(arguments: Namespace) -> None:
 
 
 def _prepare_run(
-    arguments: Namespace, ranks: Ranks, resources: ExitStack
+    arguments: Namespace, ranks: Ranks, resources: ExitStack, build: Builder | None
 ) -> tuple[Run, Save, data.TrainingData]:
     threads = ranks.threads() if arguments.threads is None else arguments.threads
+    writer: ArtifactWriter | None = None
+    opened: data.TrainingData | None = None
+
+    def check(meta: Meta, learned: Learned) -> None:
+        nonlocal opened
+        signature, reading = data.Signature.from_meta(meta), data.Reading.of_learned(learned, meta)
+        signature.require_target()
+        options = data.Options.from_arguments(arguments)
+        opened = data.open_training(arguments.data, signature, reading, options, arguments.valid)
+        counters = None if learned.run else learned.counters
+        plan.extent(Settings.from_meta(meta), counters, opened.train, opened.valid)
+
     with ranks.together():
         plan = Plan.checked(**{one.name: getattr(arguments, one.name) for one in fields(Plan)})
+        require_count("threads", threads)
         if arguments.save_every is not None:
             require_amount("--save-every", arguments.save_every)
-        engine, store = open_engine(arguments.artifact, threads, engine_for(ranks))
+        if build and ranks.is_leader:
+            writer = build(resources, check)
+    directory = ranks.on_leader(lambda: writer and writer.directory) or arguments.artifact
+    with ranks.together():
+        engine, store = open_engine(directory, threads, engine_for(ranks))
         resources.callback(engine.executor.close)
-        engine.signature.require_target()
         if ranks.is_leader:
-            save = resources.enter_context(store.writing())
-        opened = data.open_training(
-            arguments.data,
-            engine.signature,
-            data.Reading.of(engine),
-            data.Options.from_arguments(arguments),
-            arguments.valid,
-        )
-        refuse_unfit(engine, plan, opened.train, opened.valid)
+            save = store.saving_with(writer) if writer else resources.enter_context(store.writing())
+        if opened is None:
+            check(store.meta, engine.records)
+    assert opened
     ranks.require_same("artifact", store.meta["revision"])
     ranks.require_same("options", (plan, threads))
     ranks.require_same("data", [one and one.fingerprint for one in (opened.train, opened.valid)])
-    run = Run(engine, plan, opened.train, opened.valid, resumable=True)
+    with ranks.together():
+        run = Run(engine, plan, opened.train, opened.valid, resumable=True)
     engine.note(data=opened.reading.to_json(), data_files=opened.reading.files)
-    return run, lambda learned: ranks.on_leader(lambda: save(learned)), opened
+    return run, lambda *state: ranks.on_leader(lambda: save(*state)), opened
 
 
 @_with_model
@@ -133,15 +156,26 @@ def sample(arguments: Namespace, engine: Engine, _: Store) -> None:
 
 
 def plot(arguments: Namespace) -> None:
-    history = read_learned(arguments.artifact).history
+    with reading_artifact(arguments.artifact) as meta:
+        history = open_learned(arguments.artifact, meta).history
     if not history:
         raise UserError(f"{arguments.artifact} has no history yet: train it for an epoch first")
     from runtime.plotting import draw_history
 
-    name = read_meta(arguments.artifact)["name"]
     destination = Path(arguments.output or Path(arguments.artifact, "history.png"))
-    save_figure(draw_history(history, name), destination)
+    save_figure(draw_history(history, meta["name"]), destination)
     print(destination)
+
+
+def revert(arguments: Namespace) -> None:
+    require_artifact(Path(arguments.artifact))
+    with ArtifactWriter(arguments.artifact) as writer:
+        learned = writer.revert().learned
+    if learned.history:
+        state = f"as it was after epoch {len(learned.history)}"
+    else:
+        state = "with the weights that it was given" if learned.is_trained else "untrained"
+    print(f"{arguments.artifact} is back {state}\nanother `revert` undoes this", file=sys.stderr)
 
 
 def _warn_if_untrained(engine: Engine) -> None:

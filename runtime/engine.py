@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from math import inf, prod
+from math import inf
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from runtime.artifact import Counters, Learned, Meta
 from runtime.artifact.streams import Streamed, Tensors, streams_of
 from runtime.artifact.tensor_file import spill
 from runtime.data.dataset import Dataset
-from runtime.data.signature import Array, Batch, Signature, Slot
-from runtime.errors import UserError
+from runtime.data.signature import Array, Batch, Signature
 from runtime.executors.base import Controls, Executor, gradient_name
 from runtime.parallel import Ranks
-from runtime.schedule import ScheduleEnd
-from runtime.scores import Tally
+from runtime.scores import Tally, count_targets, most_targets
+from runtime.settings import Settings
 from runtime.state import State
 
 _log = logging.getLogger(__name__)
@@ -43,17 +44,9 @@ class Engine:
         self._slots = list(meta["optimizer_state"])
         self._gradients = [gradient_name(name) for name in self._trained]
 
-        training = meta["training"] or {}
-        self.lr: float = training["optimizer"]["lr"] if training else 0.0
-        self.seed: int = training.get("seed", 0)
-        self.epochs: int = training.get("epochs", 0)
-        self.accumulate: int = training.get("accumulate", 1)
-        self.schedule_end = ScheduleEnd.of(training.get("schedule"))
-        self._warning_due = self.schedule_end.updates if self.schedule_end.is_zero else inf
-        self._batch_norms = [
-            Slot(path, False, tuple(shape))
-            for path, shape in training.get("batch_norm_shapes", {}).items()
-        ]
+        self.settings = Settings.from_meta(meta)
+        end = self.settings.schedule_end
+        self._warning_due = end.updates if end.is_zero else inf
         self.restore(learned)
 
     @property
@@ -79,29 +72,42 @@ class Engine:
             self._begin_changing()
         if self.counters.updates >= self._warning_due:
             self._warn_of_ended_schedule()
-        if self.accumulate > 1:
-            loss = self.backward(batch, 1 / self.accumulate)
-            if self.counters.accumulated >= self.accumulate:
-                self.apply(batch, lr)
+        if self.settings.accumulate > 1:
+            targets = count_targets(self.signature, batch)
+            loss = self._backward(batch, targets, targets)
+            self._apply_if_due(batch, lr)
             return loss
         counters = self.counters
-        controls = Controls(lr, counters.updates, counters.batches, self.seed)
+        controls = Controls(lr, counters.updates, counters.batches, self.settings.seed)
         # Counted first: Ctrl-C during the compiled call takes effect just after it.
         counters.updates += 1
         counters.batches += 1
         return self.executor.run("step", batch.feeds, batch.sizes, controls)
 
-    def backward(self, batch: Batch, weight: float) -> float:
-        """Add `weight` times a batch's gradients to those that `apply` will use."""
-        controls = self._controls(0.0, weight)
-        self._count_batch()
+    def _backward(self, batch: Batch, targets: int, all_targets: int) -> float:
+        """Add a batch's gradients to those that wait. `all_targets` counts other ranks' too.
+
+        Each target weighs as it would if every batch of the update were full.
+        """
+        most = most_targets(self.signature)
+        controls = self._controls(0.0, targets / most / self.settings.accumulate)
+        self.counters.batches += 1
+        self.counters.accumulated += 1
+        self.counters.targets_lacking += most - all_targets
+        if not batch.sizes["batch"]:
+            return 0.0
         return self.executor.run("backward", batch.feeds, batch.sizes, controls)
 
-    def apply(self, last: Batch, lr: float) -> None:
-        """Update from the accumulated gradients."""
-        controls = self._controls(lr, 1.0)
-        self.counters.updates += 1
-        self.counters.accumulated = 0
+    def _apply_if_due(self, last: Batch, lr: float) -> None:
+        counters, controls = self.counters, self._controls(lr, 1.0)
+        if counters.accumulated < self.settings.accumulate:
+            return
+        if lacking := counters.targets_lacking:
+            most = most_targets(self.signature) * counters.accumulated
+            factor = most / max(most - lacking, 1)
+            self.executor.combine_gradients(lambda sums: np.multiply(sums, factor, out=sums))
+        counters.updates += 1
+        counters.accumulated = counters.targets_lacking = 0
         self.executor.run("apply", {}, last.sizes, controls)
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
@@ -137,18 +143,6 @@ class Engine:
         for batch in dataset.batches(self.signature.batch):
             self.score(batch, tally)
         return tally.scores(self.signature)
-
-    def needs_two_samples(self, lengths: Mapping[str, int]) -> str | None:
-        """The path of a batch norm to which one sample gives one value per channel, if any."""
-        single = (norm.name for norm in self._batch_norms if prod(norm.sized(lengths)) == 1)
-        return next(single, None)
-
-    def refuse_single_sample(self, lengths: Mapping[str, int]) -> None:
-        if (path := self.needs_two_samples(lengths)) is not None:
-            raise UserError(
-                f"batch_norm '{path}' needs more than 1 value per channel when training: "
-                "give it batches of at least 2 samples"
-            )
 
     def parameters(self) -> dict[str, Array]:
         return {name: self.executor.read(name) for name in self.shapes}
@@ -212,15 +206,13 @@ class Engine:
         _log.warning(
             "warning: the schedule's learning rate reached 0 after %d updates, so steps now learn "
             "nothing; `fit` starts the schedule again, and a build can lengthen it",
-            self.schedule_end.updates,
+            self.settings.schedule_end.updates,
         )
-
-    def _count_batch(self) -> None:
-        self.counters.batches += 1
-        self.counters.accumulated += 1
 
     def _clear_gradients(self) -> None:
         self.executor.combine_gradients(lambda gradients: gradients.fill(0))
 
     def _controls(self, lr: float, weight: float) -> Controls:
-        return Controls(lr, self.counters.updates, self.counters.batches, self.seed, weight)
+        return Controls(
+            lr, self.counters.updates, self.counters.batches, self.settings.seed, weight
+        )

@@ -48,7 +48,7 @@ class Model:
 
     def step(self, x: Any, y: Any, *, lr: float | None = None) -> float:
         """Train on at most `batch` samples, and return their loss before the update."""
-        rate = self._engine.lr if lr is None else require_amount("lr", lr)
+        rate = self._engine.settings.lr if lr is None else require_amount("lr", lr)
         with self._lock:
             batch, reading = self._training_batch(x, y)
             known = self._request.reading
@@ -152,7 +152,7 @@ class Model:
         Without `force` it refuses to replace what another model has saved or learned there.
         """
         with self._lock, self._store.writing(directory, force) as write:
-            write(self._engine.snapshot())
+            write(self._engine.snapshot(), False)
         return self._store.directory if directory is None else Path(directory)
 
     @property
@@ -205,7 +205,7 @@ class Model:
                 f"use fit, or build with --set batch={samples}"
             )
         if samples == 1:
-            self._engine.refuse_single_sample(batch.sizes)
+            self._engine.settings.refuse_single_sample(batch.sizes)
         return Conversion.of(batch.feeds, self._signature, reading).batch(batch), reading
 
     def _predict_in_parts(self, whole: Batch, conversion: Conversion) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import isfinite, nan
+from math import isfinite, nan, prod
 
 import numpy as np
 
@@ -54,6 +54,11 @@ def count_targets(signature: Signature, batch: Batch) -> int:
     """How many elements the batch's loss is a mean of."""
     ignored, target = signature.require_target().ignored, batch.feeds[TARGET]
     return target.size if ignored is None else int(np.count_nonzero(target != ignored))
+
+
+def most_targets(signature: Signature) -> int:
+    """Those of a full batch of the longest samples."""
+    return signature.batch * prod(signature.require_target().sized(signature.longest))
 
 
 def loss_in_target_units(signature: Signature, batch: Batch, output: Array) -> float:

@@ -14,7 +14,8 @@ from runtime.errors import ArtifactError, NonFiniteError, require_count
 from runtime.executors import open_executor
 from runtime.executors.base import Executor
 
-Save = Callable[[Learned], None]
+# The flag says that the state only goes on with the run that the directory holds unfinished.
+Save = Callable[[Learned, bool], None]
 MakeEngine = Callable[[Executor, Meta, Learned, Path], Engine]
 
 
@@ -49,19 +50,23 @@ class Store:
         with ArtifactWriter(self.directory if directory is None else directory) as writer:
             if writer.holds_artifact and not force:
                 self._refuse_to_replace_others(writer.directory)
+            yield self.saving_with(writer)
 
-            def save(learned: Learned) -> None:
-                if name := learned.first_non_finite():
-                    raise NonFiniteError(
-                        f"'{name}' holds a NaN or an infinity, so the model was not saved; "
-                        "load the artifact again to go back to its last save"
-                    )
-                try:
-                    writer.write(self.meta, self._files, learned)
-                finally:
-                    self._ancestors.add(writer.revision)
+    def saving_with(self, writer: ArtifactWriter) -> Save:
+        def save(learned: Learned, is_resumed: bool) -> None:
+            if name := learned.first_non_finite():
+                raise NonFiniteError(
+                    f"'{name}' holds a NaN or an infinity, so the model was not saved; "
+                    "load the artifact again to go back to its last save"
+                )
+            if is_resumed:
+                writer.go_on()
+            try:
+                writer.write(self.meta, self._files, learned)
+            finally:
+                self._ancestors.add(writer.revision)
 
-            yield save
+        return save
 
     def _refuse_to_replace_others(self, directory: Path) -> None:
         with reading(directory) as meta:

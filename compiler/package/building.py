@@ -102,7 +102,10 @@ class Build:
     def write(self, compile_recipe: Compile | None = None) -> None:
         directory, current = self._writer.directory, self._current
         if self._is_up_to_date:
-            _log.info("%s is up to date", directory)
+            if self.learned.is_trained:
+                _log.warning("%s is up to date, and keeps its trained weights", directory)
+            else:
+                _log.info("%s is up to date", directory)
             return
         meta: Meta
         files: Mapping[str, bytes]

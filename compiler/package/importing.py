@@ -6,7 +6,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from compiler.network import Network
 from compiler.package.weight_files import read_weights, wrong_type
@@ -21,6 +21,7 @@ REINIT_ADVICE = "--reinit 'PATTERN' draws the tensors that match afresh, as for 
 class Imported(NamedTuple):
     offered: Mapping[str, Stream]  # by the model's names
     kept: Mapping[str, Stream]  # those that are not to be drawn afresh
+    reading: Mapping[str, Any] | None
 
 
 def import_weights(network: Network, path: Path, reinit: Sequence[str]) -> Imported:
@@ -53,7 +54,7 @@ def import_weights(network: Network, path: Path, reinit: Sequence[str]) -> Impor
         _log.warning("%s is tied to %s in that file; here it is a copy", name, ties[name])
     if passed := [name for name in file.integers if not name.endswith("num_batches_tracked")]:
         _log.info("passed over the integer buffers %s", ", ".join(passed))
-    return Imported(offered, kept)
+    return Imported(offered, kept, file.reading)
 
 
 def _prefix_advice(missing: Sequence[str], extra: Collection[str]) -> str | None:

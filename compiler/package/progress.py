@@ -6,14 +6,12 @@ import logging
 from collections.abc import Collection
 from dataclasses import replace
 
+from compiler.package.start import INCIDENTAL_SETTINGS
 from runtime.artifact import Counters, Learned, Meta
 from runtime.data import Reading, Signature
 from runtime.executors.base import TARGET
 
 _log = logging.getLogger(__name__)
-
-# These change a step's memory and speed, but not which batch comes next or what it does.
-_INCIDENTAL_SETTINGS = {"memory": None, "precision": None}
 
 
 def carry_progress(learned: Learned, before: Meta, after: Meta, kept: Collection[str]) -> Learned:
@@ -26,9 +24,8 @@ def carry_progress(learned: Learned, before: Meta, after: Meta, kept: Collection
         return learned
     if learned.run is not None:
         _log.warning("the unfinished training run does not fit the new spec; the next starts anew")
-    learned = replace(
-        learned, run=None, best={}, gradients={}, counters=replace(learned.counters, accumulated=0)
-    )
+    counters = replace(learned.counters, accumulated=0, targets_lacking=0)
+    learned = replace(learned, run=None, latest={}, best={}, gradients={}, counters=counters)
 
     if _optimizer(before) == _optimizer(after) and _trained(after) <= _trained(before) & set(kept):
         return learned
@@ -80,7 +77,7 @@ def _with_fitting_reading(
 
 def _course(meta: Meta) -> object:
     """What an unfinished run depends on."""
-    return meta["inputs"], {**(meta["training"] or {}), **_INCIDENTAL_SETTINGS}
+    return meta["inputs"], {**(meta["training"] or {}), **INCIDENTAL_SETTINGS}
 
 
 def _has_other_outputs(old: Signature, new: Signature) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from compiler.package.source import Location, read_source
 from compiler.package.weight_files import artifact_of
 from runtime.artifact import PARAMS, Meta, read_meta
 from runtime.artifact.learned import FROZEN
+from runtime.artifact.meta import checksum
 from runtime.errors import UserError
 
 # These change a step's memory and speed, but not what it is meant to learn.
@@ -28,9 +30,10 @@ class Start:
     run: str | None = None  # a digest of the options with which `train` will follow
 
     @staticmethod
-    def of(params: Location | None, reinit: str | Sequence[str], run: str | None = None) -> Start:
+    def of(params: Location | None, reinit: str | Sequence[str], run: object = None) -> Start:
         patterns = [reinit] if isinstance(reinit, str) else reinit
-        return Start(None if params is None else Path(params), patterns, run)
+        digest = None if run is None else checksum(json.dumps(run, sort_keys=True).encode())
+        return Start(None if params is None else Path(params), patterns, digest)
 
     def __bool__(self) -> bool:
         return self.params is not None or bool(self.reinit)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -15,7 +16,7 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 
 from runtime.artifact import PARAMS, is_artifact
-from runtime.artifact.learned import FROZEN
+from runtime.artifact.learned import FROZEN, READING_KEY
 from runtime.artifact.reader import open_learned, reading
 from runtime.artifact.streams import Blocks, Shape, Stream, block_shapes, split, streams_of
 from runtime.artifact.tensor_file import BFLOAT16, FLOAT_TYPES, TensorFile, as_float32
@@ -32,6 +33,7 @@ class WeightFile:
     integers: Mapping[str, str] = field(default_factory=dict)  # counters and the like, by type
     # For tensors that shared their memory, the name that was stored in place of each other one.
     ties: Mapping[str, str] = field(default_factory=dict)
+    reading: Mapping[str, Any] | None = None  # of the artifact that wrote it, if that scales data
 
     def named_for(self, wanted: Collection[str]) -> WeightFile:
         """Without the prefixes of PyTorch's wrappers, unless a model that has `wanted` has them."""
@@ -43,6 +45,7 @@ class WeightFile:
             {names[name]: stream for name, stream in self.streams.items()},
             {names[name]: dtype for name, dtype in self.integers.items()},
             ties,
+            self.reading,
         )
 
 
@@ -65,7 +68,12 @@ def read_weights(path: Path) -> WeightFile:
     if artifact := artifact_of(path):
         with reading(artifact) as meta:
             if FROZEN in meta["checksums"] or path == artifact:
-                return WeightFile(streams_of(open_learned(artifact, meta).parameters))
+                streams = streams_of(open_learned(artifact, meta).parameters)
+                return replace(_read_file(artifact / PARAMS), streams=streams)
+    return _read_file(path)
+
+
+def _read_file(path: Path) -> WeightFile:
     with _reading(path):
         with path.open("rb") as file:
             is_npz = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
@@ -96,7 +104,7 @@ def _read_safetensors(path: Path) -> WeightFile:
         for name, kept in file.metadata.items()
         if kept in streams and name not in file.entries
     }
-    return WeightFile(streams, integers, ties)
+    return WeightFile(streams, integers, ties, json.loads(file.metadata.get(READING_KEY, "null")))
 
 
 def _read_npz(path: Path) -> WeightFile:

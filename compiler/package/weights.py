@@ -50,7 +50,7 @@ def choose_weights(
         one if one and one.learned.is_trained else None for one in (source, existing)
     )
     if start.params is not None:
-        offered, kept = import_weights(network, start.params, start.reinit)
+        offered, kept, reading = import_weights(network, start.params, start.reinit)
     elif source is not None:
         offered = streams_of(source.learned.parameters)
     elif existing is not None:
@@ -68,7 +68,9 @@ def choose_weights(
         )
     if source and start.params is None:
         return _inherit(network, source, start.reinit, force)
-    imported = Learned(_completed(network, kept), is_trained=bool(kept))
+    imported = Learned(
+        _completed(network, kept), is_trained=bool(kept), data=reading if kept else None
+    )
     return _with_records(network, imported, kept.keys(), source, None if discards else existing)
 
 
@@ -80,6 +82,7 @@ def _with_records(
     existing: Saved | None,
 ) -> Learned:
     """Add what an artifact knows about imported weights, which a weights file cannot hold."""
+    described = describe(network)
     if existing and (shared := {name for name in kept if name in existing.learned.parameters}):
         earlier, kept = existing, shared
         records = replace(existing.learned, parameters=imported.parameters)
@@ -88,8 +91,8 @@ def _with_records(
         data, data_files = source.learned.data, source.learned.data_files
         earlier, records = source, replace(imported, data=data, data_files=data_files)
     else:
-        return imported
-    return carry_progress(records, earlier.meta, describe(network), kept)
+        return carry_progress(imported, described, described, kept) if kept else imported
+    return carry_progress(records, earlier.meta, described, kept)
 
 
 def _inherit(network: Network, earlier: Saved, reinit: Sequence[str], force: bool) -> Learned:

@@ -10,12 +10,22 @@ from typing import Any
 from runtime.artifact.meta import PARAMS, Meta
 from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
 
-__all__ = ["FROZEN", "TENSOR_FILES", "TRAINING", "Counters", "Learned", "Tensors", "is_learned"]
+__all__ = [
+    "FROZEN",
+    "READING_KEY",
+    "TENSOR_FILES",
+    "TRAINING",
+    "Counters",
+    "Learned",
+    "Tensors",
+    "is_learned",
+]
 
 FROZEN = "frozen.safetensors"
 STATE = "state.safetensors"
 TENSOR_FILES = (PARAMS, FROZEN, STATE)
 TRAINING = "training.json"
+READING_KEY = "tvmnet.reading"
 _DATA_FOLDER = "reading/"
 
 # Below this, writing frozen parameters again costs less than having them in a second file.
@@ -34,6 +44,7 @@ class Counters:
     updates: int = 0  # since the optimizer started: drives the schedule and the bias correction
     batches: int = 0  # trained on: decides the dropout masks
     accumulated: int = 0  # batches whose gradients wait for the next update
+    targets_lacking: int = 0  # by which those batches fall short of full ones
     earlier_updates: int = 0  # in schedules that have ended
 
 
@@ -96,6 +107,11 @@ class Learned:
             return {PARAMS: parameters, STATE: streams}
         changing = {name: stream for name, stream in parameters.items() if name not in fixed}
         return {PARAMS: changing, FROZEN: frozen, STATE: streams}
+
+    def metadata(self, file: str) -> dict[str, str]:
+        """For a file's header. Weights for scaled numbers mean nothing without the scales."""
+        is_scaled = file == PARAMS and self.data and self.data.get("scales")
+        return {READING_KEY: json.dumps(self.data, sort_keys=True)} if is_scaled else {}
 
     @staticmethod
     def decode(plain: Mapping[str, bytes], tensors: Mapping[str, Mapping[str, Stream]]) -> Learned:

@@ -36,6 +36,12 @@ def is_artifact(directory: str | os.PathLike[str]) -> bool:
 def reading(directory: str | os.PathLike[str]) -> Iterator[Meta]:
     """Give an artifact's meta, and make saves wait until the block ends."""
     path = Path(directory)
+    require_artifact(path)
+    with steady(path):
+        yield parse_meta(path / META)
+
+
+def require_artifact(path: Path) -> None:
     if not path.exists():
         raise ArtifactError(f"{path} does not exist{_built_namesake(path)}")
     if not is_artifact(path) and not (path / META).exists():
@@ -43,8 +49,6 @@ def reading(directory: str | os.PathLike[str]) -> Iterator[Meta]:
             f"{path} is not an artifact: that is a directory with a {META}, as `tvmnet build` makes"
             f"{_built_namesake(path)}"
         )
-    with steady(path):
-        yield parse_meta(path / META)
 
 
 def _built_namesake(path: Path) -> str:

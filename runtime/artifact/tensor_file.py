@@ -136,16 +136,19 @@ def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
         return values.astype(np.float32, copy=False)
 
 
-def encode(streams: Mapping[str, Stream]) -> Iterator[bytes | memoryview]:
+def encode(
+    streams: Mapping[str, Stream], metadata: Mapping[str, str] | None = None
+) -> Iterator[bytes | memoryview]:
     """A float32 file, piece by piece."""
-    header, end = {}, 0
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    end = 0
     for name in sorted(streams):
         span = [end, end := end + streams[name].bytes]
         header[name] = {"dtype": "F32", "shape": streams[name].shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _HEADER_LENGTH.size)
     yield _HEADER_LENGTH.pack(len(text)) + text
-    for name in header:
+    for name in sorted(streams):
         for block in streams[name].blocks():
             yield np.ascontiguousarray(block, FLOAT_TYPES["F32"]).data
 

@@ -32,8 +32,7 @@ class ArtifactWriter:
         self.directory = Path(directory)
         # Of the last write that was tried: one that raised may still have taken effect.
         self.revision: str | None = None
-        # Cleared by a caller whose writes only finish what an earlier writer began.
-        self.keeps_previous = True
+        self._keeps_previous = True
 
     def __enter__(self) -> Self:
         try:
@@ -81,15 +80,21 @@ class ArtifactWriter:
                 if not self._has(name, content):
                     change.write(name, [content])
             for name, streams in tensor_files.items():
-                if unchanged := self._checksum_if_in_place(name, streams):
+                metadata = learned.metadata(name)
+                if unchanged := self._checksum_if_in_place(name, streams, metadata):
                     checksums[name] = unchanged
                 else:
-                    checksums[name], written[name] = change.write(name, encode(streams)), streams
+                    checksums[name] = change.write(name, encode(streams, metadata))
+                    written[name] = streams
             sealed = seal(meta, checksums)
             self._commit(change, sealed)
             for name, streams in written.items():
                 TensorFile.open(self.directory / name, checksums[name]).adopt(streams)
         return sealed
+
+    def go_on(self) -> None:
+        """The writes to come only finish what an earlier writer began, so what that kept stays."""
+        self._keeps_previous &= not (self.directory / journal.PREVIOUS).exists()
 
     def revert(self) -> Artifact:
         """Swap the artifact with the one that it replaced, and give that."""
@@ -121,20 +126,22 @@ class ArtifactWriter:
     def _commit(self, change: journal.Change, sealed: Meta) -> None:
         self.revision = sealed["revision"]
         change.write(META, [json.dumps(sealed, indent=1).encode()])
-        keeps = self.keeps_previous and self._present_revision() not in (None, self.revision)
+        keeps = self._keeps_previous and self._present_revision() not in (None, self.revision)
         if keeps:
             change.keep_previous()
         change.commit()
-        self.keeps_previous &= not keeps
+        self._keeps_previous &= not keeps
 
     def _present_revision(self) -> str | None:
         with suppress(ArtifactError):
             return str(parse_meta(self.directory / META)["revision"])
         return None
 
-    def _checksum_if_in_place(self, name: str, streams: Mapping[str, Stream]) -> str | None:
+    def _checksum_if_in_place(
+        self, name: str, streams: Mapping[str, Stream], metadata: Mapping[str, str]
+    ) -> str | None:
         home = sole_home(streams)
-        if home is None or not home.is_at(self.directory / name):
+        if home is None or home.metadata != metadata or not home.is_at(self.directory / name):
             return None
         home.verify()
         return home.checksum

@@ -42,7 +42,7 @@ class ParallelEngine(Engine):
         self._has_own_statistics = False
 
     def own_part(self, dataset: Dataset) -> Dataset:
-        least = 2 if self.needs_two_samples(dataset.source.lengths) else 1
+        least = 2 if self.settings.needs_two_samples(dataset.source.lengths) else 1
         return replace(dataset, share=Share(self.ranks.rank, self.ranks.size, least))
 
     def learn(self, batch: Batch, lr: float, tally: Tally) -> None:
@@ -57,16 +57,13 @@ class ParallelEngine(Engine):
         # Gradients that wait from earlier batches must enter the sum only once.
         if self.counters.accumulated and not self.ranks.is_leader:
             self.executor.combine_gradients(lambda gradients: gradients.fill(0))
+        loss = self._backward(batch, targets, int(everyones[0]))
         if batch.sizes["batch"]:
-            loss = self.backward(batch, targets / max(int(everyones[0]), 1) / self.accumulate)
             own.add(self.signature, batch, loss, self.executor.output())
-        else:
-            self._count_batch()
         self._has_own_statistics = True
         self.executor.combine_gradients(self.ranks.add_up)
         self._add_up(own, tally)
-        if self.counters.accumulated >= self.accumulate:
-            self.apply(batch, lr)
+        self._apply_if_due(batch, lr)
 
     def score(self, batch: Batch, tally: Tally) -> None:
         self._fetch_statistics()
@@ -96,5 +93,5 @@ class ParallelEngine(Engine):
         self._has_own_statistics = False
 
     def _controls(self, lr: float, weight: float) -> Controls:
-        seed = self.seed + self.ranks.rank * _SEED_STRIDE
+        seed = self.settings.seed + self.ranks.rank * _SEED_STRIDE
         return super()._controls(lr, weight)._replace(seed=seed)

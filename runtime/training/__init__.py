@@ -1,8 +1,9 @@
 """The training loop. A `Run` is deterministic; the `Supervisor` adds all that depends on time."""
 
 from runtime.training.interrupts import Interrupts
+from runtime.training.plan import Plan
 from runtime.training.progress import Progress
-from runtime.training.run import Plan, Run
+from runtime.training.run import Run
 from runtime.training.supervisor import Supervisor
 
 __all__ = ["Interrupts", "Plan", "Progress", "Run", "Supervisor"]

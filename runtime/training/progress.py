@@ -43,7 +43,7 @@ class Progress:
         elif run.replaces_unfinished:
             self.say("the unfinished run had other data or settings: starting a new one from there")
         self._say_schedule()
-        if run.skips_last_sample:
+        if run.extent.skips_last_sample:
             self.say("each epoch leaves out one sample at random: batch_norm needs two in a batch")
         self._bar = tqdm(
             initial=position.done,
@@ -98,14 +98,14 @@ class Progress:
             self.is_unheard = True
 
     def _say_schedule(self) -> None:
-        run, end = self._run, self._run.engine.schedule_end
-        if run.restarts_schedule:
+        run, end = self._run, self._run.engine.settings.schedule_end
+        if run.extent.restarts_schedule:
             self.say(
                 f"the schedule had ended, after {end.updates:,} updates: "
                 "it and the optimizer start again"
             )
-        if run.batches_dropped:
-            asked = run.position.batches + run.batches_dropped
+        if run.extent.dropped:
+            asked = run.position.batches + run.extent.dropped
             self.say(
                 f"the schedule's learning rate reaches 0 after {end.updates:,} updates, so this "
                 f"run stops there, at batch {run.position.batches:,} of {asked:,}\n"

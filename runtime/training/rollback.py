@@ -28,7 +28,7 @@ def sound_snapshot(run: Run, save: Save | None = None) -> Learned:
     snapshot = run.snapshot()
     require_finite(snapshot)
     if save:
-        save(snapshot)
+        save(snapshot, run.is_resumed)
     run.engine.keep(Streamed(snapshot.streams))
     return snapshot
 
@@ -47,7 +47,7 @@ def roll_back(run: Run, sound: Learned, fault: NonFiniteError) -> str:
     if good is not sound:
         run.restore(sound if _is_ruined(run, sound, good) else good)
 
-    accumulate = run.engine.accumulate
+    accumulate = run.engine.settings.accumulate
     epoch, batch = divmod(bad - 1, run.epoch_batches)
     if run.position.best_scores:
         kept = f"the best weights, of epoch {run.position.first_epoch + run.position.best_epoch}"

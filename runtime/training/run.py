@@ -12,32 +12,12 @@ from runtime.artifact import Learned
 from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
 from runtime.data import Batch, Dataset
 from runtime.engine import Engine
-from runtime.errors import NonFiniteError, UserError, require_amount, require_count
+from runtime.errors import NonFiniteError
 from runtime.scores import Tally, as_json
 from runtime.training.baseline import is_worse, sampled_scores
+from runtime.training.plan import Plan
 
 Record: TypeAlias = Mapping[str, Any]  # of one epoch
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What the user asked for. None leaves the choice to the spec."""
-
-    epochs: int | None = None
-    steps: int | None = None  # optimizer updates
-    lr: float | None = None
-    patience: int | None = None  # epochs without a better validation loss before stopping
-
-    @staticmethod
-    def checked(*, epochs: object, steps: object, lr: object, patience: object) -> Plan:
-        if epochs is not None and steps is not None:
-            raise UserError("give epochs or steps, not both")
-        return Plan(
-            None if epochs is None else require_count("epochs", epochs),
-            None if steps is None else require_count("steps", steps),
-            None if lr is None else require_amount("lr", lr),
-            None if patience is None else require_count("patience", patience),
-        )
 
 
 @dataclass(slots=True)
@@ -60,29 +40,16 @@ class Position:
         return Position(**{**stored, "tally": Tally(**stored["tally"])})
 
 
-def refuse_unfit(engine: Engine, plan: Plan, train: Dataset, valid: Dataset | None) -> None:
-    if plan.patience and valid is None:
-        raise UserError("early stopping (patience) needs validation data")
-    if len(train) == 1 or engine.signature.batch == 1:
-        engine.refuse_single_sample(train.source.lengths)
-
-
 class Run:
     """Making one changes nothing. It takes up the engine's unfinished run if that is the same."""
 
     def __init__(
         self, engine: Engine, plan: Plan, train: Dataset, valid: Dataset | None, resumable: bool
     ) -> None:
-        refuse_unfit(engine, plan, train, valid)
         self.engine, self.plan = engine, plan
         self.train, self.valid = engine.own_part(train), valid and engine.own_part(valid)
-        self.lr = engine.lr if plan.lr is None else plan.lr
+        self.lr = engine.settings.lr if plan.lr is None else plan.lr
         self._batch = engine.signature.batch
-
-        lengths = train.source.lengths
-        is_last_single = len(train) % self._batch == 1
-        self.skips_last_sample = is_last_single and engine.needs_two_samples(lengths) is not None
-        self.epoch_batches = train.batch_count(self._batch) - self.skips_last_sample
 
         job = self._job() if resumable else {}
         stored = engine.records.run
@@ -91,12 +58,16 @@ class Run:
         )
         self.is_resumed = bool(job and stored and stored["job"] == job and self._follows_stored)
         self.replaces_unfinished = bool(stored and stored["job"]) and not self.is_resumed
-        has_ended = engine.counters.updates >= engine.schedule_end.updates
-        self.restarts_schedule = has_ended and not self.is_resumed
-        self.batches_dropped = 0  # that would have come after the learning rate reached 0
+        counters = None if self.is_resumed else engine.counters
+        self.extent = plan.extent(engine.settings, counters, train, valid)
+        self.epoch_batches = self.extent.epoch_batches
         self._history = list(engine.records.history)
         self._best: dict[str, Stream] = {}
-        self.position = Position.from_json(stored) if stored and self.is_resumed else self._new(job)
+        if stored and self.is_resumed:
+            self.position = Position.from_json(stored)
+        else:
+            first = len(self._history), engine.counters.batches
+            self.position = Position(job, *first, self.extent.batches)
 
     @property
     def history(self) -> list[Record]:
@@ -124,7 +95,7 @@ class Run:
         if self._follows_stored:
             engine.take(_unprefixed(engine.records.best))
         engine.note(latest={}, best={})
-        if self.restarts_schedule:
+        if self.extent.restarts_schedule:
             engine.restart_optimizer()
         # More training may only make a trained model worse, so its weights compete too.
         if engine.is_trained and self.plan.patience and self.valid:
@@ -156,7 +127,7 @@ class Run:
         start = self.position.done - self.epochs_done * self.epoch_batches
         count = min(self.epoch_batches - start, self.position.batches - self.position.done)
         batches = self.train.shuffled(
-            self._batch, seed=self.engine.seed, epoch=len(self._history), start=start
+            self._batch, seed=self.engine.settings.seed, epoch=len(self._history), start=start
         )
         return islice(batches, count)
 
@@ -202,27 +173,14 @@ class Run:
     def _job(self) -> dict[str, Any]:
         return {
             **asdict(self.plan),
-            "epochs": None if self.plan.steps else self.plan.epochs or self.engine.epochs,
+            "epochs": None if self.plan.steps else self.plan.epochs or self.engine.settings.epochs,
             "lr": self.lr,
             "batch": self._batch,
-            "accumulate": self.engine.accumulate,
-            "seed": self.engine.seed,
+            "accumulate": self.engine.settings.accumulate,
+            "seed": self.engine.settings.seed,
             "train": self.train.fingerprint,
             "valid": self.valid.fingerprint if self.valid else None,
         }
-
-    def _new(self, job: Mapping[str, Any]) -> Position:
-        engine, plan, waiting = self.engine, self.plan, self.engine.counters.accumulated
-        if plan.steps:
-            batches = plan.steps * engine.accumulate - waiting
-        else:
-            batches = self.epoch_batches * require_count("epochs", plan.epochs or engine.epochs)
-        if engine.schedule_end.is_zero:
-            made = 0 if self.restarts_schedule else engine.counters.updates
-            useful = int(engine.schedule_end.updates - made) * engine.accumulate - waiting
-            self.batches_dropped = max(batches - useful, 0)
-        batches -= self.batches_dropped
-        return Position(job, len(self._history), engine.counters.batches, batches)
 
     def _take_up(self) -> None:
         """From a model that holds its best weights, to one that trains on from its latest."""

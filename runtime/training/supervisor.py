@@ -95,4 +95,4 @@ class Supervisor:
     def _end(self) -> None:
         final = self._run.end()
         if self._save:
-            self._save(final)
+            self._save(final, self._run.is_resumed)

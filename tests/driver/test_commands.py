@@ -41,7 +41,8 @@ def test_check_lists_the_layers_without_tvm_or_numpy(spec):
 
 def test_an_unchanged_spec_does_not_load_tvm(spec, trained):
     result = tvmnet_without(["tvm"], "build", spec, "-o", trained)
-    assert (result.returncode, result.stderr) == (0, f"{trained} is up to date\n")
+    assert result.returncode == 0
+    assert result.stderr == f"{trained} is up to date, and keeps its trained weights\n"
 
 
 def test_the_runtime_commands_and_inspect_need_no_compiler(trained, data):

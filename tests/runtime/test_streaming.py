@@ -159,7 +159,7 @@ def test_a_save_that_runs_out_of_memory_gives_the_size_and_loses_nothing(load, m
     model = load("linear")
     before = saved_state(directory := model.save())
     model.step(*line(8))
-    monkeypatch.setattr("runtime.artifact.writer.encode", lambda _: np.empty(2**50, np.uint8))
+    monkeypatch.setattr("runtime.artifact.writer.encode", lambda *_: np.empty(2**50, np.uint8))
     with pytest.raises(ArtifactError, match=r"cannot save.*out of memory.* 1\.00 PiB"):
         model.save()
     assert saved_state(directory) == before

@@ -13,7 +13,7 @@ from runtime.artifact import read_learned
 from runtime.data import Signature, from_arrays
 from runtime.engine import Engine
 from runtime.errors import NonFiniteError, UserError
-from runtime.schedule import ScheduleEnd
+from runtime.settings import ScheduleEnd
 from tests.runtime.support import bits, clusters, line, linear_gradients, saved_state
 
 
@@ -50,9 +50,7 @@ def test_fit_learns_and_keeps_its_history(load, capsys):
     assert runtime.load(model.save()).history == history
     printed = capsys.readouterr()
     assert not printed.out
-    assert [text[:15] for text in printed.err.splitlines()] == [
-        f"epoch {epoch}/3  loss" for epoch in (1, 2, 3)
-    ]
+    assert re.findall(r"^epoch (\d)/3  loss", printed.err, re.MULTILINE) == ["1", "2", "3"]
 
 
 def test_two_runs_equal_one_run_of_both_lengths(load):
@@ -72,6 +70,25 @@ def test_a_last_batch_of_one_is_trained_on_unless_batch_norm_forbids_it(load):
 def test_steps_count_updates_and_may_end_within_an_epoch(load):
     history = load("accumulating").fit(*line(32), steps=3)
     assert [(one["step"], one["samples"]) for one in history] == [(1, 32), (2, 32), (3, 8)]
+
+
+@pytest.mark.parametrize("sizes", [(8, 8, 8), (8, 1, 3), (1, 1, 1)])
+def test_accumulated_batches_give_the_update_of_one_batch(load, sizes):
+    model, (x, y) = load("accumulating"), line(sum(sizes))
+    before = model.get_params()
+    for part in np.split(np.arange(len(x)), np.cumsum(sizes)[:-1]):
+        model.step(x[part], y[part])
+        model = runtime.load(model.save())
+    for name, gradient in linear_gradients(before, x, y).items():
+        assert_allclose(model.get_params()[name], before[name] - 0.05 * gradient, atol=1e-6)
+
+
+def test_a_run_that_would_make_no_update_is_refused(load):
+    model = load("accumulating")
+    with pytest.raises(UserError, match="no update: it has 2 batches, and `accumulate` is 3"):
+        model.fit(*line(9))
+    model.step(*line(8))
+    assert model.fit(*line(9))[-1]["step"] == 1
 
 
 def test_lr_replaces_the_specs_for_one_run(load):
@@ -272,6 +289,8 @@ def test_a_non_finite_loss_names_its_step_and_saves_the_weights_before_it(fresh,
     y[(x == batches[place][0][0]).all(axis=1)] = 1e30
     step = place + 1 if name == "linear" else place // 3 + 1
     model = runtime.load(directory)
+    for one in (model, twin):
+        one.set_params(one.get_params())  # or `fit` would scale the huge target away
     with pytest.raises(NonFiniteError, match=rf"at step {step} \(epoch 1, batch {place + 1}\)"):
         model.fit(x, y, epochs=2, save=True)
     for batch in batches[:place]:
@@ -309,6 +328,7 @@ def test_a_run_on_the_debug_executor_names_the_layer_and_goes_back_too(fresh, tm
     directory = compiler.build(fresh("linear"), out=tmp_path / "debug", executor="debug")
     model, (x, y) = runtime.load(directory), line(80)
     good = bits(model.get_params())
+    model.set_params(model.get_params())  # or `fit` would scale the huge inputs away
     with pytest.raises(NonFiniteError, match=r"at step 2 .*layer 0 \(dense\)"):
         model.fit(1e6 * x, y, lr=1e24)
     assert bits(model.get_params()) == good

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from math import prod
-
 from runtime.artifact import Learned, Meta
 from runtime.data import Reading, Signature
 from runtime.executors.base import TARGET
+from runtime.scores import most_targets
 
 
 def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
@@ -36,6 +35,7 @@ def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
 
 def _waiting_targets(meta: Meta, learned: Learned) -> float:
     """How many targets the accumulated gradients stand for."""
-    signature = Signature.from_meta(meta)
-    each = prod(signature.target.sized(signature.longest)) if signature.target else 0
-    return learned.counters.accumulated * signature.batch * each
+    counters = learned.counters
+    if not counters.accumulated:
+        return 0
+    return counters.accumulated * most_targets(Signature.from_meta(meta)) - counters.targets_lacking

@@ -1,0 +1,46 @@
+"""Compiles in another process, so that the one that trains never holds TVM and LLVM."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+from typing import Any
+
+from compiler.package.recipe import Recipe
+from runtime.errors import UserError
+
+
+def compile_apart(recipe: Recipe) -> tuple[dict[str, Any], dict[str, bytes]]:
+    if "tvm" in sys.modules:  # there is nothing left to save
+        return recipe.compile()
+    with open(os.memfd_create("compiled"), "rb") as answer:
+        finished = subprocess.run(
+            [sys.executable, "-P", "-m", __name__, str(answer.fileno())],
+            input=pickle.dumps((recipe.source, recipe.target, recipe.executor)),
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            pass_fds=[answer.fileno()],
+        )
+        if finished.returncode:
+            raise UserError(f"the compiler's process ended with status {finished.returncode}")
+        answer.seek(0)
+        outcome: tuple[dict[str, Any], dict[str, bytes]] | BaseException = pickle.load(answer)
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+def _answer() -> object:
+    source, target, executor = pickle.load(sys.stdin.buffer)
+    try:
+        return Recipe(source, source.elaborate(), target, executor).compile()
+    except UserError as error:
+        return UserError(str(error))
+    except (KeyboardInterrupt, MemoryError, ModuleNotFoundError, OSError) as error:
+        return error
+
+
+if __name__ == "__main__":
+    with open(int(sys.argv[1]), "wb") as file:
+        pickle.dump(_answer(), file)

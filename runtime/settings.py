@@ -1,0 +1,68 @@
+"""A spec's `train` section, as far as the runtime rather than the compiled code follows it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import ceil, inf, log, prod
+from typing import Any, NamedTuple
+
+from runtime.artifact import Meta
+from runtime.data.signature import Slot
+from runtime.errors import UserError
+
+# A rate that has fallen by this factor no longer moves a float32 weight.
+_VANISHED = 1e-8
+
+
+class ScheduleEnd(NamedTuple):
+    updates: float = inf  # after which the rate stays as it is
+    is_zero: bool = False  # whether that last rate learns nothing
+
+    @staticmethod
+    def of(schedule: Mapping[str, Any] | None) -> ScheduleEnd:
+        """`schedule` is as in meta.json."""
+        match schedule:
+            case {"steps": steps, "min_lr": last_rate}:
+                return ScheduleEnd(steps, last_rate == 0)
+            case {"every": every, "factor": factor} if factor < 1:
+                drops = ceil(round(log(_VANISHED, factor), 6)) if factor else 1
+                return ScheduleEnd(every * max(drops, 1), True)
+        return ScheduleEnd()
+
+
+@dataclass(frozen=True)
+class Settings:
+    batch: int
+    lr: float
+    seed: int
+    epochs: int
+    accumulate: int
+    schedule_end: ScheduleEnd
+    batch_norms: tuple[Slot, ...]  # that train, each with its input's shape less the channels
+
+    @staticmethod
+    def from_meta(meta: Meta) -> Settings:
+        training = meta["training"] or {}
+        shapes = training.get("batch_norm_shapes", {})
+        return Settings(
+            meta["batch"],
+            training["optimizer"]["lr"] if training else 0.0,
+            training.get("seed", 0),
+            training.get("epochs", 0),
+            training.get("accumulate", 1),
+            ScheduleEnd.of(training.get("schedule")),
+            tuple(Slot(path, False, tuple(shape)) for path, shape in shapes.items()),
+        )
+
+    def needs_two_samples(self, lengths: Mapping[str, int]) -> str | None:
+        """The path of a batch norm to which one sample gives one value per channel, if any."""
+        single = (norm.name for norm in self.batch_norms if prod(norm.sized(lengths)) == 1)
+        return next(single, None)
+
+    def refuse_single_sample(self, lengths: Mapping[str, int]) -> None:
+        if (path := self.needs_two_samples(lengths)) is not None:
+            raise UserError(
+                f"batch_norm '{path}' needs more than 1 value per channel when training: "
+                "give it batches of at least 2 samples"
+            )

@@ -1,0 +1,71 @@
+"""What a run is asked to do, and how many batches that comes to. No compiled code is needed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from runtime.artifact import Counters
+from runtime.data import Dataset
+from runtime.errors import UserError, require_amount, require_count
+from runtime.settings import Settings
+
+
+class Extent(NamedTuple):
+    batches: int
+    epoch_batches: int
+    skips_last_sample: bool  # of each epoch, as a batch norm cannot train on it alone
+    restarts_schedule: bool
+    dropped: int  # batches that were asked for, but would come after the rate has reached 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the user asked for. None leaves the choice to the spec."""
+
+    epochs: int | None = None
+    steps: int | None = None  # optimizer updates
+    lr: float | None = None
+    patience: int | None = None  # epochs without a better validation loss before stopping
+
+    @staticmethod
+    def checked(*, epochs: object, steps: object, lr: object, patience: object) -> Plan:
+        if epochs is not None and steps is not None:
+            raise UserError("give epochs or steps, not both")
+        return Plan(
+            None if epochs is None else require_count("epochs", epochs),
+            None if steps is None else require_count("steps", steps),
+            None if lr is None else require_amount("lr", lr),
+            None if patience is None else require_count("patience", patience),
+        )
+
+    def extent(
+        self, settings: Settings, counters: Counters | None, train: Dataset, valid: Dataset | None
+    ) -> Extent:
+        """Of a run from `counters`, or a refusal. With None, only the data is held against it."""
+        if self.patience and valid is None:
+            raise UserError("early stopping (patience) needs validation data")
+        lengths, batch, accumulate = train.source.lengths, settings.batch, settings.accumulate
+        if len(train) == 1 or batch == 1:
+            settings.refuse_single_sample(lengths)
+        skips = len(train) % batch == 1 and settings.needs_two_samples(lengths) is not None
+        epoch_batches = train.batch_count(batch) - skips
+        if counters is None:
+            return Extent(0, epoch_batches, skips, False, 0)
+
+        waiting, end = counters.accumulated, settings.schedule_end
+        if self.steps:
+            asked = self.steps * accumulate - waiting
+        else:
+            asked = epoch_batches * require_count("epochs", self.epochs or settings.epochs)
+        if waiting + asked < accumulate:
+            raise UserError(
+                f"this run would make no update: it has {asked} batches, and `accumulate` is "
+                f"{accumulate}\nhelp: train for longer, or build with --set accumulate={asked}"
+            )
+        restarts = counters.updates >= end.updates
+        batches = asked
+        if end.is_zero:
+            updates_left = int(end.updates) - (0 if restarts else counters.updates)
+            batches = min(asked, updates_left * accumulate - waiting)
+        return Extent(batches, epoch_batches, skips, restarts, asked - batches)
