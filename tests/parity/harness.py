@@ -117,7 +117,7 @@ def assert_model_matches(
             value, tolerance = expected[f"gradient of {name}"]
             doubtful[name] = Expected(value, tolerance * ((value != 0) | (gradient != 0)))
         after = {name: expected.get(name, unchanged[name]) for name in before}
-        after |= updates.expect(before, doubtful)
+        after |= updates.expect(before, doubtful, batch.target)
         loss = model.step(*batch)
         assert_close({"loss": loss}, {"loss": expected["loss"]}, f"step() at {where}")
         assert_close(model.get_params(), after, f"the state after step() at {where}")

@@ -142,14 +142,21 @@ class UpdateReference:
         ]
         self.updaters = [Updater(replace(training, accumulate=1), c.values()) for c in self.copies]
         self.accumulate = training.accumulate
-        self.pending: list[Mapping[str, Expected]] = []
+        self.ignored = getattr(training.loss, "ignore_index", None)
+        self.pending: list[tuple[Mapping[str, Expected], int]] = []
 
-    def expect(self, state: Arrays, gradients: Mapping[str, Expected]) -> dict[str, Expected]:
+    def expect(
+        self, state: Arrays, gradients: Mapping[str, Expected], target: NDArray[Any]
+    ) -> dict[str, Expected]:
         """The parameters that one more batch changes, starting from `state`."""
-        self.pending.append(gradients)
+        self.pending.append((gradients, np.count_nonzero(target != self.ignored)))
         if len(self.pending) < self.accumulate:
             return {}
-        means = {name: np.mean([it[name] for it in self.pending], axis=0) for name in gradients}
+        total = max(sum(count for _, count in self.pending), 1)
+        means = {
+            name: sum(np.array(it[name]) * (count / total) for it, count in self.pending)
+            for name in gradients
+        }
         self.pending.clear()
 
         for errors, copy, updater in zip(self.ERRORS, self.copies, self.updaters, strict=True):
