@@ -45,11 +45,6 @@ class Target:
         return replace(self, features=tuple(sorted(features)), attributes=tuple(sorted(attributes)))
 
     @property
-    def overlaps_launches(self) -> bool:
-        """Whether a GPU has programmatic dependent launch."""
-        return int(self.cpu.removeprefix("sm_")) >= 90
-
-    @property
     def has_fast_tf32(self) -> bool:
         """Whether three products on a GPU's tensor cores cost less than one on its other cores."""
         return self.cpu in ("sm_80", "sm_90", "sm_100", "sm_103")

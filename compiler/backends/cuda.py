@@ -46,7 +46,7 @@ class Cuda(Backend):
 
     def show(self, program: Program, stage: str) -> str:
         """CUDA C++ takes the place of LLVM's IR, and PTX that of assembly."""
-        functions = self._functions(Symbols(with_sequels(program)))
+        functions = _functions(Symbols(with_sequels(program)))
         if stage == "tir":
             return str(device_module(functions, self.device).script())
         source = self.source(functions)
@@ -56,7 +56,7 @@ class Cuda(Backend):
         shared = describe_program(program, library="", is_stepwise=False)
         program = with_sequels(program)
         symbols = Symbols(program)
-        modules = dict(_modules(self._functions(symbols)))
+        modules = dict(_modules(_functions(symbols)))
         with ThreadPoolExecutor(usable_cores()) as workers:
             sources = map(self.source, modules.values())
             files = dict(zip(modules, workers.map(self.compile, sources), strict=True))
@@ -67,8 +67,6 @@ class Cuda(Backend):
             "bytes": program.offsets["threads"] + program.thread_bytes,
             "modules": {name: list(functions) for name, functions in modules.items()},
             "copy": {"kernel": _COPY, "threads": THREADS},
-            "overlaps_launches": self.target.overlaps_launches,
-            "returns_early": True,
             "varying": {
                 name: describe_shape(program.stored[name].type.shape) for name in (*fed, OUTPUT)
             },
@@ -78,8 +76,9 @@ class Cuda(Backend):
         }
         return Code(files, described)
 
-    def _functions(self, symbols: Symbols) -> dict[str, Any]:
-        return {_COPY: copy_words(self.target), **symbols.functions}
+
+def _functions(symbols: Symbols) -> dict[str, Any]:
+    return {_COPY: copy_words(), **symbols.functions}
 
 
 def _modules(functions: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

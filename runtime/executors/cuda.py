@@ -16,7 +16,7 @@ from runtime.data.signature import axis_size
 from runtime.errors import UserError
 from runtime.executors.base import LOSS, OUTPUT, Controls, Entry
 from runtime.executors.cuda_architectures import can_run, fitting_target
-from runtime.executors.cuda_driver import Device, Graph, Launch
+from runtime.executors.cuda_driver import Device, Launch
 from runtime.executors.host import rebuilding_help
 from runtime.executors.layout import gradient_span, pack, unpack
 from runtime.executors.planned import PlannedExecutor, fed_tensors
@@ -37,9 +37,8 @@ class CudaExecutor(PlannedExecutor):
             offsets[name] = end
             end += -(-prod(tensors[name]["shape"]) * _WORD_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
         super().__init__(meta, np.frombuffer(mmap.mmap(-1, end), np.uint8), offsets)
-        self._graphs: dict[tuple[str | int, ...], Graph] = {}
+        self._graphs: dict[tuple[str | int, ...], Any] = {}
         self._has_output = False
-        self._returns_early: bool = program.get("returns_early", False)
         self._device = _open_device(directory, meta["target"])
         try:
             for module, kernels in program["modules"].items():
@@ -58,17 +57,11 @@ class CudaExecutor(PlannedExecutor):
         if key not in self._graphs:
             if len(self._graphs) == _MOST_GRAPHS:
                 self._device.discard(self._graphs.pop(next(iter(self._graphs))))
-            self._graphs[key] = self._instantiate(entry, lengths)
+            sizes = dict(zip(self._lengths, lengths, strict=True))
+            nodes = self.program["graphs"][entry]
+            self._graphs[key] = self._device.instantiate([self._launch(n, sizes) for n in nodes])
         self._has_output = entry in ("predict", "evaluate")
         self._device.run(self._graphs[key])
-
-    def _instantiate(self, entry: Entry, lengths: list[int]) -> Graph:
-        """Training returns with the loss, so the host prepares a batch during the backward pass."""
-        sizes = dict(zip(self._lengths, lengths, strict=True))
-        launches = [self._launch(node, sizes) for node in self.program["graphs"][entry]]
-        overlaps = self.program.get("overlaps_launches", False)
-        returns_early = self._returns_early and entry in ("step", "backward")
-        return self._device.instantiate(launches, overlaps, returns_early)
 
     def _launch(self, node: Mapping[str, Any], sizes: Mapping[str, int]) -> Launch:
         if "kernel" not in node:
@@ -94,7 +87,7 @@ class CudaExecutor(PlannedExecutor):
     def output(self) -> NDArray[Any]:
         output = super().output()
         if not self._has_output:
-            self._device.download(self._address(OUTPUT), output, is_settled=True)
+            self._device.download(self._address(OUTPUT), output)
             self._has_output = True
         return output
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -16,8 +16,6 @@ _LIBRARY = "libcuda.so.1"
 _ATTRIBUTES = 75, 76, 16  # the major and minor compute capability, and the multiprocessors
 _NON_BLOCKING_STREAM = 1
 _DEVICE_MAPPED = 2
-_UNTIMED_EVENT = 2
-_PROGRAMMATIC_EDGE = (c_ubyte * 8)(1, 0, 1)  # its source's port, its end's port, and its type
 
 Argument = c_uint64 | c_int  # an address, or a number
 
@@ -28,11 +26,6 @@ class Launch(NamedTuple):
     threads: int
     arguments: Sequence[Argument]
     after: Sequence[int]  # earlier launches of its graph
-
-
-class Graph(NamedTuple):
-    handle: Any
-    returns_early: bool
 
 
 class _KernelNode(ctypes.Structure):
@@ -67,13 +60,8 @@ class Device:
         self._context = self._new("cuDevicePrimaryCtxRetain", self._device)
         self._releases.append(("cuDevicePrimaryCtxRelease_v2", self._device))
         self._enter()
-        # Finished results are read on the second, while a graph still runs on the first.
-        self._stream, self._side_stream = (
-            self._new("cuStreamCreate", _NON_BLOCKING_STREAM) for _ in range(2)
-        )
-        self._releases += [("cuStreamDestroy_v2", one) for one in (self._stream, self._side_stream)]
-        self._milestone = self._new("cuEventCreate", _UNTIMED_EVENT)
-        self._releases.append(("cuEventDestroy_v2", self._milestone))
+        self._stream = self._new("cuStreamCreate", _NON_BLOCKING_STREAM)
+        self._releases.append(("cuStreamDestroy_v2", self._stream))
 
     def load(self, image: bytes, kernels: Sequence[str]) -> None:
         module = self._new("cuModuleLoadData", image)
@@ -99,67 +87,41 @@ class Device:
         data, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
         self._finish("cuMemcpyHtoDAsync_v2", c_uint64(address), data, size)
 
-    def download(self, address: int, array: NDArray[Any], is_settled: bool = False) -> None:
-        """Unless the memory is settled, this waits for the last graph to end."""
+    def download(self, address: int, array: NDArray[Any]) -> None:
         data, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
-        stream = self._side_stream if is_settled else self._stream
-        self._finish("cuMemcpyDtoHAsync_v2", data, c_uint64(address), size, stream=stream)
+        self._finish("cuMemcpyDtoHAsync_v2", data, c_uint64(address), size)
 
-    def instantiate(self, launches: Sequence[Launch], overlaps: bool, returns_early: bool) -> Graph:
-        """`overlaps` starts kernels ahead of time, and they must wait for their predecessors.
-
-        `returns_early` makes `run` wait only for the last launch in the list.
-        """
+    def instantiate(self, launches: Sequence[Launch]) -> Any:
         self._enter()
         graph = self._new("cuGraphCreate", 0)
         try:
             nodes: list[c_void_p] = []
-            for launch in launches:
-                nodes.append(self._add_kernel(graph, launch))
-                for earlier in launch.after:
-                    self._add_edge(graph, nodes[earlier], nodes[-1], overlaps)
-            if returns_early:
-                last = byref(nodes[-1]), c_size_t(1)
-                self._new("cuGraphAddEventRecordNode", graph, *last, self._milestone)
-            handle = self._new("cuGraphInstantiateWithFlags", graph, c_uint64(0))
-            return Graph(handle, returns_early)
+            for kernel, blocks, threads, arguments, after in launches:
+                addresses = (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+                node = _KernelNode(
+                    self._functions[kernel], (blocks, 1, 1), (threads, 1, 1), 0, addresses
+                )
+                earlier = (c_void_p * len(after))(*(nodes[number] for number in after))
+                nodes.append(
+                    self._new(
+                        "cuGraphAddKernelNode", graph, earlier, c_size_t(len(after)), byref(node)
+                    )
+                )
+            return self._new("cuGraphInstantiateWithFlags", graph, c_uint64(0))
         finally:
             self._driver.cuGraphDestroy(graph)
 
-    def _add_kernel(self, graph: c_void_p, launch: Launch) -> Any:
-        kernel, blocks, threads, arguments, _ = launch
-        addresses = (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        node = _KernelNode(self._functions[kernel], (blocks, 1, 1), (threads, 1, 1), 0, addresses)
-        return self._new("cuGraphAddKernelNode", graph, None, c_size_t(0), byref(node))
+    def run(self, graph: Any) -> None:
+        self._finish("cuGraphLaunch", graph)
 
-    def _add_edge(
-        self, graph: c_void_p, earlier: c_void_p, later: c_void_p, overlaps: bool
-    ) -> None:
-        ends = graph, byref(earlier), byref(later)
-        # Drivers before CUDA 12.3 have only plain edges.
-        if overlaps and hasattr(self._driver, "cuGraphAddDependencies_v2"):
-            self._call("cuGraphAddDependencies_v2", *ends, _PROGRAMMATIC_EDGE, c_size_t(1))
-        else:
-            self._call("cuGraphAddDependencies", *ends, c_size_t(1))
-
-    def run(self, graph: Graph) -> None:
-        """Later calls queue up behind whatever is left of it."""
-        if not graph.returns_early:
-            self._finish("cuGraphLaunch", graph.handle)
-            return
-        self._enter()
-        self._call("cuGraphLaunch", graph.handle, self._stream)
-        self._call("cuEventSynchronize", self._milestone)
-
-    def discard(self, graph: Graph) -> None:
+    def discard(self, graph: Any) -> None:
         if self._process == os.getpid():
-            self._driver.cuGraphExecDestroy(graph.handle)
+            self._driver.cuGraphExecDestroy(graph)
 
     def close(self) -> None:
         """Errors are ignored: after a fault, or as the process ends, every call gives one."""
         if self._process == os.getpid() and self._releases:
             self._driver.cuCtxSetCurrent(self._context)
-            self._driver.cuStreamSynchronize(self._stream)
             while self._releases:
                 release, handle = self._releases.pop()
                 getattr(self._driver, release)(handle)
@@ -170,11 +132,11 @@ class Device:
             raise UserError("CUDA does not survive a fork: start this process with 'spawn' instead")
         self._call("cuCtxSetCurrent", self._context)
 
-    def _finish(self, name: str, *arguments: object, stream: c_void_p | None = None) -> None:
-        """Put work on a stream, and wait for it."""
+    def _finish(self, name: str, *arguments: object) -> None:
+        """Put work on the stream, and wait for it."""
         self._enter()
-        self._call(name, *arguments, stream or self._stream)
-        self._call("cuStreamSynchronize", stream or self._stream)
+        self._call(name, *arguments, self._stream)
+        self._call("cuStreamSynchronize", self._stream)
 
     def _new(self, name: str, *arguments: object, kind: Any = c_void_p) -> Any:
         result = kind()

@@ -21,8 +21,6 @@ from compiler.tir.builder import call
 INTRINSICS = """
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #define __fmul_rn(a, b) ((a) * (b))
-#define cudaGridDependencySynchronize()
-#define cudaTriggerProgrammaticLaunchCompletion()
 #define __shfl_xor_sync(mask, value, bit) shuffle_xor(lanes, value, bit)
 #define mma(...) warp_product(lanes, __VA_ARGS__)
 // A GPU faults on a misaligned vector. Here it gets the wrong elements, which spoils the results.
@@ -132,10 +130,10 @@ class OpenClDevice:
     def upload(self, address, array):
         ctypes.memmove(address, array.ctypes.data, array.nbytes)
 
-    def download(self, address, array, is_settled=False):
+    def download(self, address, array):
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
 
-    def instantiate(self, launches, overlaps, returns_early):
+    def instantiate(self, launches):
         return launches
 
     def run(self, launches):

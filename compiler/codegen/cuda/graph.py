@@ -35,27 +35,20 @@ def describe_graph(
     controls = Access(0, len(program.header) * WORD_BYTES, True)
     # Training seldom looks at its output, so that is fetched only on demand.
     results = {"predict": [OUTPUT], "evaluate": [OUTPUT, LOSS], "apply": []}.get(name, [LOSS])
-    uploads = [_transfer(program, "upload", tensor) for tensor in fed if tensor in used]
-    uploads.append(Node({"upload": CONTROLS}, [controls]))
-    # A call may return once the loss is back: its feeds must be taken by then, and its output made.
-    settled = [*(node.accesses[0] for node in uploads), _span(program, OUTPUT, False)]
-    awaited = [access._replace(is_write=False) for access in settled]
     nodes = [
-        *uploads,
+        *(_transfer(program, "upload", tensor) for tensor in fed if tensor in used),
+        Node({"upload": CONTROLS}, [controls]),
         *_kernels(program, entry, symbols),
-        *(_transfer(program, "download", tensor, awaited) for tensor in results),
+        *(_transfer(program, "download", tensor) for tensor in results),
     ]
     waits = predecessors([node.accesses for node in nodes])
     return [node.described | {"after": after} for node, after in zip(nodes, waits, strict=True)]
 
 
-def _transfer(program: Program, direction: str, name: str, more: Sequence[Access] = ()) -> Node:
-    return Node({direction: name}, [_span(program, name, direction == "upload"), *more])
-
-
-def _span(program: Program, name: str, is_write: bool) -> Access:
+def _transfer(program: Program, direction: str, name: str) -> Node:
     start = program.offsets[name]
-    return Access(start, start + program.stored[name].type.bytes, is_write)
+    access = Access(start, start + program.stored[name].type.bytes, direction == "upload")
+    return Node({direction: name}, [access])
 
 
 def _kernels(program: Program, entry: Entry, symbols: Symbols) -> Iterator[Node]:

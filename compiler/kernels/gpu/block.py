@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 
@@ -18,7 +18,6 @@ from compiler.targets import Target
 from compiler.tir.builder import (
     Condition,
     Index,
-    call,
     ceil_divide,
     divide,
     emit,
@@ -114,11 +113,6 @@ class Block(Frame):
         self.index, self.thread = grid_variables()
         self._shared: dict[str, Pointer] = {}
 
-    def __enter__(self) -> Self:
-        super().__enter__()
-        await_predecessors(self.target)
-        return self
-
     def finish(self) -> Any:
         return as_grid(super().finish(), (self.index, self.blocks), (self.thread, self.threads))
 
@@ -209,13 +203,6 @@ def add_pairwise(terms: Sequence[Vec], add: Callable[[Vec, Vec], Vec] = Vec.__ad
         return terms[0].shared()
     half = len(terms) // 2
     return add(add_pairwise(terms[:half], add), add_pairwise(terms[half:], add)).shared()
-
-
-def await_predecessors(target: Target) -> None:
-    """The start of every kernel. Its successors may then be launched, to wait here in turn."""
-    if target.overlaps_launches:
-        call("cudaGridDependencySynchronize")
-        call("cudaTriggerProgrammaticLaunchCompletion")
 
 
 def grid_variables() -> tuple[Index, Index]:

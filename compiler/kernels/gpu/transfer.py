@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler.kernels.gpu.block import THREADS, as_grid, await_predecessors, grid_variables
-from compiler.targets import Target
+from compiler.kernels.gpu.block import THREADS, as_grid, grid_variables
 from compiler.tir.builder import Function, let, when
 from compiler.tir.memory import Pointer
 
 
-def copy_words(target: Target) -> Any:
+def copy_words() -> Any:
     """(to, from, count), with a thread for each word."""
     with Function() as function:
-        await_predecessors(target)
         block, thread = grid_variables()
         to, source = (
             Pointer.to(function.address(name, "int32"), "int32") for name in ("to", "source")
