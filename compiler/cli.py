@@ -7,7 +7,6 @@ work where the compiler's libraries are not installed.
 from __future__ import annotations
 
 import logging
-import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
@@ -222,16 +221,19 @@ def _build_to_train(arguments: Namespace, resources: ExitStack, check: Check) ->
     from compiler.package.apart import compile_apart
     from compiler.package.building import Build, destination
     from compiler.package.metadata import describe
-    from compiler.package.start import Start
+    from compiler.package.start import Start, Trial
     from runtime.artifact import ArtifactWriter
     from runtime.data import Options
 
     arguments.spec = arguments.artifact
     recipe = _recipe(arguments)
-    paths = [path and os.path.realpath(path) for path in (arguments.data, arguments.valid)]
-    options = {name: one for name, one in vars(Options.from_arguments(arguments)).items() if one}
-    options.pop("patience", None)
-    start = Start.of(arguments.params, arguments.reinit or (), [paths, options, arguments.lr])
+    start = Start.of(arguments.params, arguments.reinit or ())
+    if start and (training := recipe.network.training):
+        options = {**vars(Options.from_arguments(arguments)), "patience": None}
+        options["lr"] = training.optimizer.lr if arguments.lr is None else arguments.lr
+        data = [Path(path) for path in (arguments.data, arguments.valid) if path]
+        given = {name: value for name, value in options.items() if value}
+        start = Start(start.params, start.reinit, Trial.of(given, data))
     writer = resources.enter_context(ArtifactWriter(destination(recipe, arguments.out)))
     build = Build(writer, recipe, start, bool(arguments.force), resume=True)
     check(describe(build.recipe.network), build.learned)

@@ -111,7 +111,9 @@ class Model:
         from runtime.training import Interrupts, Plan, Progress, Run, Supervisor
 
         plan = Plan.checked(epochs=epochs, steps=steps, lr=lr, patience=patience)
-        options = Options(valid_fraction=valid_fraction, flip=flip, crop=crop)
+        options = Options(
+            valid_fraction=valid_fraction, patience=plan.patience, flip=flip, crop=crop
+        )
         if valid is not None and not (isinstance(valid, tuple | list) and len(valid) == 2):
             raise UserError("valid must be a pair (x, y)")
         train = Given(x, self._given(y))

@@ -73,15 +73,9 @@ class Build:
 
         # Weights to import with a head to draw are a recipe, not an order to give up that head.
         may_repeat = resume or bool(start.params and start.reinit and not force)
-        if (
-            start
-            and may_repeat
-            and trained
-            and start.is_that_of(trained.meta)
-            and self._is_like(trained)
-        ):
-            _log.warning("%s was started from these weights before, and goes on", directory)
-            start = Start(run=start.run)
+        if may_repeat and trained and self._repeats(start, trained):
+            start = Start(trial=start.trial)
+        self._replaces_weights = bool(trained and start)
 
         self._current = None if force or not existing else _with_current_code(existing, self.recipe)
         if self._current and not start:
@@ -90,14 +84,13 @@ class Build:
             self.learned = choose_weights(self.recipe.network, start, source, existing, force)
 
         self._start, earlier = start.describe(), source or existing
-        if not start:
-            is_kept = earlier and self.learned.is_trained and earlier.meta.get("start")
-            meta = earlier.meta if earlier and is_kept and self._is_like(earlier) else {}
-            run = (meta.get("start_run") or start.run) if meta else None
-            self._start = {"start": meta.get("start"), "start_run": run}
-        self._is_up_to_date = bool(
-            self._current and not start and self._start.items() <= self._current.meta.items()
-        )
+        was_started = bool(earlier and earlier.meta.get("start")) and self.learned.is_trained
+        if not start and earlier and was_started and self._is_like(earlier):
+            trial = earlier.meta.get("trial") or self._start["trial"]
+            self._start = {"start": earlier.meta["start"], "trial": trial}
+        stored_trial = self._current and self._current.meta.get("trial")
+        is_recorded = self._start["trial"] in (None, stored_trial)
+        self._is_up_to_date = bool(self._current and is_recorded and not start)
 
     def write(self, compile_recipe: Compile | None = None) -> None:
         directory, current = self._writer.directory, self._current
@@ -120,6 +113,16 @@ class Build:
         self._writer.write(meta, {**files, **weight_sources(meta, learned)}, learned)
         seconds = time.perf_counter() - self._began
         _log.info("built %s for %s in %.1f s", directory, meta["target"]["name"], seconds)
+        if self._replaces_weights:
+            _log.info("`tvmnet revert` brings back the weights that it held")
+
+    def _repeats(self, start: Start, trained: Saved) -> bool:
+        if not start or trained.meta.get("start") != start.digest:
+            return False
+        is_same = start.has_trial_of(trained.meta) and self._is_like(trained)
+        verdict = "so it goes on" if is_same else "but the model, settings or data have changed"
+        _log.warning("%s was started in the same way before, %s", trained.directory, verdict)
+        return is_same
 
     def _is_like(self, saved: Saved) -> bool:
         return is_same_experiment(self.recipe, saved.directory, saved.meta)

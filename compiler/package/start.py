@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from compiler.network import Network
 from compiler.package.metadata import describe
@@ -23,29 +24,53 @@ from runtime.errors import UserError
 INCIDENTAL_SETTINGS = {"memory": None, "precision": None}
 
 
+class Trial(NamedTuple):
+    """Digests of what `train` was given besides the model."""
+
+    options: str
+    paths: str  # of the data
+    contents: str
+
+    @staticmethod
+    def of(options: object, data: Sequence[Path]) -> Trial:
+        parts = options, [str(path.resolve()) for path in data], list(map(_contents, data))
+        return Trial(*(checksum(json.dumps(part, sort_keys=True).encode()) for part in parts))
+
+    def repeats(self, earlier: Trial) -> bool:
+        """Data may move or grow, and is other data only if both its place and contents differ."""
+        is_same_data = self.paths == earlier.paths or self.contents == earlier.contents
+        return is_same_data and self.options == earlier.options
+
+
+def _contents(path: Path) -> object:
+    if path.is_file():
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    files = filter(Path.is_file, sorted(path.rglob("[!.]*")))
+    return [(str(file.relative_to(path)), file.stat().st_size) for file in files]
+
+
 @dataclass(frozen=True)
 class Start:
     params: Path | None = None
     reinit: Sequence[str] = ()  # patterns of names to draw afresh
-    run: str | None = None  # a digest of the options with which `train` will follow
+    trial: Trial | None = None  # that will follow
 
     @staticmethod
-    def of(params: Location | None, reinit: str | Sequence[str], run: object = None) -> Start:
+    def of(params: Location | None, reinit: str | Sequence[str]) -> Start:
         patterns = [reinit] if isinstance(reinit, str) else reinit
-        digest = None if run is None else checksum(json.dumps(run, sort_keys=True).encode())
-        return Start(None if params is None else Path(params), patterns, digest)
+        return Start(None if params is None else Path(params), patterns)
 
     def __bool__(self) -> bool:
         return self.params is not None or bool(self.reinit)
 
-    def describe(self) -> dict[str, str | None]:
+    def describe(self) -> dict[str, object]:
         """For meta.json."""
-        return {"start": self.digest if self else None, "start_run": self.run}
+        return {"start": self.digest if self else None, "trial": self.trial and list(self.trial)}
 
-    def is_that_of(self, meta: Meta) -> bool:
-        """A build has no run, and agrees with any."""
-        runs = {self.run, meta.get("start_run")} - {None}
-        return meta.get("start") == self.digest and len(runs) <= 1
+    def has_trial_of(self, meta: Meta) -> bool:
+        """A build has none, and agrees with any."""
+        return not (self.trial and meta.get("trial")) or self.trial.repeats(Trial(*meta["trial"]))
 
     @cached_property
     def digest(self) -> str:

@@ -18,6 +18,7 @@ from compiler.package.initial import initial_streams
 from compiler.package.metadata import describe
 from compiler.package.progress import carry_progress
 from compiler.package.start import Start
+from compiler.package.weight_files import artifact_of
 from runtime.artifact import Learned, Meta
 from runtime.artifact.reader import open_learned, reading
 from runtime.artifact.streams import Stream, Streamed, streams_of
@@ -68,9 +69,14 @@ def choose_weights(
         )
     if source and start.params is None:
         return _inherit(network, source, start.reinit, force)
-    imported = Learned(
-        _completed(network, kept), is_trained=bool(kept), data=reading if kept else None
-    )
+    imported = Learned(_completed(network, kept), is_trained=bool(kept))
+    if kept and start.params and (origin := artifact_of(start.params)):
+        # Even a model for other data must not be validated on what these weights have seen.
+        saved = Saved.read(origin)
+        imported = replace(imported, data_files=saved.learned.data_files)
+        source = source or (saved if origin == start.params or reading else None)
+    elif kept:
+        imported = replace(imported, data=reading)
     return _with_records(network, imported, kept.keys(), source, None if discards else existing)
 
 

@@ -76,19 +76,26 @@ def numbering(
             raise mistake(
                 name,
                 f"{name!r} is not a class{suggestion(name, classes)}; "
-                f"the model was trained on {listed(classes)}",
+                f"the training data has {listed(classes)}",
             )
         index[label] = number
     return index, classes
 
 
 def index_of(label: str, classes: Sequence[str]) -> int | None:
-    """The class of that name, or else the only one that is the same number."""
+    """The class of that name, or else the only one that is the same number or word."""
     if label in classes:
         return classes.index(label)
     value = _value(label)
-    equal = [i for i, name in enumerate(classes) if value is not None and _value(name) == value]
+    if value is not None:
+        equal = [i for i, name in enumerate(classes) if _value(name) == value]
+    else:
+        equal = [i for i, name in enumerate(classes) if _word(name) == _word(label)]
     return equal[0] if len(equal) == 1 else None
+
+
+def _word(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
 def _name(label: str) -> str:
@@ -122,9 +129,8 @@ def _find_classes(counts: Counter[str], request: Request, mistake: Mistake) -> t
         if not outside:
             return _in_order(counts, request) if _is_in_text_order(counts, request) else ()
         if not are_names:
-            raise mistake(
-                outside[0], f"label {outside[0]} is out of range; the model takes 0 to {room - 1}"
-            )
+            problem = f"label {outside[0]} is out of range; the model takes 0 to {room - 1}"
+            raise mistake(outside[0], problem)
     # Short codes, such as letters, may differ by case alone if the class count bears that out.
     if len(counts) != room or max(map(len, counts)) > 2:
         _refuse_respellings(counts, mistake)
@@ -191,8 +197,6 @@ def refuse_doubtful_order(folders: Collection[str], request: Request) -> None:
 def _refuse_respellings(counts: Counter[str], mistake: Mistake) -> None:
     commonest: dict[str, str] = {}
     for name, _ in counts.most_common():
-        usual = commonest.setdefault(
-            unicodedata.normalize("NFKC", name).casefold().rstrip("."), name
-        )
+        usual = commonest.setdefault(_word(name), name)
         if usual != name:
             raise mistake(name, f"{name!r} and {usual!r} look like one class; spell it one way")

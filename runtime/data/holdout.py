@@ -1,12 +1,14 @@
 """Which samples to validate on: never one that has been trained on, wherever its row has moved.
 
-A reading keeps a hash of each such sample, and of those last held out: 8 bytes a sample.
+A reading keeps a hash of each such sample, and of those last held out: 8 bytes a sample. Of a text,
+it keeps one for each passage.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from hashlib import blake2b
 
 import numpy as np
 
@@ -16,6 +18,9 @@ from runtime.data.signature import Array, Signature, Slot
 from runtime.errors import UserError
 
 _TRAINED, _HELD_OUT = "trained.u64", "held-out.u64"
+_PASSAGES = "passages.u64"
+_PASSAGE = 128  # characters
+_PROBES = 32
 _HASH = np.dtype("<u8")
 # Equal samples stay on one side, unless there are so many that they are a common case instead.
 _MOST_COPIES, _MOST_SHARE = 3, 0.02
@@ -28,6 +33,10 @@ class Ledger:
     dataset: Dataset
     signature: Signature
     reading: Reading
+
+    @property
+    def has_record(self) -> bool:
+        return _TRAINED in self.reading.files
 
     @cached_property
     def was_trained(self) -> Array:
@@ -46,7 +55,7 @@ class Ledger:
     def choose(self, fraction: float) -> Array:
         """Whether to hold out each sample. The same ones, whatever the seed, and for good."""
         strata = self.dataset.strata
-        if self.reading.is_of_first_release and _TRAINED not in self.reading.files:
+        if self.reading.is_of_first_release and not self.has_record:
             # It kept no record, so only its own choice is sure not to have been trained on.
             target = self.signature.require_target()
             has_strata = self.dataset.names or (target.is_integer and not target.shape)
@@ -151,6 +160,30 @@ class Ledger:
         first = self._copies[0]
         is_common = np.bincount(first)[first] > max(_MOST_COPIES, _MOST_SHARE * len(first))
         return np.where(is_common, np.arange(len(first)), first)
+
+
+def with_passages(reading: Reading, text: str) -> Reading:
+    """The reading once this text is trained on."""
+    known = np.frombuffer(reading.files.get(_PASSAGES, b""), _HASH)
+    hashes = _passage_hashes(text, range(0, len(text) - _PASSAGE + 1, _PASSAGE))
+    files = {**reading.files, _PASSAGES: _as_set(np.concatenate([known, hashes]))}
+    return replace(reading, files=files)
+
+
+def has_passages_of(reading: Reading, text: str) -> bool:
+    """Whether much of this text was trained on, wherever in whichever file it stood."""
+    known = np.frombuffer(reading.files.get(_PASSAGES, b""), _HASH)
+    if not len(known) or len(text) < 2 * _PASSAGE:
+        return False
+    # Within trained text, one of any run of so many places is the start of a stored passage.
+    firsts = np.linspace(0, len(text) - 2 * _PASSAGE, _PROBES, dtype=int)
+    runs = (_passage_hashes(text, range(first, first + _PASSAGE)) for first in firsts)
+    return sum(bool(_are_in(run, known).any()) for run in runs) > _PROBES // 4
+
+
+def _passage_hashes(text: str, starts: range) -> Array:
+    passages = (text[start : start + _PASSAGE].encode(errors="surrogatepass") for start in starts)
+    return np.frombuffer(b"".join(blake2b(one, digest_size=8).digest() for one in passages), _HASH)
 
 
 def _spread(total: int, fraction: float, strata: Array | None) -> Array:

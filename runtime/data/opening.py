@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
@@ -19,12 +20,15 @@ from runtime.data.holdout import Ledger
 from runtime.data.options import Options
 from runtime.data.reading import Reading
 from runtime.data.request import Purpose, Request, Samples
-from runtime.data.signature import Array, Signature
+from runtime.data.signature import Array, Signature, Slot
 from runtime.errors import UserError
 
 Data = str | PathLike[str] | Given
 
+_log = logging.getLogger(__name__)
+
 _FRACTION_FOR_STOPPING = 0.1
+_FAR = 20  # deviations
 
 
 class TrainingData(NamedTuple):
@@ -61,6 +65,7 @@ def open_training(
     # Windows of a text overlap, so its reader holds out a stretch of it instead.
     if not samples.is_text:
         train, held_out, reading = _split(Ledger(train, signature, reading), fraction, notes)
+        _refuse_few_for_stopping(held_out, len(samples.dataset) * fraction, options)
     reading = _with_scales(train, signature, reading)
     if not reading.is_of_first_release:
         reading = replace(reading, stage="made", redrawn=())
@@ -117,7 +122,33 @@ def _read(data: Data, request: Request) -> Samples:
 
 def _through(dataset: Dataset, signature: Signature, reading: Reading) -> Dataset:
     typical = dataset.typical() if reading.units else {}
-    return replace(dataset, conversion=Conversion.of(typical, signature, reading))
+    conversion = Conversion.of(typical, signature, reading)
+    for slot in signature.inputs:
+        if slot.name in typical and slot.name in reading.scales:
+            _warn_if_far(slot, conversion.feeds(typical)[slot.name], signature, reading)
+    return replace(dataset, conversion=conversion)
+
+
+def _warn_if_far(slot: Slot, scaled: Array, signature: Signature, reading: Reading) -> None:
+    """Columns that have slipped, or are in other units, give confident nonsense."""
+    distances = np.median(np.abs(scaled.reshape(len(scaled), -1)), axis=0)
+    if distances.max() > _FAR:
+        is_named = len(signature.inputs) == 1 and len(reading.columns) == len(distances)
+        place = f"column {reading.columns[distances.argmax()]!r}" if is_named else slot.title
+        _log.warning(
+            "warning: %s is typically %.3g deviations from its mean in training; "
+            "check the order and the units of the columns",
+            place,
+            distances.max(),
+        )
+
+
+def _refuse_few_for_stopping(held_out: Dataset | None, asked: float, options: Options) -> None:
+    if options.patience and held_out and len(held_out) < asked / 4:
+        raise UserError(
+            f"only {len(held_out):,} of these samples have not been trained on, which is too few "
+            "to stop early by; give other data with --valid, or start afresh with --reinit '*'"
+        )
 
 
 def _with_units(samples: Samples, signature: Signature) -> Reading:
@@ -147,6 +178,11 @@ def _split(
         )
     if share < 0.8 * fraction and ledger.was_trained.any():
         notes.append("fewer samples are held out than asked for: the rest have been trained on")
+    if ledger.has_record and not (ledger.was_trained.any() or ledger.was_held_out.any()):
+        notes.append(
+            "the model has met none of these samples; if they are its earlier ones, edited, "
+            "then it is validated on samples that it was trained on"
+        )
     held_out = replace(dataset.part(holds_out), summary=f"{share:.2g} of {dataset.summary}")
     return dataset.part(~holds_out), held_out, ledger.recorded(holds_out, fraction)
 

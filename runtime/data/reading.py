@@ -62,7 +62,7 @@ class Reading:
         if not is_trained:
             return Reading()
         if stored is None:
-            return Reading("unknown")
+            return Reading("unknown", files=files)
         values: dict[str, Any] = {
             one.name: tuple(stored[one.name]) if one.default == () else stored[one.name]
             for one in fields(Reading)
@@ -152,7 +152,8 @@ class Reading:
             line = text.count("\n", 0, position) + 1
             raise UserError(
                 f"line {line} of {source}: the character {text[position]!r} is not in the "
-                "vocabulary that the model was trained with"
+                "vocabulary that the model was trained with\nhelp: take it out, or for a new "
+                "vocabulary build with --reinit of the first and last layers"
             )
         tokens = text.translate({ord(c): token for token, c in enumerate(self.vocabulary)})
         if len(self.vocabulary) <= 256:

@@ -189,7 +189,9 @@ class Signature:
                 raise UserError(f"the model takes a dict of the inputs {names}, not {given}")
             feeds = {slot.name: slot.accept(x[slot.name]) for slot in self.inputs}
         if y is not None:
-            feeds[TARGET] = self.require_target().accept(y)
+            target = self.require_target()
+            y = target.accept(y)
+            feeds[TARGET] = y[:, None] if y.ndim == 1 and target.shape == (1,) else y
         return feeds
 
     def sizes(self, feeds: Mapping[str, Array]) -> dict[str, int]:

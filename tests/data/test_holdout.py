@@ -135,3 +135,15 @@ def test_early_stopping_never_looks_at_the_test_set(tmp_path, signature, train, 
     opened = train(tmp_path, signature([1, 1, 1], 2), patience=2)
     sizes = len(opened.train), len(opened.valid), whole(opened.valid).x.min() == 200
     assert sizes == ((20, 3, True) if kind == "valid" else (18, 2, False))
+
+
+def test_early_stopping_on_a_handful_of_new_samples_is_refused(split, signature, train):
+    reading = split(range(200), fraction=None)[2]
+    with pytest.raises(UserError, match="only 2 of these samples have not been trained on"):
+        train(numbered(range(202)), signature([1]), reading, valid_fraction=0.2, patience=3)
+
+
+@pytest.mark.parametrize(("rows", "is_noted"), [(range(150), False), (range(500, 600), True)])
+def test_data_of_which_nothing_is_recognised_gets_a_note(split, signature, train, rows, is_noted):
+    opened = train(numbered(rows), signature([1]), split(range(100))[2], valid_fraction=0.2)
+    assert any("met none of these" in note for note in opened.notes) == is_noted

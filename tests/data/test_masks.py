@@ -105,3 +105,14 @@ def test_mistakes(pairs, signature, train):
 
 def test_to_a_classifier_they_are_two_classes(pairs, signature, train):
     assert train(pairs(np.copy), signature([1, 2, 2], 2)).reading.classes == ("images", "masks")
+
+
+def test_a_mask_that_ignores_its_photos_orientation_is_refused(pairs, signature, train):
+    folder, exif = pairs(lambda classes: classes[:4]), Image.Exif()
+    exif[0x0112] = 6
+    (folder / "images" / "0.bmp").unlink()
+    Image.new("L", (6, 4)).save(folder / "images" / "0.jpg", exif=exif)
+    with pytest.raises(
+        UserError, match=r"0\.jpg is 4x6 as a viewer shows it, and masks/0\.png is 6x4"
+    ):
+        train(folder, signature([1, 2, 2], target=[2, 2]))

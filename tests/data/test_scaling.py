@@ -127,3 +127,24 @@ def test_numbers_that_are_neither_bytes_nor_fractions_are_refused(signature, tra
     reading = train(Given(PIXELS, CLASSES), signature([1, 4, 4])).reading
     with pytest.raises(UserError, match="whole numbers up to 255, or fractions up to 1"):
         data.open_prediction(Given(PIXELS * 0.9), signature([1, 4, 4]), reading, data.Options())
+
+
+@pytest.mark.parametrize(("order", "is_far"), [([0, 1, 2, 3], False), ([1, 0, 2, 3], True)])
+def test_columns_that_have_slipped_get_a_warning(model, train, caplog, order, is_far):
+    reading = train(Given(PLACES, PRICES), model()).reading
+    data.open_prediction(Given(PLACES[:, order]), model(), reading, data.Options())
+    assert ("deviations from its mean" in caplog.text) == is_far
+
+
+def test_another_target_is_not_trained_under_the_stored_ones_scale(tmp_path, model, train):
+    path, rows = tmp_path / "t.csv", np.c_[PLACES, PRICES, PRICES / 1000]
+    np.savetxt(path, rows, "%.17g", ",", header="a,b,c,d,price,thousands", comments="")
+    reading = train(path, model(), label="price", ignore="thousands").reading
+    assert train(path, model(), reading, label="PRICE").reading.labels == ("price",)
+    with pytest.raises(UserError, match="target is 'price', not 'thousands'"):
+        train(path, model(), reading, label="thousands")
+
+
+def test_a_lone_target_needs_no_axis_of_its_own(model, train, whole):
+    flat, column = (whole(train(Given(PLACES, y), model()).train).y for y in (PRICES[:, 0], PRICES))
+    np.testing.assert_array_equal(flat, column)

@@ -320,3 +320,12 @@ def test_a_table_is_read_with_no_named_copy(table, signature, train, tmp_path, m
     )
     train(table(CLEAN), signature([2]))
     assert found == [[]]
+
+
+def test_a_later_file_may_spell_a_class_in_another_case_or_with_a_period(
+    tmp_path, signature, train, whole
+):
+    (tmp_path / "a.csv").write_text("a,b,y\n1,2,oak\n2,3,ash\n3,1,elm\n")
+    (tmp_path / "b.csv").write_text("a,b,y\n5,2,oak.\n6,3,ASH\n")
+    opened = train(tmp_path / "a.csv", signature([2]), valid=tmp_path / "b.csv")
+    assert whole(opened.valid).y.tolist() == [2, 0]

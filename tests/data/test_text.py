@@ -86,7 +86,7 @@ def test_with_a_validation_file_all_of_the_text_is_trained_on(text, model, train
     opened = train(text(TEXT), model, valid=text(TEXT[:40], "other.txt"))
     assert (len(opened.train), len(opened.valid)) == (36, 4)
     assert train(text(TEXT), model, opened.reading).valid is None
-    with pytest.raises(UserError, match="trained on all of this text"):
+    with pytest.raises(UserError, match="trained on the end of this text"):
         train(text(TEXT), model, opened.reading, valid_fraction=0.1)
 
 
@@ -115,3 +115,14 @@ def test_a_window_at_every_character_takes_a_few_bytes_each(text, signature, tra
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6 * 4_000_000
+
+
+@pytest.mark.parametrize("edit", [lambda old: old[:4000], lambda old: old[5000:] + old[:5000]])
+def test_trained_text_is_never_held_out_wherever_it_moves(text, model, train, edit):
+    random = np.random.default_rng(0)
+    old, new = ("".join(random.choice(list("abcdefgh"), 9000)) for _ in range(2))
+    reading = train(text(old), model).reading
+    assert train(text(edit(old)), model, reading).valid is None
+    with pytest.raises(UserError, match="trained on the end of this text"):
+        train(text(edit(old)), model, reading, valid_fraction=0.1)
+    assert train(text(new), model, reading).valid is not None

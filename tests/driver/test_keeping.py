@@ -18,8 +18,8 @@ from tests.runtime.support import write_npz
 
 @pytest.fixture(autouse=True)
 def data(in_temporary_directory):
-    for name in ("data.npz", "other.npz"):
-        write_npz(name, samples())
+    write_npz("data.npz", samples())
+    write_npz("other.npz", [array[:50] for array in samples()])
 
 
 def tvmnet(command):
@@ -136,6 +136,13 @@ def test_a_comment_a_budget_or_more_epochs_are_the_same_trial(spec):
     assert len(read_learned("build/tiny").history) == 3
 
 
+def test_data_that_has_moved_and_the_specs_own_rate_are_the_same_trial(spec):
+    assert tvmnet("train tiny.tvmnet --reinit * --data data.npz") == 0
+    os.rename("data.npz", "moved.npz")
+    assert tvmnet("train tiny.tvmnet --reinit * --data moved.npz --lr 0.05") == 0
+    assert len(read_learned("build/tiny").history) == 2
+
+
 @pytest.mark.parametrize("overrides", [{}, {"batch": 4}])
 def test_python_is_told_that_a_build_kept_weights(spec, trained, caplog, overrides):
     with caplog.at_level("WARNING", "compiler"):  # which Python prints unless told not to
@@ -183,3 +190,20 @@ def test_the_process_that_trains_a_spec_never_loads_tvm(spec):
     ) as refused:
         assert "error: a training step cannot fit" in refused.stderr.read()
     assert refused.returncode == 2
+
+
+@pytest.mark.parametrize("params", ["build/tiny", "build/tiny/params.safetensors"])
+def test_weights_from_an_artifact_are_not_validated_on_what_they_were_trained_on(
+    spec, capsys, params
+):
+    assert tvmnet("train tiny.tvmnet --data data.npz") == 0
+    command = f"train tiny.tvmnet -o new --params {params} --data data.npz --valid-fraction 0.2"
+    assert tvmnet(command) == 2
+    assert "trained on all of these samples" in capsys.readouterr().err
+
+
+def test_weights_from_an_artifacts_directory_keep_their_class_names(spec):
+    model, (x, y) = runtime.load(compiler.build(spec)), samples()
+    model.fit(x, np.take(["ash", "elm", "oak"], y))
+    other = runtime.load(compiler.build(spec, "other", params=model.save()))
+    assert other.description.classes == ("ash", "elm", "oak")

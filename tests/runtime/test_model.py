@@ -149,7 +149,7 @@ def test_accumulation_updates_from_the_mean_gradient_even_across_a_save(load):
     model = runtime.load(model.save())
     model.step(*batches[2])
     for name, after in model.get_params().items():
-        mean = np.mean([gradients[name] for gradients in expected], axis=0)
+        mean = np.average([gradients[name] for gradients in expected], axis=0, weights=[8, 5, 8])
         assert_allclose(after, before[name] - 0.05 * mean, atol=1e-5)
 
 

@@ -194,9 +194,10 @@ def test_an_error_on_one_rank_stops_all_with_one_message(fresh, tmp_path):
 @needs_mpi
 def test_an_error_in_the_middle_of_one_ranks_batch_ends_the_job(fresh, tmp_path):
     fault = (
-        "from runtime.engine import Engine, UserError\n"
+        "from runtime.engine import Engine\n"
+        "from runtime.errors import UserError\n"
         "def fail(*_): raise UserError('an unreadable sample')\n"
-        "Engine.backward = fail\n"
+        "Engine._backward = fail\n"
         "import runtime.__main__"
     )
     directory, options = fresh("linear"), ["--data", write_npz(tmp_path / "d.npz", line(9))]

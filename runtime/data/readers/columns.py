@@ -35,7 +35,9 @@ def choose(heading: Heading, request: Request) -> Columns:
     labels = finder.option("--label", options.label)
     if stored.columns:
         inputs = finder.stored(stored.columns, "an input")
-        if request.target and not labels:
+        if request.target and labels:
+            _refuse_other_target([names[i] for i in labels], names, request)
+        elif request.target:
             others = sorted(set(range(len(names))) - left_out - set(inputs))
             labels = finder.stored(stored.labels, "the target") or _new_target(
                 names, others, request
@@ -65,6 +67,19 @@ def choose(heading: Heading, request: Request) -> Columns:
     if len(labels) != (wanted := prod(request.target.sized(lengths))):
         raise UserError(f"the model's target takes {wanted} columns, not {len(labels)}")
     return Columns(names, inputs, labels, lengths)
+
+
+def _refuse_other_target(given: Sequence[str], names: Sequence[str], request: Request) -> None:
+    """To score a table, --label may name a column that takes the place of the stored one."""
+    stored = [name.casefold() for name in request.reading.labels]
+    if not stored or stored == [name.casefold() for name in given]:
+        return
+    if request.purpose == "train" or set(stored) <= {name.casefold() for name in names}:
+        raise UserError(
+            f"the model's target is {listed(request.reading.labels)}, not {listed(given)}\n"
+            "help: if it is the same quantity, rename the column; for a new one, build with "
+            "--reinit of the last layer"
+        )
 
 
 def choose_target(heading: Heading, request: Request) -> Columns:

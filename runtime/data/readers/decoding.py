@@ -107,6 +107,12 @@ def upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
+def upright_size(root: Path, name: str) -> tuple[int, int]:
+    with opened(root, name) as file:
+        is_sideways = file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (file.height, file.width) if is_sideways else file.size
+
+
 def _has_light_strokes(image: Image.Image) -> bool:
     is_visible = image.getchannel("A").point(lambda alpha: 255 * (alpha > 127))
     strokes = ImageStat.Stat(image.convert("L"), is_visible)

@@ -24,6 +24,7 @@ _ROLES: dict[Role, re.Pattern[str]] = {
     "valid": re.compile(_PART.format("valid|val|validation|dev")),
     "test": re.compile(_PART.format("test|testing|eval|evaluation")),
 }
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")  # of macOS's archives, and of Synology's thumbnails
 
 
 class Part(NamedTuple):
@@ -85,7 +86,7 @@ def has_images(folder: Path) -> bool:
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        return [e for e in entries if not e.name.startswith(".") and e.name != "__MACOSX"]
+        return [e for e in entries if not e.name.startswith(".") and e.name not in _SYSTEM_FOLDERS]
 
 
 def _preference(folder: Path) -> tuple[int, int]:

@@ -50,7 +50,7 @@ def read(path: Path, request: Request) -> Samples:
     if masks and request.target:
         from runtime.data.readers.masks import paired
 
-        mask, digest, names = paired(paths, masks, _mask_shape(request), request)
+        mask, digest, names = paired(root, paths, masks, _mask_shape(request), request)
         images = replace(images, mask=mask, mask_digest=digest)
         reading = replace(reading, classes=names)
     source, hashes, is_deep = images.prepared()

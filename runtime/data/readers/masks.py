@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from runtime.data import classes
-from runtime.data.readers.decoding import Decoder, opened, upright
+from runtime.data.readers.decoding import Decoder, opened, upright, upright_size
 from runtime.data.readers.folders import is_image, walk
 from runtime.data.readers.image_sets import each_file
 from runtime.data.request import Request, listed
@@ -31,10 +32,13 @@ class Masks(NamedTuple):
     classes: tuple[str, ...] = ()
 
 
-def paired(images: Sequence[str], folder: Path, size: Sequence[int], request: Request) -> Masks:
+def paired(
+    image_root: Path, images: Sequence[str], folder: Path, size: Sequence[int], request: Request
+) -> Masks:
     """`size` is the target's channels, height and width."""
     names = _partners(images, folder)
     root, target = folder.parent, request.signature.require_target()
+    _refuse_turned(image_root, images, root, names)
     shape = target.sized(request.signature.longest)
     channels, height, width = size
     sizes = [(name, (root / name).stat().st_size) for name in names]
@@ -92,6 +96,21 @@ def _partners(images: Sequence[str], folder: Path) -> list[str]:
     return [files[0] for files in found]
 
 
+def _refuse_turned(image_root: Path, images: Sequence[str], root: Path, masks: list[str]) -> None:
+    """Some labelling tools ignore the EXIF tag that turns a phone's photo."""
+
+    def check(index: int) -> None:
+        width, height = upright_size(image_root, images[index])
+        across, down = upright_size(root, masks[index])
+        if (width - height) * (across - down) < 0:
+            raise UserError(
+                f"{images[index]} is {width}x{height} as a viewer shows it, and {masks[index]} is "
+                f"{across}x{down}; turn the mask to match"
+            )
+
+    deque(each_file(check, len(masks)), maxlen=0)
+
+
 def _codes(root: Path, name: str, size: tuple[int, int]) -> tuple[Array, Array]:
     """Each pixel's palette index, if it has one, and its grey level or colour."""
     with opened(root, name) as file:
@@ -127,6 +146,11 @@ def _numbering(
     is_black_and_white = codes[-1] > _WHITE // 2 and (others in ([], [0]) or len(codes) > 16)
     if not stored and is_grey and room == 2 and is_black_and_white:
         return [int(code > _WHITE // 2) for code in codes], ()
+    if not stored and is_grey and room == 2 and len(others) > 2:
+        raise UserError(
+            f"the masks have {len(codes)} grey levels, and the model two classes; "
+            "if their edges are smoothed, threshold them to black and white"
+        )
     has_void = ignored is not None and codes[-1] == _WHITE and "255" not in stored
     if has_void and room <= _WHITE and all(code < room or str(code) in stored for code in others):
         # As in Pascal VOC, 255 beside class numbers marks the pixels that have no class.

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from runtime.data.arrays import ArraySource
 from runtime.data.dataset import Dataset
+from runtime.data.holdout import has_passages_of, with_passages
 from runtime.data.readers.text_files import open_text
 from runtime.data.request import Request, Samples
 from runtime.data.signature import Array, Slot
@@ -39,6 +40,7 @@ def read(path: Path, request: Request) -> Samples:
         stop = _end_of_training(text, digest, request)
         end = text[max(0, stop - _MARKING_CHARACTERS) : stop]
         reading = replace(reading, corpus=f"{digest}:{stop}", corpus_end=end)
+        reading = with_passages(reading, text[:stop])
     elif request.purpose == "eval" and trained_on == digest and int(cut) < stop:
         start = int(cut)
     part = ""
@@ -60,9 +62,11 @@ def _end_of_training(text: str, digest: str, request: Request) -> int:
     else:
         found = text.find(reading.corpus_end)
         trained = found + len(reading.corpus_end) if found >= 0 else 0
+    if trained_on != digest and has_passages_of(reading, text[max(stop, trained) :]):
+        trained = len(text)
     if fraction and trained == len(text):
         raise UserError(
-            "the model has been trained on all of this text, so none can be held out to "
+            "the model has been trained on the end of this text, so none can be held out to "
             "validate on; give another with --valid, or start afresh with --reinit '*'"
         )
     return max(stop, trained)
