@@ -52,7 +52,7 @@ def _device_step(network: Network, compiled: bool) -> tuple[Callable[..., Tensor
     training, twin = training_of(network), TorchTwin(network)
     twin.load(initial_parameters(network))
     twin.cuda()
-    criterion = loss_function(training)
+    criterion = loss_function(training, network.scores)
     updater = Updater(training, twin.trained_parameters().values())
 
     def loss_on(*tensors: Tensor) -> Tensor:

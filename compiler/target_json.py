@@ -18,6 +18,7 @@ import tvm
 from compiler.codegen.llvm import llvm_target
 from compiler.targets import TARGETS, Target
 from runtime.errors import UserError, require_count
+from runtime.executors.cuda_architectures import ARCHITECTURES
 
 # The options that are obeyed, by kind. Obeying only some of a target would be a quiet surprise.
 _OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr", "num-cores"), "cuda": ("arch",), "c": ()}
@@ -25,7 +26,7 @@ _OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr", "num-cores"), "cuda": ("arch",)
 _DESCRIPTIVE = re.compile(
     r"tag|keys|feature\..*|max_.*|thread_warp_size|registers_per_block|l2_cache_size_bytes"
 )
-_GPUS = tuple(f"sm_{number}" for number in (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121))
+_GPUS = tuple(f"sm_{number}" for number in ARCHITECTURES)
 
 
 def _names(listing: str) -> dict[str, str]:
