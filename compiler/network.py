@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from compiler.sizes import Shape
+from runtime.executors.base import OUTPUT, TARGET
 
 if TYPE_CHECKING:
     from compiler.diagnostics import Span
@@ -78,6 +79,37 @@ class Network:
     def batch(self) -> int:
         """The most samples in a call."""
         return self.training.batch if self.training else PREDICTION_BATCH
+
+    @property
+    def outputs(self) -> dict[str, Input | Node]:
+        return {OUTPUT: self.output}
+
+    @property
+    def targets(self) -> tuple[Input, ...]:
+        if not self.training:
+            return ()
+        loss, shape = self.training.loss, self.output.shape
+        return (Input(TARGET, *loss.target(shape), self.output.span, loss.classes(shape)),)
+
+    @property
+    def averaged(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def given(self) -> dict[str, tuple[int, ...]]:
+        return {}
+
+    @property
+    def precision(self) -> str:
+        return self.training.precision if self.training else "f32"
+
+    @property
+    def memory(self) -> int | None:
+        return self.training.memory if self.training else None
+
+    @property
+    def seed(self) -> int:
+        return self.training.seed if self.training else 0
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:

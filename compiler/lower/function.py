@@ -23,6 +23,7 @@ class Stored:
     type: TensorType
     packing: Filter | None = None  # if it is not in PyTorch's layout
     values: tuple[float, ...] | None = None  # if it is a constant
+    is_transposed: bool = False  # the panels hold a matrix that PyTorch has as [inputs, outputs]
 
 
 @dataclass

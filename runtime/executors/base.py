@@ -17,10 +17,19 @@ Entry = Literal["predict", "evaluate", "step", "backward", "apply"]
 TARGET = "<target>"  # the name under which targets are fed; no input can have it
 OUTPUT = "<output>"
 LOSS = "<loss>"
+RUN_LENGTH = "given/run_length"  # in updates, for a schedule that has no `steps` of its own
 
 
 def input_name(name: str) -> str:
     return name if name == TARGET else f"input/{name}"
+
+
+def output_name(name: str) -> str:
+    return name if name == OUTPUT else f"output/{name}"
+
+
+def average_name(parameter: str) -> str:
+    return f"average/{parameter}"
 
 
 def gradient_name(parameter: str) -> str:
@@ -57,8 +66,8 @@ class Executor(Protocol):
         float input is divided by 255. `sizes` has "batch" and every length.
         """
 
-    def output(self) -> NDArray[Any]:
-        """The last run's output, valid until the next run."""
+    def output(self, name: str = OUTPUT) -> NDArray[Any]:
+        """One of the last run's outputs, valid until the next run."""
 
     def read(self, name: str) -> NDArray[Any]:
         """A copy of a state tensor, in PyTorch's layout."""

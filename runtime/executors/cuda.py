@@ -84,7 +84,7 @@ class CudaExecutor(PlannedExecutor):
         kernel, threads = self.program["copy"]["kernel"], self.program["copy"]["threads"]
         return Launch(kernel, -(-words // threads), threads, arguments, node["after"])
 
-    def output(self) -> NDArray[Any]:
+    def output(self, name: str = OUTPUT) -> NDArray[Any]:
         output = super().output()
         if not self._has_output:
             self._device.download(self._address(OUTPUT), output)

@@ -75,7 +75,7 @@ class PlannedExecutor(ABC):
     def _execute(self, entry: Entry, lengths: list[int]) -> None:
         """Run an entry to its end. The header and feeds are in place; the batch size is first."""
 
-    def output(self) -> NDArray[Any]:
+    def output(self, name: str = OUTPUT) -> NDArray[Any]:
         if self._output is None:
             sizes = dict(zip(self._lengths, self._sizes, strict=True))
             shape = [axis_size(size, sizes) for size in self.program["output"]]
