@@ -1,4 +1,4 @@
-"""Names each distinct step function, and calls them in order at the planned addresses."""
+"""Names each distinct subroutine, and calls them in order at the planned addresses."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from tvm import ir, tirx
 from tvm_ffi import structural_equal, structural_hash
 
-from compiler.kernels.frame import Argument, Routine, Step
+from compiler.kernels.frame import Argument, Routine, Subroutine
 from compiler.plan.launches import Launch
 from compiler.plan.program import THREAD_HEADER_BYTES, Program
 from compiler.tir.builder import Expr, Index, call, equal, when
@@ -16,21 +16,21 @@ from compiler.tir.memory import Pointer
 
 
 class Symbols:
-    """Steps of different kernels are often the same function, which is then compiled once."""
+    """Subroutines of different kernels are often the same function, which is then compiled once."""
 
     def __init__(self, program: Program) -> None:
         self.functions: dict[str, Any] = {}
-        self.names: dict[Step, str] = {}
+        self.names: dict[Subroutine, str] = {}
         by_hash: dict[int, str] = {}
         routines = (routine for entry in program.entries.values() for routine in entry.routines)
         for routine in dict.fromkeys(routines):
-            for step in routine.steps:
-                digest = structural_hash(step.function)
+            for subroutine in routine.subroutines:
+                digest = structural_hash(subroutine.function)
                 twin = by_hash.get(digest)
-                if not (twin and structural_equal(self.functions[twin], step.function)):
+                if not (twin and structural_equal(self.functions[twin], subroutine.function)):
                     twin = by_hash[digest] = f"{routine.name}_{len(self.functions)}"
-                    self.functions[twin] = step.function
-                self.names[step] = twin
+                    self.functions[twin] = subroutine.function
+                self.names[subroutine] = twin
 
 
 def byte_offset(memory: Expr, offset: Index) -> Expr:
@@ -71,13 +71,14 @@ def call_launches(
             return byte_offset(memory, program.address(launch, int(argument.key)))
         return byte_offset(scratch, argument.key) if argument.kind == "scratch" else fixed[argument]
 
-    previous: Step | None = None
+    previous: Subroutine | None = None
     for launch, routine in launches:
-        for step in routine.steps:
-            if previous and not (previous.is_solo and step.is_solo):
+        for subroutine in routine.subroutines:
+            if previous and not (previous.is_solo and subroutine.is_solo):
                 barrier()
-            for _ in when(equal(thread, 0) if step.is_solo else True):
+            for _ in when(equal(thread, 0) if subroutine.is_solo else True):
                 call(
-                    symbols.names[step], *(resolve(launch, argument) for argument in step.arguments)
+                    symbols.names[subroutine],
+                    *(resolve(launch, argument) for argument in subroutine.arguments),
                 )
-            previous = step
+            previous = subroutine

@@ -24,7 +24,7 @@ class Argument(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Subroutine:
     """One function of a routine. Every thread finishes it before any starts the next."""
 
     function: Any
@@ -37,7 +37,7 @@ class Routine:
     """The code of a kernel."""
 
     name: str
-    steps: tuple[Step, ...]
+    subroutines: tuple[Subroutine, ...]
     scratch: int = 0  # bytes for each thread
     overread: int = 0  # bytes past a tensor's end that it may load and then ignore
 
@@ -48,13 +48,13 @@ class ScratchTooLarge(Exception):
 
 
 class Draft:
-    """A routine under construction: its steps so far, and the scratch memory that they share."""
+    """A routine under construction: its subroutines so far, and their shared scratch memory."""
 
     most_scratch_bytes: ClassVar[float] = inf
 
     def __init__(self, kernel: Kernel, slots: Mapping[Value, int], target: Target) -> None:
         self.kernel, self.slots, self.target = kernel, slots, target
-        self.steps: list[Step] = []
+        self.subroutines: list[Subroutine] = []
         self.scratch_bytes = 0
         self._scratch_offsets: dict[str, int] = {}
 
@@ -68,7 +68,7 @@ class Draft:
         return self.anchor.primitive
 
     def reserve(self, name: str, size: int, alignment: int) -> Argument:
-        """The same name gives the same memory in every step."""
+        """The same name gives the same memory in every subroutine."""
         if name not in self._scratch_offsets:
             self._scratch_offsets[name] = self.scratch_bytes
             self.scratch_bytes += round_up(size, alignment)

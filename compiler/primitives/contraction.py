@@ -62,7 +62,10 @@ class Filter:
 
 @dataclass(frozen=True)
 class Convolve(Primitive):
-    """(x, weights)"""
+    """x [batch, *inputs, input channels] and weights `filter.shape` give y.
+
+    y is [batch, *outputs, output channels], with an input and an output axis for each window axis.
+    """
 
     filter: Filter
 
@@ -79,7 +82,7 @@ class Convolve(Primitive):
         # In this order the weights' last reader runs first, so their update can ride on the second.
         return (
             ConvolveTransposed(self.filter, x.shape[:-1])(adjoint, weights),
-            Correlate(self.filter)(x, adjoint),
+            WeightGradient(self.filter)(x, adjoint),
         )
 
     def flops(self, *operands: TensorType) -> int:
@@ -88,7 +91,10 @@ class Convolve(Primitive):
 
 @dataclass(frozen=True)
 class ConvolveTransposed(Primitive):
-    """(y, weights): the transpose of `Convolve` as a linear map of x."""
+    """The transpose of `Convolve` as a linear map of x.
+
+    y [batch, *outputs, output channels] and weights `filter.shape` give [*rows, input channels].
+    """
 
     filter: Filter
     rows: Shape  # of the result, which a stride leaves open
@@ -101,15 +107,18 @@ class ConvolveTransposed(Primitive):
 
     def gradient(self, adjoint: Tensor, results: Sequence[Tensor], *operands: Tensor) -> Partials:
         y, weights = operands
-        return Convolve(self.filter)(adjoint, weights), Correlate(self.filter)(adjoint, y)
+        return Convolve(self.filter)(adjoint, weights), WeightGradient(self.filter)(adjoint, y)
 
     def flops(self, *operands: TensorType) -> int:
         return self.filter.flops(operands[0])
 
 
 @dataclass(frozen=True)
-class Correlate(Primitive):
-    """(x, y): the transpose of `Convolve` as a linear map of the weights."""
+class WeightGradient(Primitive):
+    """The transpose of `Convolve` as a linear map of the weights.
+
+    x [batch, *inputs, input channels] and y [batch, *outputs, output channels] give `filter.shape`.
+    """
 
     filter: Filter
 

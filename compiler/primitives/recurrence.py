@@ -12,20 +12,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from compiler.primitives.base import Partials, Primitive, Tensor, TensorType
-from compiler.primitives.contraction import Correlate, Filter
+from compiler.primitives.contraction import Filter, WeightGradient
 from compiler.primitives.reduction import ColumnSum
 
 if TYPE_CHECKING:
     from compiler.tir.vector import Vec
 
 
-class Advanced(NamedTuple):
+class CellResults(NamedTuple):
     hidden: Vec
     carry: Vec  # what the next step's cell gets directly, rather than through the weights
     saved: Sequence[Vec]
 
 
-class Retreated(NamedTuple):
+class CellAdjoints(NamedTuple):
     """Adjoints."""
 
     inputs: Sequence[Vec]
@@ -40,11 +40,13 @@ class Cell(ABC):
     adds_projections: ClassVar[bool]  # then both have the same adjoint, which is stored once
 
     @abstractmethod
-    def advance(self, inputs: Sequence[Vec], recurrent: Sequence[Vec], carry: Vec) -> Advanced: ...
+    def forward(
+        self, inputs: Sequence[Vec], recurrent: Sequence[Vec], carry: Vec
+    ) -> CellResults: ...
 
     @abstractmethod
-    def retreat(self, hidden: Vec, carry: Vec, saved: Sequence[Vec]) -> Retreated:
-        """`hidden` and `carry` are the adjoints of what `advance` returned."""
+    def backward(self, hidden: Vec, carry: Vec, saved: Sequence[Vec]) -> CellAdjoints:
+        """`hidden` and `carry` are the adjoints of what `forward` returned."""
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -56,26 +58,28 @@ class LstmCell(Cell):
     saves = 6
     adds_projections = True
 
-    def advance(self, inputs: Sequence[Vec], recurrent: Sequence[Vec], carry: Vec) -> Advanced:
+    def forward(self, inputs: Sequence[Vec], recurrent: Sequence[Vec], carry: Vec) -> CellResults:
         sums = [left + right for left, right in zip(inputs, recurrent, strict=True)]
-        admit, forget, expose = (sums[gate].sigmoid().shared() for gate in (0, 1, 3))
+        input_gate, forget_gate, output_gate = (sums[gate].sigmoid().shared() for gate in (0, 1, 3))
         candidate = sums[2].tanh().shared()
-        memory = (forget * carry + admit * candidate).shared()
+        memory = (forget_gate * carry + input_gate * candidate).shared()
         squashed = memory.tanh().shared()
-        return Advanced(
-            expose * squashed, memory, (admit, forget, candidate, expose, carry, squashed)
+        return CellResults(
+            output_gate * squashed,
+            memory,
+            (input_gate, forget_gate, candidate, output_gate, carry, squashed),
         )
 
-    def retreat(self, hidden: Vec, carry: Vec, saved: Sequence[Vec]) -> Retreated:
-        admit, forget, candidate, expose, earlier, squashed = saved
-        memory = (hidden * expose * (1 - squashed * squashed) + carry).shared()
+    def backward(self, hidden: Vec, carry: Vec, saved: Sequence[Vec]) -> CellAdjoints:
+        input_gate, forget_gate, candidate, output_gate, earlier, squashed = saved
+        memory = (hidden * output_gate * (1 - squashed * squashed) + carry).shared()
         gates = (
-            memory * candidate * admit * (1 - admit),
-            memory * earlier * forget * (1 - forget),
-            memory * admit * (1 - candidate * candidate),
-            hidden * squashed * expose * (1 - expose),
+            memory * candidate * input_gate * (1 - input_gate),
+            memory * earlier * forget_gate * (1 - forget_gate),
+            memory * input_gate * (1 - candidate * candidate),
+            hidden * squashed * output_gate * (1 - output_gate),
         )
-        return Retreated(gates, gates, memory * forget)
+        return CellAdjoints(gates, gates, memory * forget_gate)
 
 
 @dataclass(frozen=True)
@@ -84,19 +88,24 @@ class GruCell(Cell):
     saves = 5
     adds_projections = False
 
-    def advance(self, inputs: Sequence[Vec], recurrent: Sequence[Vec], carry: Vec) -> Advanced:
-        reset, keep = ((inputs[gate] + recurrent[gate]).sigmoid().shared() for gate in (0, 1))
-        candidate = (reset * recurrent[2] + inputs[2]).tanh().shared()
+    def forward(self, inputs: Sequence[Vec], recurrent: Sequence[Vec], carry: Vec) -> CellResults:
+        reset_gate, update_gate = (
+            (inputs[gate] + recurrent[gate]).sigmoid().shared() for gate in (0, 1)
+        )
+        candidate = (reset_gate * recurrent[2] + inputs[2]).tanh().shared()
         gap = (carry - candidate).shared()
-        hidden = (keep * gap + candidate).shared()
-        return Advanced(hidden, hidden, (reset, keep, candidate, recurrent[2], gap))
+        hidden = (update_gate * gap + candidate).shared()
+        return CellResults(hidden, hidden, (reset_gate, update_gate, candidate, recurrent[2], gap))
 
-    def retreat(self, hidden: Vec, carry: Vec, saved: Sequence[Vec]) -> Retreated:
-        reset, keep, candidate, projected, gap = saved
+    def backward(self, hidden: Vec, carry: Vec, saved: Sequence[Vec]) -> CellAdjoints:
+        reset_gate, update_gate, candidate, projected, gap = saved
         hidden = (hidden + carry).shared()
-        inner = (hidden * (1 - keep) * (1 - candidate * candidate)).shared()
-        gates = (inner * projected * reset * (1 - reset), hidden * gap * keep * (1 - keep))
-        return Retreated((*gates, inner), (*gates, inner * reset), hidden * keep)
+        inner = (hidden * (1 - update_gate) * (1 - candidate * candidate)).shared()
+        gates = (
+            inner * projected * reset_gate * (1 - reset_gate),
+            hidden * gap * update_gate * (1 - update_gate),
+        )
+        return CellAdjoints((*gates, inner), (*gates, inner * reset_gate), hidden * update_gate)
 
 
 @dataclass(frozen=True)
@@ -111,9 +120,10 @@ class Recurrence(Primitive):
 
 @dataclass(frozen=True)
 class Recur(Recurrence):
-    """(projected inputs, weights, bias) to each step's hidden state, saved values and predecessor.
+    """Takes projected inputs [batch, time, gates * H], weights `filter.shape`, bias [gates * H].
 
-    Sequences are [batch, time, columns].
+    Gives the hidden states [batch, time, H], the cell's saved values [batch, time, saves * H],
+    and the state before each hidden state [batch, time, H].
     """
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
@@ -125,12 +135,19 @@ class Recur(Recurrence):
         back = RecurBack(self.cell, self.filter, self.reverse)
         adjoints = back.results(adjoint, saved, operands[1])
         recurrent = adjoints[-1]
-        return adjoints[0], Correlate(self.filter)(predecessors, recurrent), ColumnSum()(recurrent)
+        return (
+            adjoints[0],
+            WeightGradient(self.filter)(predecessors, recurrent),
+            ColumnSum()(recurrent),
+        )
 
 
 @dataclass(frozen=True)
 class RecurBack(Recurrence):
-    """(adjoint, saved values, weights) to the adjoints of the input and recurrent projections."""
+    """Takes the adjoint [batch, time, H], saved values [batch, time, saves * H], and weights.
+
+    Gives the adjoints of the input and recurrent projections, each [batch, time, gates * H].
+    """
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         gates = TensorType((*operands[0].shape[:-1], self.filter.outputs))

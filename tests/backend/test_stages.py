@@ -36,7 +36,7 @@ def test_each_stage(construct, golden):
 def test_a_kernels_tir(golden):
     program = pipeline("model m { input x: f32[20]; relu }", "x86-64-v3").program
     (routine,) = program.entries["predict"].routines
-    golden("relu.tir", routine.steps[0].function.script() + "\n")
+    golden("relu.tir", routine.subroutines[0].function.script() + "\n")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compiler.codegen.calls import Symbols
-from compiler.kernels.gpu.block import GridRoutine, GridStep
+from compiler.kernels.gpu.block import GridRoutine, GridSubroutine
 from compiler.plan.launches import Launch
 from compiler.plan.program import WORD_BYTES, Entry, Program
 from runtime.executors.base import LOSS, OUTPUT
@@ -57,28 +57,30 @@ def _kernels(program: Program, entry: Entry, symbols: Symbols) -> Iterator[Node]
     for launch, routine in zip(entry.launches, entry.routines, strict=True):
         assert isinstance(routine, GridRoutine)
         if not routine.inherits_scratch:
-            size = routine.steps[-1].scratch
+            size = routine.subroutines[-1].scratch
             first = free if free + size <= program.thread_bytes else 0
             free = first + size
-        for step in routine.steps:
-            yield _kernel(program, launch, step, symbols.names[step], ring + first)
+        for subroutine in routine.subroutines:
+            yield _kernel(program, launch, subroutine, symbols.names[subroutine], ring + first)
 
 
-def _kernel(program: Program, launch: Launch, step: GridStep, symbol: str, scratch: int) -> Node:
+def _kernel(
+    program: Program, launch: Launch, subroutine: GridSubroutine, symbol: str, scratch: int
+) -> Node:
     written = {launch.slots[value] for value in launch.kernel.writes}
     arguments: list[int | str] = []  # an offset in device memory, or the name of a length
     accesses = []
-    for kind, key in step.arguments:
+    for kind, key in subroutine.arguments:
         if kind == "tensor":
             start = program.address(launch, int(key))
             arguments.append(start)
             accesses.append(Access(start, start + launch.buffers[int(key)].bytes, key in written))
         elif kind == "scratch":
             arguments.append(scratch + int(key))
-            accesses.append(Access(scratch, scratch + step.scratch, True))
+            accesses.append(Access(scratch, scratch + subroutine.scratch, True))
         else:
             arguments.append(key)
-    grid = {"blocks": step.blocks, "threads": step.threads}
+    grid = {"blocks": subroutine.blocks, "threads": subroutine.threads}
     return Node({"kernel": symbol, **grid, "arguments": arguments}, accesses)
 
 

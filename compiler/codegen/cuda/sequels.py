@@ -1,4 +1,4 @@
-"""Saves launches: the step that ends a column sum also runs the small kernels that use its results.
+"""Saves launches: the one that ends a column sum also runs the small kernels that use its results.
 
 So a batch norm's statistics, or a bias's update, cost no launch of their own.
 """
@@ -50,7 +50,7 @@ def _join_sequels(
         key = ending.kernel.signature(ending.slots), *routine.partials.items()
         if key not in known:
             known[key] = _generate(program, ending, routine)
-        yield launch, replace(routine, steps=routine.steps[:-1])
+        yield launch, replace(routine, subroutines=routine.subroutines[:-1])
         yield ending, known[key]
 
 
@@ -101,6 +101,6 @@ def _keeps_columns_apart(program: Program, launch: Launch) -> bool:
 def _generate(program: Program, ending: Launch, summing: GridRoutine) -> Routine:
     kernel = ending.kernel
     grids = Grids(kernel, ending.slots, program.target)
-    grids.scratch_bytes = summing.steps[-1].scratch
+    grids.scratch_bytes = summing.subroutines[-1].scratch
     combine(grids, summing.partials, kernel.element_writes)
     return replace(grids.routine(), inherits_scratch=True)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 
 from compiler.kernels.cpu.attention import attend, attend_back
 from compiler.kernels.cpu.convolve import convolve
-from compiler.kernels.cpu.correlate import correlate
 from compiler.kernels.cpu.epilogue import combine_reductions
 from compiler.kernels.cpu.recurrence import recur, recur_back
 from compiler.kernels.cpu.sweep import add_rows, sweep
 from compiler.kernels.cpu.team import Team
+from compiler.kernels.cpu.weight_gradient import weight_gradient
 from compiler.kernels.frame import Routine
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
@@ -19,7 +19,7 @@ from compiler.primitives.contraction import (
     AttendBack,
     Convolve,
     ConvolveTransposed,
-    Correlate,
+    WeightGradient,
 )
 from compiler.primitives.movement import AddRows
 from compiler.primitives.recurrence import Recur, RecurBack
@@ -28,7 +28,7 @@ from compiler.targets import Target
 _GENERATORS: dict[type, Callable[[Team], None]] = {
     Convolve: convolve,
     ConvolveTransposed: convolve,
-    Correlate: correlate,
+    WeightGradient: weight_gradient,
     Attend: attend,
     AttendBack: attend_back,
     Recur: recur,
@@ -41,4 +41,4 @@ def generate(kernel: Kernel, slots: Mapping[Value, int], target: Target) -> Rout
     team = Team(kernel, slots, target)
     _GENERATORS.get(type(kernel.anchor and kernel.anchor.primitive), sweep)(team)
     combine_reductions(team)
-    return Routine(kernel.name, tuple(team.steps), team.scratch_bytes, team.overread)
+    return Routine(kernel.name, tuple(team.subroutines), team.scratch_bytes, team.overread)

@@ -106,7 +106,7 @@ class _Heads:
 
 
 def attend(team: Team) -> None:
-    with team.step() as worker:
+    with team.subroutine() as worker:
         heads = _Heads(worker)
         for sample, head in heads.each():
             queries, keys, values = (
@@ -120,7 +120,7 @@ def attend(team: Team) -> None:
 
 
 def attend_back(team: Team) -> None:
-    with team.step() as worker:
+    with team.subroutine() as worker:
         heads = _Heads(worker)
         size, time = heads.size, heads.time
         per_key = Product(worker, heads.most_time, heads.most_time, size)

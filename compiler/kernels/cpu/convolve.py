@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.prefetch import Prefetch
 from compiler.kernels.cpu.stage import Band, ChannelPairs, Reading, Stage, Transformed
-from compiler.kernels.cpu.team import Share, Team, Worker, bands
+from compiler.kernels.cpu.team import Interval, Team, Worker, bands
 from compiler.kernels.cpu.tile import Depth, Form, Rows, block_sizes, lone_or_many, multiply
 from compiler.kernels.cpu.weights import Panels
 from compiler.kernels.cpu.winograd import Winograd, collect_lines
@@ -36,7 +36,7 @@ from compiler.tir.memory import Lanes, Pointer, cover
 
 
 def convolve(team: Team) -> None:
-    with team.step() as worker:
+    with team.subroutine() as worker:
         _Convolution(worker).run()
 
 
@@ -137,7 +137,7 @@ class _Convolution:
             for image, tile, tile_count in bands(my_tiles, tiles, self.band // self.tile[0]):
                 step = let(tile * self.tile[0], "step")
                 steps = let(minimum(tile_count * self.tile[0], lines - step), "steps")
-                self._run_band(Band(image, 1, step, steps), weights, Share(first, first + count))
+                self._run_band(Band(image, 1, step, steps), weights, Interval(first, first + count))
 
     def _prefetch_panels(self, first: Index, count: int) -> Prefetch:
         """Of the weights that come next, if those are one run of memory."""
@@ -147,14 +147,14 @@ class _Convolution:
         steps = tiles * panels.size // panels.depth.right
         return Prefetch(self.worker, upcoming, first * depth * width, count * depth * width, steps)
 
-    def _shares(self, tiles: Index) -> tuple[Share, Share]:
+    def _shares(self, tiles: Index) -> tuple[Interval, Interval]:
         """Threads split whichever is larger, the weights or the source, and all read the other."""
         if self.splits_weights:
             my_panels, my_tiles = self.worker.share_grid(self.panels.count, tiles)
             return my_tiles, my_panels
         return self.worker.share_grid(tiles, self.panels.count)
 
-    def _run_band(self, band: Band, weights: Pointer, my_panels: Share) -> None:
+    def _run_band(self, band: Band, weights: Pointer, my_panels: Interval) -> None:
         panels, stage, (groups, inputs, outputs) = self.panels, self.stage, self.channels
         if groups == 1 and not self.filter.depthwise:
             source = stage.fill(band, 0, inputs)

@@ -121,11 +121,11 @@ def _totals(worker: Worker, op: Op) -> list[Pointer]:
 
 
 def combine_reductions(team: Team) -> None:
-    """The step that adds up the threads' totals."""
+    """The subroutine that adds up the threads' totals."""
     kernel = team.kernel
     if not kernel.column_reductions:
         return
-    with team.step(is_solo=largest(TensorType(kernel.domain).columns) <= 512) as worker:
+    with team.subroutine(is_solo=largest(TensorType(kernel.domain).columns) <= 512) as worker:
         for op in kernel.column_reductions:
             whole, rest = divide(_total_count(worker, op), worker.lanes)
             for vector in between(*worker.share(whole)):

@@ -81,7 +81,7 @@ class _Steps:
 def recur(team: Team) -> None:
     cell = team.primitive.cell
     projected, weights, bias = team.anchor.operands
-    with team.step() as worker:
+    with team.subroutine() as worker:
         steps = _Steps(worker, weights, backwards=False)
         for sample, row, lanes in steps.cells():
             state, carry = (
@@ -94,24 +94,24 @@ def recur(team: Team) -> None:
                 (product + own).shared() for product, own in zip(products, biases, strict=True)
             ]
             inputs = steps.load(steps.row(projected, row), cell.gates, lanes)
-            advanced = cell.advance(inputs, recurrent, carry.load(lanes))
-            hidden = advanced.hidden.shared()
-            steps.write([[hidden], advanced.saved, [state.load(lanes)]], row, lanes)
+            results = cell.forward(inputs, recurrent, carry.load(lanes))
+            hidden = results.hidden.shared()
+            steps.write([[hidden], results.saved, [state.load(lanes)]], row, lanes)
             state.store(hidden, lanes)
-            carry.store(advanced.carry, lanes)
+            carry.store(results.carry, lanes)
 
 
 def recur_back(team: Team) -> None:
     cell = team.primitive.cell
     adjoint, saved, weights = team.anchor.operands
-    with team.step() as worker:
+    with team.subroutine() as worker:
         steps = _Steps(worker, weights, backwards=True)
         for sample, row, lanes in steps.cells():
             carry = steps.carry + sample * steps.units
             later = (steps.products + sample * steps.product_row).load(lanes)
             hidden = (steps.row(adjoint, row).load(lanes) + later).shared()
             kept = steps.load(steps.row(saved, row), cell.saves, lanes)
-            retreated = cell.retreat(hidden, carry.load(lanes), kept)
-            steps.write([retreated.inputs, retreated.recurrent], row, lanes)
-            steps.store(steps.state + sample * steps.state_row, retreated.recurrent, lanes)
-            carry.store(retreated.carry, lanes)
+            adjoints = cell.backward(hidden, carry.load(lanes), kept)
+            steps.write([adjoints.inputs, adjoints.recurrent], row, lanes)
+            steps.store(steps.state + sample * steps.state_row, adjoints.recurrent, lanes)
+            carry.store(adjoints.carry, lanes)

@@ -34,7 +34,7 @@ def sweep(team: Team) -> None:
         and all(isinstance(op.primitive, Total) for op in kernel.column_reductions)
         and ignores_rows(kernel, kernel.writes, kernel.domain)
     )
-    with team.step() as worker:
+    with team.subroutine() as worker:
         (_sweep_flat if is_flat else _sweep_rows)(worker, Epilogue(worker))
 
 
@@ -123,7 +123,7 @@ def _reduce_row(
 def add_rows(team: Team) -> None:
     """Each thread owns some rows of the table and looks through all indices for them."""
     (adjoint, indices), (table,) = team.anchor.operands, team.anchor.results
-    with team.step() as worker:
+    with team.subroutine() as worker:
         columns = worker.size(table.type.columns)
         first, last = worker.share(table.shape[0])
         (worker.pointer(table) + first * columns).clear((last - first) * columns, worker.lanes)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tvm import tirx
 
 from compiler import limits
-from compiler.kernels.frame import Argument, Draft, Frame, Step
+from compiler.kernels.frame import Argument, Draft, Frame, Subroutine
 from compiler.kernels.tiling import FLOAT_BYTES
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
@@ -38,13 +38,13 @@ LINE_BYTES = 64
 _LEAST_SHARED_FLOPS = 8192
 
 
-class Share(NamedTuple):
+class Interval(NamedTuple):
     first: Index
     last: Index
 
 
 class Team(Draft):
-    """Collects the steps of one kernel's routine."""
+    """Collects the subroutines of one kernel's routine."""
 
     most_scratch_bytes = limits.SCRATCH_BYTES
 
@@ -56,18 +56,20 @@ class Team(Draft):
         self.overread = 0
 
     @contextmanager
-    def step(self, is_solo: bool = False) -> Iterator[Worker]:
+    def subroutine(self, is_solo: bool = False) -> Iterator[Worker]:
         worker = Worker(self, is_solo or self.is_solo)
         with worker:
             yield worker
-        self.steps.append(Step(worker.finish(), tuple(worker.arguments), worker.is_solo))
+        self.subroutines.append(
+            Subroutine(worker.finish(), tuple(worker.arguments), worker.is_solo)
+        )
 
     def may_overread(self, floats: int) -> None:
         self.overread = max(self.overread, floats * FLOAT_BYTES)
 
 
 class Worker(Frame):
-    """One thread, within one step."""
+    """One thread, within one subroutine."""
 
     def __init__(self, team: Team, is_solo: bool) -> None:
         super().__init__(team.kernel, team.slots, team.target)
@@ -90,12 +92,12 @@ class Worker(Frame):
         return Vec(fenced, value.dtype, value.width)
 
     def scratch(self, name: str, count: int, dtype: str = "float32") -> Pointer:
-        """This thread's own memory. Later steps find it under the same name."""
+        """This thread's own memory. Later subroutines find it under the same name."""
         place = self.team.reserve(name, count * ITEM_BYTES[dtype], min(LINE_BYTES, 8 * self.lanes))
         return self.memory(place, name, dtype)
 
     def each_threads(self, scratch: Pointer) -> Iterator[Pointer]:
-        """Loop over what every thread left in that scratch memory in an earlier step."""
+        """Loop over what every thread left in that scratch memory in an earlier subroutine."""
         if self.team.is_solo:
             yield scratch
             return
@@ -103,14 +105,14 @@ class Worker(Frame):
         for other in between(0, self.number(Argument("threads")), "other"):
             yield scratch + (other - self.thread) * stride
 
-    def share(self, units: Index) -> Share:
+    def share(self, units: Index) -> Interval:
         """Shares are contiguous, so a core meets the same samples from one kernel to the next."""
         return _share(units, self.thread, self.threads)
 
-    def share_grid(self, major: Index, minor: Index) -> tuple[Share, Share]:
+    def share_grid(self, major: Index, minor: Index) -> tuple[Interval, Interval]:
         """Share two axes. The minor one is cut only where the major one would cut unevenly."""
         if self.is_solo or equal(minor, 1) is True:
-            return self.share(major), Share(0, minor)
+            return self.share(major), Interval(0, minor)
         major, minor, threads = let(major), let(minor), self.threads
         best = Variable(Vec.index(1), "minor_parts")
         least = Variable(Vec.index(ceil_divide(major, threads) * minor), "largest_share")
@@ -130,13 +132,13 @@ class Worker(Frame):
         )
 
 
-def _share(units: Index, part: Index, parts: Index) -> Share:
+def _share(units: Index, part: Index, parts: Index) -> Interval:
     each, spare = divide(let(units), parts)
     first, last = (each * edge + minimum(edge, spare) for edge in (part, part + 1))
-    return Share(let(first, "first"), let(last, "last"))
+    return Interval(let(first, "first"), let(last, "last"))
 
 
-def bands(share: Share, per_image: Index, most: int) -> Iterator[tuple[Index, Index, Index]]:
+def bands(share: Interval, per_image: Index, most: int) -> Iterator[tuple[Index, Index, Index]]:
     """Walk a share of all images' units: the image, a first unit in it, and up to `most` units."""
     cursor = Variable(Vec.index(share.first), "unit")
     for _ in while_loop(cursor.current.expr < share.last):

@@ -1,4 +1,4 @@
-"""Loop structure for GPUs. Each step of a kernel is one launch of a grid of thread blocks.
+"""Loop structure for GPUs. Each subroutine of a kernel is one launch of a grid of thread blocks.
 
 Threads meet only in shuffles and at barriers, and every sum has a fixed order, so results
 are the same from run to run.
@@ -13,10 +13,10 @@ from compiler.kernels.gpu.attention import attend, attend_back
 from compiler.kernels.gpu.block import Grids
 from compiler.kernels.gpu.combine import combine
 from compiler.kernels.gpu.convolve import convolve
-from compiler.kernels.gpu.correlate import correlate
 from compiler.kernels.gpu.recurrence import recur, recur_back
 from compiler.kernels.gpu.scatter import add_rows
 from compiler.kernels.gpu.sweep import sum_axes, sweep
+from compiler.kernels.gpu.weight_gradient import weight_gradient
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.contraction import (
@@ -24,7 +24,7 @@ from compiler.primitives.contraction import (
     AttendBack,
     Convolve,
     ConvolveTransposed,
-    Correlate,
+    WeightGradient,
 )
 from compiler.primitives.movement import AddRows
 from compiler.primitives.recurrence import Recur, RecurBack
@@ -34,7 +34,7 @@ from compiler.targets import Target
 _GENERATORS: dict[type, Callable[[Grids], None]] = {
     Convolve: convolve,
     ConvolveTransposed: convolve,
-    Correlate: correlate,
+    WeightGradient: weight_gradient,
     Attend: attend,
     AttendBack: attend_back,
     Recur: recur,

@@ -197,7 +197,7 @@ class _Query(NamedTuple):
 @contextmanager
 def _bands(grids: Grids, *more: int) -> Iterator[_Band]:
     batch, time, _ = map(largest, grids.anchor.operands[0].shape)
-    with grids.step([batch, grids.primitive.heads, tiles(time, _BAND), *more]) as block:
+    with grids.subroutine([batch, grids.primitive.heads, tiles(time, _BAND), *more]) as block:
         band = _Band(block)
         for _ in when(band.is_needed):
             yield band

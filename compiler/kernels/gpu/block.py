@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 
-from compiler.kernels.frame import Argument, Draft, Frame, Routine, Step
+from compiler.kernels.frame import Argument, Draft, Frame, Routine, Subroutine
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.base import ITEM_BYTES
@@ -42,7 +42,7 @@ _MOST_FOLDED = 8  # values that share a pair of barriers
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class GridStep(Step):
+class GridSubroutine(Subroutine):
     """The grid suits the largest sizes. On smaller ones, some blocks find nothing to do."""
 
     blocks: int
@@ -64,28 +64,28 @@ class Partials(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GridRoutine(Routine):
-    steps: tuple[GridStep, ...]
-    partials: Mapping[int, Partials]  # that its last step combines, by the reduction's number
+    subroutines: tuple[GridSubroutine, ...]
+    partials: Mapping[int, Partials]  # that its last subroutine combines, by the reduction's number
     inherits_scratch: bool = False  # from the routine before it
 
 
 class Grids(Draft):
-    """The steps of one kernel, and the scratch memory through which they pass results."""
+    """The subroutines of one kernel, and the scratch memory through which they pass results."""
 
     def __init__(self, kernel: Kernel, slots: Mapping[Value, int], target: Target) -> None:
         super().__init__(kernel, slots, target)
         self.partials: dict[int, Partials] = {}
 
     @contextmanager
-    def step(self, extents: Sequence[int], threads: int = THREADS) -> Iterator[Block]:
+    def subroutine(self, extents: Sequence[int], threads: int = THREADS) -> Iterator[Block]:
         with Block(self, extents, threads) as block:
             place = unravel(block.index, extents)
             block.place = [
                 own if extent > 1 else 0 for own, extent in zip(place, extents, strict=True)
             ]
             yield block
-        self.steps.append(
-            GridStep(
+        self.subroutines.append(
+            GridSubroutine(
                 block.finish(),
                 tuple(block.arguments),
                 blocks=block.blocks,
@@ -97,9 +97,13 @@ class Grids(Draft):
     def routine(self) -> GridRoutine:
         # With room for a few kernels' scratch, those that are independent can run side by side.
         spare = min(3 * self.scratch_bytes, _MOST_SPARE_SCRATCH)
-        steps = tuple(step for step in self.steps if isinstance(step, GridStep))
+        subroutines = tuple(
+            subroutine for subroutine in self.subroutines if isinstance(subroutine, GridSubroutine)
+        )
         scratch = self.scratch_bytes + spare
-        return GridRoutine(self.kernel.name, scratch=scratch, steps=steps, partials=self.partials)
+        return GridRoutine(
+            self.kernel.name, scratch=scratch, subroutines=subroutines, partials=self.partials
+        )
 
 
 class Block(Frame):
@@ -130,7 +134,7 @@ class Block(Frame):
         return self._shared[name]
 
     def scratch(self, name: str, count: int, dtype: str = "float32") -> Pointer:
-        """Device memory that all blocks and steps of the kernel see."""
+        """Device memory that all blocks and subroutines of the kernel see."""
         return self.memory(self.reserve(name, count, dtype), name, dtype)
 
     def reserve(self, name: str, count: int, dtype: str) -> Argument:

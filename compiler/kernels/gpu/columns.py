@@ -181,7 +181,7 @@ def _add_over(parts: Sequence[Statistic], term: Callable[[Statistic], Vec]) -> V
 
 
 def _leave(block: Block, op: Op, column: Index, sums: Sequence[Vec], place: Place) -> None:
-    """Store the results, or else this block's sums for a later step to combine."""
+    """Store the results, or else this block's sums for a later launch to combine."""
     if place.bands == 1:
         for value, result in zip(op.results, results_from_sums(block, op, sums), strict=True):
             if value in block.kernel.writes:

@@ -1,4 +1,4 @@
-"""The step that adds up the blocks' column sums, and may go on to work with the results."""
+"""The subroutine that adds up the blocks' column sums, and may go on to work with the results."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def combine(grids: Grids, numbered: Mapping[int, Partials], sequel: Sequence[Val
     bands = max(one.bands for one in partials.values())
     lanes = power_of_two(tiles(bands, _IN_FLIGHT), THREADS // 2)
     width = power_of_two(columns, THREADS // lanes)
-    with grids.step([tiles(columns, width)]) as block:
+    with grids.subroutine([tiles(columns, width)]) as block:
         column = let(block.index * width + divide(block.thread, width)[1])
         shape = next(iter(partials)).results[0].shape
         run = Run(block, shape, 0, clamped(column, columns, width)[0], 1)

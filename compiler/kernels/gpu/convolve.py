@@ -42,7 +42,7 @@ def convolve(grids: Grids) -> None:
     tile, _ = choose_tile(grids.target, problem)
     bands = tiles(windows.most_steps, tile.rows)
     strips = tiles(channels.outputs, tile.columns)
-    with grids.step([all_phases, bands, channels.groups, strips]) as block:
+    with grids.subroutine([all_phases, bands, channels.groups, strips]) as block:
         phase, band, group, strip = block.place
         phases, steps = unravel(phase, windows.phases), windows.steps(block)
 

@@ -31,7 +31,7 @@ class Element(NamedTuple):
         return both(self.is_own_row, self.is_own_column, self.is_real)
 
 
-class Share(NamedTuple):
+class Portion(NamedTuple):
     """A thread's runs. Threads that lie `width` apart in a block have the same columns."""
 
     size: int  # a power of two
@@ -42,7 +42,7 @@ class Share(NamedTuple):
 
 
 def finish(
-    block: Block, share: Callable[[Index], Share], band: Index, bands: int, strips: int = 1
+    block: Block, share: Callable[[Index], Portion], band: Index, bands: int, strips: int = 1
 ) -> None:
     """Run the epilogue on a thread's share of each strip of columns.
 
@@ -67,7 +67,7 @@ def finish(
 
 
 def _finish_group(
-    block: Block, share: Share, first: Index, size: int, reductions: Sequence[ColumnSums]
+    block: Block, share: Portion, first: Index, size: int, reductions: Sequence[ColumnSums]
 ) -> None:
     kernel, length = block.kernel, share.length
     wanted = [*kernel.element_writes, *(op.operands[0] for op in kernel.column_reductions)]

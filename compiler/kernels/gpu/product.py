@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from compiler.kernels.gpu import tensor_cores
 from compiler.kernels.gpu.block import THREADS, Block, add_pairwise, clamped, or_zero, unrolled
-from compiler.kernels.gpu.epilogue import Element, Share
+from compiler.kernels.gpu.epilogue import Element, Portion
 from compiler.kernels.gpu.run import LONGEST_RUN, Fetched, load_run, run_length, store_run
 from compiler.kernels.gpu.tiling import Layout, Tile
 from compiler.optimise.graph import Value, needed
@@ -223,10 +223,10 @@ class Products:
         parts = [load_run(first + start, self.length) for start in starts]
         return [add_pairwise(lane) for lane in zip(*parts, strict=True)]
 
-    def share(self, relocate: Callable[[Element], Element]) -> Share:
+    def share(self, relocate: Callable[[Element], Element]) -> Portion:
         """As the anchor's result, given the way from the matrix to the kernel's domain."""
         result = self.block.grids.anchor.results[0]
-        return Share(
+        return Portion(
             self.count,
             self.length,
             self.width,

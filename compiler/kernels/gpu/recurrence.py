@@ -1,6 +1,6 @@
 """Recurrences. Samples are independent, so a block takes one through all steps in one launch.
 
-A first step lays the weights out in the order that the threads read them. Each thread then keeps
+A first launch lays the weights out in the order that the threads read them. Each thread then keeps
 as many of its own as fit in registers.
 """
 
@@ -62,7 +62,7 @@ class _Layout(NamedTuple):
 
 def _arrange_weights(grids: Grids, layout: _Layout, weights: Value, is_transposed: bool) -> None:
     count = layout.span * layout.tasks
-    with grids.step([tiles(count, THREADS)]) as block:
+    with grids.subroutine([tiles(count, THREADS)]) as block:
         flat, is_own = clamped(block.index * THREADS + block.thread, count, THREADS)
         within, task = divide(flat, layout.tasks)
         part, output = divide(task, layout.outputs)
@@ -177,7 +177,7 @@ def _steps(grids: Grids, weights: Value, backwards: bool) -> Iterator[_Steps]:
     sides = (filter.inputs, filter.outputs) if backwards else (filter.outputs, filter.inputs)
     layout = _Layout.of(*sides)
     _arrange_weights(grids, layout, weights, backwards)
-    with grids.step([largest(batch)], layout.threads) as block:
+    with grids.subroutine([largest(batch)], layout.threads) as block:
         for _ in when(block.index < block.size(batch)):
             yield _Steps(block, layout)
 
@@ -193,11 +193,11 @@ def recur(grids: Grids) -> None:
                 for output in outputs
             ]
             state, carry = steps.state + unit, steps.carry + unit
-            advanced = cell.advance(inputs, recurrent, carry.load())
-            hidden = advanced.hidden.shared()
-            steps.write([[hidden], advanced.saved, [state.load()]], row, unit)
+            results = cell.forward(inputs, recurrent, carry.load())
+            hidden = results.hidden.shared()
+            steps.write([[hidden], results.saved, [state.load()]], row, unit)
             state.store(hidden)
-            carry.store(advanced.carry)
+            carry.store(results.carry)
 
 
 def recur_back(grids: Grids) -> None:
@@ -206,7 +206,7 @@ def recur_back(grids: Grids) -> None:
     with _steps(grids, weights, backwards=True) as steps:
         for row, unit, (own, *kept) in steps.cells([adjoint, saved], backwards=True):
             carry = steps.carry + unit
-            retreated = cell.retreat((own + steps.product(unit)).shared(), carry.load(), kept)
-            steps.write([retreated.inputs, retreated.recurrent], row, unit)
-            steps.store(steps.state, retreated.recurrent, unit)
-            carry.store(retreated.carry)
+            adjoints = cell.backward((own + steps.product(unit)).shared(), carry.load(), kept)
+            steps.write([adjoints.inputs, adjoints.recurrent], row, unit)
+            steps.store(steps.state, adjoints.recurrent, unit)
+            carry.store(adjoints.carry)

@@ -17,7 +17,7 @@ def add_rows(grids: Grids) -> None:
     width = power_of_two(columns, THREADS)
     lanes = THREADS // width
     marks = min(tiles(indices.type.elements, THREADS), _MOST_MARKS)
-    with grids.step([table_rows, tiles(columns, width)]) as block:
+    with grids.subroutine([table_rows, tiles(columns, width)]) as block:
         own_row, strip = block.place
         lane, offset = divide(block.thread, width)
         column, is_own = clamped(strip * width + offset, columns, width)

@@ -15,7 +15,7 @@ from compiler.kernels.gpu.block import (
     power_of_two,
     tiles,
 )
-from compiler.kernels.gpu.epilogue import Element, Known, Share, finish
+from compiler.kernels.gpu.epilogue import Element, Known, Portion, finish
 from compiler.kernels.gpu.run import Run, run_length
 from compiler.kernels.gpu.running_sum import RunningSum
 from compiler.optimise.graph import Op, Value
@@ -31,7 +31,7 @@ Anchor = Callable[[Block, Element, int], Sequence[Vec]]
 # One term of one element of the anchor's result, given its number.
 Term = Callable[[Block, Element, Index], Vec]
 
-_MOST_FOR_LONE_BLOCK = 4  # runs for each thread, up to which a second step is not worth it
+_MOST_FOR_LONE_BLOCK = 4  # runs for each thread, up to which a second launch is not worth it
 
 
 def sweep(grids: Grids, anchor: Anchor | None = None) -> None:
@@ -63,12 +63,12 @@ def sweep_sums(grids: Grids, terms: Shape, term: Term) -> None:
         _sweep = _sweep_tiles if _sums_columns(grids) else _sweep_flat
         _sweep(grids, lambda block, element, _: [own_sum(block, element)], 1)
         return
-    with grids.step([tiles(elements, width)]) as block:
+    with grids.subroutine([tiles(elements, width)]) as block:
         lane, offset = divide(block.thread, width)
         element = _flat_run(block, block.index * width + offset, 1, width)
         element = element._replace(is_real=equal(lane, 0))
         known = {grids.anchor.results[0]: [block.fold(own_sum(block, element, lane), lanes, width)]}
-        share = Share(1, 1, 1, lambda _: element, lambda *_: known)
+        share = Portion(1, 1, 1, lambda _: element, lambda *_: known)
         finish(block, lambda _: share, block.index, block.blocks)
 
 
@@ -120,9 +120,9 @@ def _sweep_flat(grids: Grids, anchor: Anchor | None, length: int) -> None:
     runs = most_elements(grids.kernel.domain) // length
     count = _per_thread(grids, tiles(runs, THREADS))
     span = count * THREADS
-    with grids.step([tiles(runs, span)]) as block:
+    with grids.subroutine([tiles(runs, span)]) as block:
         first = block.index * span + block.thread
-        share = Share(
+        share = Portion(
             count,
             length,
             1,
@@ -145,7 +145,7 @@ def _sweep_tiles(grids: Grids, anchor: Anchor | None, length: int) -> None:
         are_many = rows >= grids.target.processors * THREADS // WARP // 2
         count = min(max(count, width // WARP if are_many and width < THREADS else 1), width)
     height = count * lanes
-    with grids.step([tiles(rows, height), across]) as block:
+    with grids.subroutine([tiles(rows, height), across]) as block:
         band, first_strip = block.place
         own_rows = let(block.count(kernel.domain[:-1]))
         runs, _ = divide(block.size(columns), length)
@@ -162,8 +162,8 @@ def _sweep_tiles(grids: Grids, anchor: Anchor | None, length: int) -> None:
             run, is_own_column = clamped((first_strip + strip) * width + offset, runs, width)
             return Element(row, run * length, is_own_row, is_own_column)
 
-        def share(strip: Index) -> Share:
-            return Share(count, length, width, partial(locate, strip), supply)
+        def share(strip: Index) -> Portion:
+            return Portion(count, length, width, partial(locate, strip), supply)
 
         finish(block, share, band, tiles(rows, height), strips // across)
 

@@ -49,7 +49,7 @@ class Problem(NamedTuple):
     depth: int
     left: Layout
     right: Layout
-    may_split: bool = False  # whether blocks may split each sum, for a second step to add up
+    may_split: bool = False  # whether blocks may split each sum, for a second launch to add up
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
 
-from compiler.kernels.cpu.correlation import Correlation
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.prefetch import Prefetch
 from compiler.kernels.cpu.stage import Band, Reading, RowPairs, Stage, Transformed
-from compiler.kernels.cpu.team import Share, Team, Worker, bands
+from compiler.kernels.cpu.team import Interval, Team, Worker, bands
 from compiler.kernels.cpu.tile import Depth, Form, Rows, multiply
+from compiler.kernels.cpu.weight_gradient_plan import WeightGradientPlan
 from compiler.kernels.cpu.winograd import collect_lines
 from compiler.kernels.point import Point
 from compiler.kernels.tiling import FLOAT_BYTES, even_block
@@ -39,30 +39,30 @@ from compiler.tir.memory import Lanes, Pointer, Variable
 from compiler.tir.vector import Vec
 
 
-def correlate(team: Team) -> None:
-    plan = Correlation(team)
-    with team.step() as worker:
+def weight_gradient(team: Team) -> None:
+    plan = WeightGradientPlan(team)
+    with team.subroutine() as worker:
         (_sum_own_pixels if plan.splits_pixels else _finish_own_weights)(worker, plan)
     if plan.splits_pixels:
         # Every thread must take part in a reduction, since all their totals are added up.
         is_small = prod(plan.filter.shape) <= 2048 and not team.kernel.column_reductions
-        with team.step(is_solo=is_small) as worker:
+        with team.subroutine(is_solo=is_small) as worker:
             _add_up_copies(worker, plan)
 
 
-def _sum_own_pixels(worker: Worker, plan: Correlation) -> None:
+def _sum_own_pixels(worker: Worker, plan: WeightGradientPlan) -> None:
     panels = plan.filter.shape[0]
     sums = worker.scratch("sums", panels * plan.panel_sums)
     sums.clear(panels * plan.panel_sums, worker.lanes)
     products = _Products(worker, plan)
     for band in products.bands(is_shared=True):
-        for panel, x, y in products.operands(band, 0, Share(0, panels)):
+        for panel, x, y in products.operands(band, 0, Interval(0, panels)):
             products.add(x, y, sums + panel * plan.panel_sums, band, 0, continues=True)
     for panel in loop(panels, "panel"):
         products.settle(sums + panel * plan.panel_sums)
 
 
-def _add_up_copies(worker: Worker, plan: Correlation) -> None:
+def _add_up_copies(worker: Worker, plan: WeightGradientPlan) -> None:
     epilogue, filter = Epilogue(worker), plan.filter
     panels, depth, _ = filter.shape
     sums = worker.scratch("sums", panels * plan.panel_sums)
@@ -79,7 +79,7 @@ def _add_up_copies(worker: Worker, plan: Correlation) -> None:
         epilogue.finish(plan.columns, [count], locate)
 
 
-def _finish_own_weights(worker: Worker, plan: Correlation) -> None:
+def _finish_own_weights(worker: Worker, plan: WeightGradientPlan) -> None:
     epilogue, panels = Epilogue(worker), plan.filter.shape[0]
     held = even_block(panels, worker.target.l2 // 4 // (plan.panel_sums * FLOAT_BYTES))
     # With one band of pixels a panel is finished at once, so the next can reuse its memory.
@@ -91,7 +91,7 @@ def _finish_own_weights(worker: Worker, plan: Correlation) -> None:
         for first, count in blocks(*my_panels, span):
             for band in products.bands(is_shared=False):
                 continues = not plan.is_one_band and band.image + band.step > 0
-                for panel, x, y in products.operands(band, chunk, Share(first, first + count)):
+                for panel, x, y in products.operands(band, chunk, Interval(first, first + count)):
                     sums = scratch + (panel - first) * stride
                     prefetch = _prefetch_state(worker, plan, panel, chunk)
                     products.add(x, y, sums, band, chunk, continues, prefetch)
@@ -100,7 +100,9 @@ def _finish_own_weights(worker: Worker, plan: Correlation) -> None:
                         _finish_chunk(epilogue, plan, sums, panel, chunk)
 
 
-def _prefetch_state(worker: Worker, plan: Correlation, panel: Index, chunk: Index) -> Prefetch:
+def _prefetch_state(
+    worker: Worker, plan: WeightGradientPlan, panel: Index, chunk: Index
+) -> Prefetch:
     """Of what the epilogue will update, if that is one run of memory and follows this band."""
     filter = plan.filter
     is_next = plan.is_one_band and (filter.taps == 1 or plan.chunk == filter.inputs)
@@ -112,7 +114,7 @@ def _prefetch_state(worker: Worker, plan: Correlation, panel: Index, chunk: Inde
 
 
 def _finish_chunk(
-    epilogue: Epilogue, plan: Correlation, sums: Pointer, panel: Index, chunk: Index
+    epilogue: Epilogue, plan: WeightGradientPlan, sums: Pointer, panel: Index, chunk: Index
 ) -> None:
     filter, taps = plan.filter, [plan.down.taps, plan.along.taps]
 
@@ -137,7 +139,7 @@ def _point(
 class _Products:
     """One thread's products of x and y."""
 
-    def __init__(self, worker: Worker, plan: Correlation) -> None:
+    def __init__(self, worker: Worker, plan: WeightGradientPlan) -> None:
         self.worker, self.plan = worker, plan
         self.images, self.steps = plan.counts(worker.count)
         down, along, panel = plan.down, plan.along, plan.filter.panel
@@ -160,7 +162,7 @@ class _Products:
         """Of this thread's share of the pixels, or of all."""
         plan = self.plan
         units = self.images if plan.images > 1 else self.images * self.steps
-        share = self.worker.share(units) if is_shared else Share(0, units)
+        share = self.worker.share(units) if is_shared else Interval(0, units)
         if plan.is_one_band and not is_shared:
             yield Band(0, self.images, 0, self.steps)
         elif plan.images > 1:
@@ -176,7 +178,7 @@ class _Products:
         )
 
     def operands(
-        self, band: Band, chunk: Index, panels: Share
+        self, band: Band, chunk: Index, panels: Interval
     ) -> Iterator[tuple[Index, Pointer, Pointer]]:
         """Loop over panels, with the part of x and y that each needs staged."""
         plan, filter = self.plan, self.plan.filter

@@ -16,7 +16,7 @@ from compiler.tir.builder import Index, ceil_divide, minimum, ravel, round_up
 from compiler.tir.memory import cover
 
 
-class Correlation:
+class WeightGradientPlan:
     def __init__(self, team: Team) -> None:
         self.target = target = team.target
         self.filter: Filter = team.primitive.filter

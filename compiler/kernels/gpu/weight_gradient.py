@@ -1,6 +1,6 @@
 """Weight gradients: for every tap, input and output, a sum over all pixels.
 
-When the weights are too few to occupy the device, blocks split the pixels and a second step adds
+When the weights are too few to occupy the device, blocks split the pixels and a second launch adds
 their sums up in order. Either way the epilogue, usually the optimizer, takes the finished sums.
 """
 
@@ -33,7 +33,7 @@ from compiler.tir.vector import Vec
 _MOST_SPLITS = 128
 
 
-def correlate(grids: Grids) -> None:
+def weight_gradient(grids: Grids) -> None:
     filter: Filter = grids.primitive.filter
     x, y = grids.anchor.operands
     windows = Windows(filter, x, y, is_transposed=False)
@@ -63,7 +63,7 @@ def _sum_by_tile(grids: Grids, windows: Windows) -> int:
     problem = Problem(groups, rows, columns, windows.most_steps, left, right, may_split=True)
     tile, splits = choose_tile(grids.target, problem)
     bands = tiles(rows, tile.rows)
-    with grids.step([splits, groups, bands, tiles(columns, tile.columns)]) as block:
+    with grids.subroutine([splits, groups, bands, tiles(columns, tile.columns)]) as block:
         split, group, band, strip = block.place
         pixels = windows.steps(block)
 
@@ -103,7 +103,7 @@ def _sum_by_channel(grids: Grids, windows: Windows) -> int:
     strips, lanes = tiles(channels, width * length), THREADS // width
     wanted = tiles(4 * grids.target.processors, taps * strips)
     splits = min(wanted, tiles(windows.most_steps, 4 * lanes), _MOST_SPLITS)
-    with grids.step([splits, taps, strips]) as block:
+    with grids.subroutine([splits, taps, strips]) as block:
         split, tap, strip = block.place
         lane, offset = divide(block.thread, width)
         run, is_own = clamped(strip * width + offset, channels // length, width)
