@@ -75,7 +75,7 @@ class Pipeline:
                 name: Entry.of(kernels, self.routines, self.target, guard)
                 for name, kernels in schedules.items()
             }
-        return Program(self.network, self.target, self.lowered.lowering.stored, entries, guard)
+        return Program.of(self.network, self.target, self.lowered.lowering.stored, entries, guard)
 
 
 @contextmanager

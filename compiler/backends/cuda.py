@@ -20,10 +20,8 @@ from compiler.kernels.gpu.block import THREADS
 from compiler.kernels.gpu.transfer import copy_words
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
-from compiler.plan.describe import describe_program
+from compiler.plan.describe import describe_tensors
 from compiler.plan.program import Program
-from compiler.sizes import describe_shape
-from runtime.executors.base import OUTPUT, TARGET, input_name
 from runtime.executors.host import usable_cores
 
 _FUNCTIONS_IN_MODULE = 32  # modules compile side by side, but each pays for CUDA's headers
@@ -53,26 +51,19 @@ class Cuda(Backend):
         return compile_source(source, self.target.cpu, "ptx").decode() if stage == "asm" else source
 
     def build(self, program: Program) -> Code:
-        shared = describe_program(program, library="", is_stepwise=False)
+        shared = describe_tensors(program)
         program = with_sequels(program)
         symbols = Symbols(program)
         modules = dict(_modules(_functions(symbols)))
         with ThreadPoolExecutor(usable_cores()) as workers:
             sources = map(self.source, modules.values())
             files = dict(zip(modules, workers.map(self.compile, sources), strict=True))
-        names = [*(input.name for input in program.network.inputs), TARGET]
-        fed = [name for name in map(input_name, names) if name in program.stored]
         described = {
-            **{key: shared[key] for key in ("lengths", "tensors", "output")},
+            **shared,
             "bytes": program.offsets["threads"] + program.thread_bytes,
             "modules": {name: list(functions) for name, functions in modules.items()},
             "copy": {"kernel": _COPY, "threads": THREADS},
-            "varying": {
-                name: describe_shape(program.stored[name].type.shape) for name in (*fed, OUTPUT)
-            },
-            "graphs": {
-                name: describe_graph(program, name, symbols, fed) for name in program.entries
-            },
+            "graphs": {name: describe_graph(program, name, symbols) for name in program.entries},
         }
         return Code(files, described)
 

@@ -5,30 +5,36 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from compiler.lower.function import Stored
 from compiler.plan.launches import Launch, arena_buffers, live_bytes
 from compiler.plan.program import THREAD_HEADER_BYTES, Program
 from compiler.sizes import describe_shape, largest
-from runtime.executors.base import OUTPUT
+
+
+def describe_tensors(program: Program) -> dict[str, Any]:
+    """What every executor reads: where each tensor lies, and what each entry does with them."""
+    stored, entries = program.stored, program.entry_tensors
+    return {
+        "lengths": program.lengths,
+        "tensors": {name: describe_tensor(program, name) for name in stored},
+        "varying": {
+            name: describe_shape(tensor.type.shape)
+            for name, tensor in stored.items()
+            if not all(isinstance(size, int) for size in tensor.type.shape)
+        },
+        "entries": {name: tensors._asdict() for name, tensors in entries.items()},
+    }
 
 
 def describe_program(program: Program, library: str, is_stepwise: bool) -> dict[str, Any]:
-    network = program.network
-    has_budget = bool(network.training and network.training.memory)
     described: dict[str, Any] = {
         "library": library,
-        "lengths": program.lengths,
-        "tensors": {
-            name: _tensor(program, name, tensor) for name, tensor in program.stored.items()
-        },
-        "output": describe_shape(program.stored[OUTPUT].type.shape),
-        "entries": {},
+        **describe_tensors(program),
         "arena": program.offsets["arena"],
         "threads": {
             "offset": program.offsets["threads"],
             "bytes": program.thread_bytes,
             "header": THREAD_HEADER_BYTES,
-            "most": program.target.threads if has_budget else None,
+            "most": program.target.threads if program.network.memory else None,
         },
         "overread": program.overread,
         "guard": program.guard,
@@ -36,7 +42,7 @@ def describe_program(program: Program, library: str, is_stepwise: bool) -> dict[
     number = 0
     for name, entry in program.entries.items():
         flops = sum(launch.kernel.flops for launch in entry.launches)
-        described["entries"][name] = {"number": number, "flops": flops}
+        described["entries"][name] |= {"number": number, "flops": flops}
         number += len(entry.launches) if is_stepwise else 1
         if is_stepwise:
             launches = [
@@ -46,7 +52,8 @@ def describe_program(program: Program, library: str, is_stepwise: bool) -> dict[
     return described
 
 
-def _tensor(program: Program, name: str, tensor: Stored) -> dict[str, Any]:
+def describe_tensor(program: Program, name: str) -> dict[str, Any]:
+    tensor = program.stored[name]
     described: dict[str, Any] = {
         "offset": program.offsets[name],
         "shape": [largest(size) for size in tensor.type.shape],
@@ -54,6 +61,8 @@ def _tensor(program: Program, name: str, tensor: Stored) -> dict[str, Any]:
     }
     if filter := tensor.packing:
         described["panels"] = [filter.groups, filter.outputs, filter.inputs, filter.taps]
+    if tensor.is_transposed:
+        described["transposed"] = True
     if tensor.values:
         described["values"] = list(tensor.values)
     return described

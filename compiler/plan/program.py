@@ -18,6 +18,7 @@ from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.plan.arena import pack
 from compiler.plan.launches import Launch, arena_buffers, assign_buffers
+from compiler.plan.tensors import EntryTensors, with_unread
 from compiler.targets import Target
 from compiler.tir.builder import round_up
 from runtime.executors.base import Controls
@@ -74,6 +75,23 @@ class Program:
     entries: Mapping[str, Entry] = field(default_factory=dict)
     guard: int = 0  # bytes after each tensor that the debug executor watches
 
+    @staticmethod
+    def of(
+        network: Network,
+        target: Target,
+        traced: Mapping[str, Stored],
+        entries: Mapping[str, Entry],
+        guard: int,
+    ) -> Program:
+        return Program(network, target, with_unread(network, traced), entries, guard)
+
+    @cached_property
+    def entry_tensors(self) -> dict[str, EntryTensors]:
+        return {
+            name: EntryTensors.of(self.network, (launch.kernel for launch in entry.launches))
+            for name, entry in self.entries.items()
+        }
+
     @cached_property
     def header(self) -> list[str]:
         """The words that the runtime writes before each call."""
@@ -127,10 +145,10 @@ class Program:
         parameters = self.network.parameters
         for name, tensor in self.stored.items():
             size = round_up(tensor.type.bytes, alignment(self.target))
-            if name in parameters or tensor.values:
+            if name in parameters or name in self.network.given or tensor.values:
                 parts["params"] += size
-            elif name.startswith(("optimizer/", "gradient/")):
-                parts["optimizer"] += size * (keeps_gradients or name.startswith("optimizer/"))
+            elif name.startswith(("optimizer/", "average/", "gradient/")):
+                parts["optimizer"] += size * (keeps_gradients or not name.startswith("gradient/"))
             else:
                 parts["inputs"] += size
         parts["arena"] = max(entry.arena for entry in in_use)

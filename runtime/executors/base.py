@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-# predict   inputs -> output, in evaluation mode
-# evaluate  inputs and target -> output and loss, in evaluation mode
-# step      inputs and target -> output and loss; updates statistics, parameters, optimizer state
+# An entry's name. The program says what each is fed, gives back and changes.
+# predict   inputs -> outputs, in evaluation mode
+# evaluate  inputs and targets -> outputs and loss, in evaluation mode
+# step      inputs and targets -> outputs and loss; updates statistics, parameters, optimizer state
 # backward  like step, but adds `loss_weight` times each gradient to "gradient/<name>" instead
 # apply     updates parameters and optimizer state from the "gradient/" tensors, and zeroes them
-Entry = Literal["predict", "evaluate", "step", "backward", "apply"]
+Entry: TypeAlias = str
 
 TARGET = "<target>"  # the name under which targets are fed; no input can have it
 OUTPUT = "<output>"
@@ -63,11 +64,11 @@ class Executor(Protocol):
         """Run an entry and return its loss, or 0 if it has none.
 
         `feeds` are copied in, so any strides and any dtype that casts will do; uint8 given to a
-        float input is divided by 255. `sizes` has "batch" and every length.
+        float input is divided by 255. `sizes` has "batch" and the lengths of the feeds.
         """
 
     def output(self, name: str = OUTPUT) -> NDArray[Any]:
-        """One of the last run's outputs, valid until the next run."""
+        """One of the last run's outputs, by its name in meta.json, valid until the next run."""
 
     def read(self, name: str) -> NDArray[Any]:
         """A copy of a state tensor, in PyTorch's layout."""

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.data.signature import axis_size
 from runtime.errors import UserError
-from runtime.executors.base import LOSS, OUTPUT, Controls, Entry
+from runtime.executors.base import OUTPUT, Controls, Entry, input_name, output_name
 from runtime.executors.cuda_architectures import can_run, fitting_target
 from runtime.executors.cuda_driver import Device, Launch
+from runtime.executors.format_1 import described_program
 from runtime.executors.host import rebuilding_help
 from runtime.executors.layout import gradient_span, pack, unpack
-from runtime.executors.planned import PlannedExecutor, fed_tensors
+from runtime.executors.planned import PlannedExecutor
 
 CONTROLS = "<controls>"  # the header, as a graph's uploads name it
 
@@ -29,16 +29,25 @@ _MOST_GRAPHS = 256  # there is one for each entry and each set of sizes
 
 class CudaExecutor(PlannedExecutor):
     def __init__(self, directory: Path, meta: Mapping[str, Any], threads: int | None) -> None:
-        program = meta["program"]
+        program = described_program(meta)
         tensors = program["tensors"]
         # Feeds and results pass through pinned pages, which the graph's kernels read and write.
         offsets, end = {CONTROLS: 0}, mmap.PAGESIZE
-        for name in filter(tensors.__contains__, (*fed_tensors(meta).values(), OUTPUT, LOSS)):
+        passed = (
+            name
+            for entry in program["entries"].values()
+            for name in (*map(input_name, entry["feeds"]), *entry["results"])
+        )
+        for name in dict.fromkeys(passed):
             offsets[name] = end
             end += -(-prod(tensors[name]["shape"]) * _WORD_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
-        super().__init__(meta, np.frombuffer(mmap.mmap(-1, end), np.uint8), offsets)
-        self._graphs: dict[tuple[str | int, ...], Any] = {}
-        self._has_output = False
+        super().__init__(meta, program, np.frombuffer(mmap.mmap(-1, end), np.uint8), offsets)
+        self._graphs: dict[tuple[Entry, tuple[int, ...]], Any] = {}
+        self._downloads = {
+            name: frozenset(node["download"] for node in nodes if "download" in node)
+            for name, nodes in program["graphs"].items()
+        }
+        self._fetched: frozenset[str] = frozenset()  # the last run's results that the host has
         self._device = _open_device(directory, meta["target"])
         try:
             for module, kernels in program["modules"].items():
@@ -53,42 +62,41 @@ class CudaExecutor(PlannedExecutor):
             raise
 
     def _execute(self, entry: Entry, lengths: list[int]) -> None:
-        key = (entry, *lengths)
+        key = entry, tuple(lengths)
         if key not in self._graphs:
             if len(self._graphs) == _MOST_GRAPHS:
                 self._device.discard(self._graphs.pop(next(iter(self._graphs))))
-            sizes = dict(zip(self._lengths, lengths, strict=True))
             nodes = self.program["graphs"][entry]
-            self._graphs[key] = self._device.instantiate([self._launch(n, sizes) for n in nodes])
-        self._has_output = entry in ("predict", "evaluate")
+            self._graphs[key] = self._device.instantiate([self._launch(n, lengths) for n in nodes])
+        self._fetched = self._downloads[entry]
         self._device.run(self._graphs[key])
 
-    def _launch(self, node: Mapping[str, Any], sizes: Mapping[str, int]) -> Launch:
+    def _launch(self, node: Mapping[str, Any], lengths: list[int]) -> Launch:
         if "kernel" not in node:
-            return self._transfer(node, sizes)
+            return self._transfer(node, lengths)
+        sizes = dict(zip(self._lengths, lengths, strict=True))
         arguments = [
             c_int(sizes[argument]) if isinstance(argument, str) else c_uint64(self._base + argument)
             for argument in node["arguments"]
         ]
         return Launch(node["kernel"], node["blocks"], node["threads"], arguments, node["after"])
 
-    def _transfer(self, node: Mapping[str, Any], sizes: Mapping[str, int]) -> Launch:
+    def _transfer(self, node: Mapping[str, Any], lengths: list[int]) -> Launch:
         name = node.get("upload") or node["download"]
         if name == CONTROLS:
             address, words = self._base, len(Controls._fields)
         else:
-            address = self._address(name)
-            words = prod(axis_size(size, sizes) for size in self.program["varying"].get(name, ()))
+            address, words = self._address(name), prod(self._shape(name, lengths))
         ends = c_uint64(address), c_uint64(self._pinned + self._offsets[name])
         arguments = (*(ends if "upload" in node else ends[::-1]), c_int(words))
         kernel, threads = self.program["copy"]["kernel"], self.program["copy"]["threads"]
         return Launch(kernel, -(-words // threads), threads, arguments, node["after"])
 
     def output(self, name: str = OUTPUT) -> NDArray[Any]:
-        output = super().output()
-        if not self._has_output:
-            self._device.download(self._address(OUTPUT), output)
-            self._has_output = True
+        output, tensor = super().output(name), output_name(name)
+        if tensor not in self._fetched:
+            self._device.download(self._address(tensor), output)
+            self._fetched |= {tensor}
         return output
 
     def read(self, name: str) -> NDArray[Any]:

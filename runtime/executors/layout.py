@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.executors.base import average_name, gradient_name
+from runtime.executors.panels import Panels
+
 
 def pytorch_shapes(meta: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     """Of every state tensor."""
     shapes = {parameter["name"]: tuple(parameter["shape"]) for parameter in meta["parameters"]}
-    gradients = {f"gradient/{name}": shape for name, shape in shapes.items()}
-    return (
-        shapes | gradients | {name: tuple(shape) for name, shape in meta["optimizer_state"].items()}
-    )
+    gradients = {gradient_name(name): shape for name, shape in shapes.items()}
+    averages = {average_name(name): shapes[name] for name in meta.get("averages", ())}
+    others = {**meta["optimizer_state"], **meta.get("given", {})}
+    return shapes | gradients | averages | {name: tuple(shape) for name, shape in others.items()}
 
 
 def gradient_span(program: Mapping[str, Any]) -> slice:
@@ -52,13 +55,18 @@ def _pieces(
         first = first_row * prod(array.shape[1:])
         yield stored.reshape(-1)[first : first + array.size].reshape(array.shape), array
         return
-    groups, outputs, inputs, taps = tensor["panels"]
-    width = stored.shape[-1]
-    panels = stored.reshape(groups, -1, taps, inputs, width).transpose(0, 1, 4, 3, 2)
-    rows, done = array.reshape(len(array), inputs, taps), 0
-    while done < len(rows):
-        group, output = divmod(first_row + done, outputs)
-        panel, lane = divmod(output, width)
-        count = min(width - lane, outputs - output, len(rows) - done)
-        yield panels[group, panel, lane : lane + count], rows[done : done + count]
+    panels = Panels.of(tensor)
+    if tensor.get("transposed"):
+        own, first_output, first_input = array.T[..., None], 0, first_row
+    else:
+        own, first_output, first_input = array.reshape(len(array), -1, panels.taps), first_row, 0
+    # Within a panel, each axis has a constant stride.
+    strides = [panels.place(0, *unit) * stored.itemsize for unit in np.eye(3, dtype=int).tolist()]
+    done = 0
+    while done < len(own):
+        group, output = divmod(first_output + done, panels.outputs)
+        count = min(panels.width - output % panels.width, panels.outputs - output)
+        piece = own[done : done + count]
+        start = panels.place(group, output, first_input, 0) * stored.itemsize
+        yield np.ndarray(piece.shape, stored.dtype, stored, start, strides), piece
         done += count

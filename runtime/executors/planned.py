@@ -13,36 +13,38 @@ from numpy.typing import NDArray
 
 from runtime.artifact.streams import join, split
 from runtime.data.signature import axis_size
-from runtime.executors.base import LOSS, OUTPUT, TARGET, Controls, Entry, input_name
+from runtime.executors.base import LOSS, OUTPUT, Controls, Entry, input_name, output_name
 from runtime.executors.layout import pytorch_shapes
 
 _WORD = 2**32
 _BRIGHTEST = np.float32(255)
 
 
-def fed_tensors(meta: Mapping[str, Any]) -> dict[str, str]:
-    """The tensor that each feed goes to."""
-    fed = [input["name"] for input in meta["inputs"]] + [TARGET]
-    return {
-        name: input_name(name) for name in fed if input_name(name) in meta["program"]["tensors"]
-    }
-
-
 class PlannedExecutor(ABC):
-    def __init__(self, meta: Mapping[str, Any], memory: Any, offsets: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        meta: Mapping[str, Any],
+        program: Mapping[str, Any],
+        memory: Any,
+        offsets: Mapping[str, int],
+    ) -> None:
         """`memory` is a buffer that starts with the header. `offsets` are of the tensors in it."""
-        self.program = meta["program"]
-        self._memory, self._offsets = memory, offsets
+        self.program, self._memory, self._offsets = program, memory, offsets
         self._shapes = pytorch_shapes(meta)
-        self._lengths = self.program["lengths"]
+        self._lengths = program["lengths"]
         self._header = Struct("fIIIf" + "i" * len(self._lengths))
-        self._inputs = {name: self._view(own).ravel() for name, own in fed_tensors(meta).items()}
+        entries = program["entries"]
+        fed = {name for entry in entries.values() for name in entry["feeds"]}
+        self._inputs = {name: self._view(input_name(name)).ravel() for name in fed}
         self._feeds: dict[str, NDArray[Any]] = {
             name: view[:0] for name, view in self._inputs.items()
         }
-        self._loss = self._view(LOSS) if LOSS in offsets else np.zeros(())
+        self._losses = {
+            name: self._view(LOSS) if LOSS in entry["results"] else 0.0
+            for name, entry in entries.items()
+        }
         self._sizes: list[int] = []
-        self._output: NDArray[Any] | None = None
+        self._outputs: dict[str, NDArray[Any]] = {}
 
     def run(
         self,
@@ -59,14 +61,15 @@ class PlannedExecutor(ABC):
                 self._feed_pixels(name, array, view)
             else:
                 view[...] = array
-        lengths = [sizes[name] for name in self._lengths]
+        # A length that only a target has is absent when predicting, and no kernel then reads it.
+        lengths = [sizes.get(name, 0) for name in self._lengths]
         if lengths != self._sizes:
-            self._sizes, self._output = lengths, None
+            self._sizes, self._outputs = lengths, {}
         lr, updates, batches, seed, loss_weight = controls
         words = updates % _WORD, batches % _WORD, (seed ^ seed >> 32) % _WORD
         self._header.pack_into(self._memory, 0, lr, *words, loss_weight, *lengths)
         self._execute(entry, lengths)
-        return 0.0 if entry in ("predict", "apply") else float(self._loss)
+        return float(self._losses[entry])
 
     def _feed_pixels(self, name: str, pixels: NDArray[Any], view: NDArray[Any]) -> None:
         np.divide(pixels, _BRIGHTEST, out=view)
@@ -76,11 +79,17 @@ class PlannedExecutor(ABC):
         """Run an entry to its end. The header and feeds are in place; the batch size is first."""
 
     def output(self, name: str = OUTPUT) -> NDArray[Any]:
-        if self._output is None:
-            sizes = dict(zip(self._lengths, self._sizes, strict=True))
-            shape = [axis_size(size, sizes) for size in self.program["output"]]
-            self._output = self._view(OUTPUT).ravel()[: prod(shape)].reshape(shape)
-        return self._output
+        if name not in self._outputs:
+            tensor = output_name(name)
+            shape = self._shape(tensor, self._sizes)
+            self._outputs[name] = self._view(tensor).ravel()[: prod(shape)].reshape(shape)
+        return self._outputs[name]
+
+    def _shape(self, tensor: str, lengths: list[int]) -> list[int]:
+        """Of a feed or a result, in a call with these lengths."""
+        sizes = dict(zip(self._lengths, lengths, strict=True))
+        shape = self.program["varying"].get(tensor) or self.program["tensors"][tensor]["shape"]
+        return [axis_size(size, sizes) for size in shape]
 
     @abstractmethod
     def read(self, name: str) -> NDArray[Any]: ...

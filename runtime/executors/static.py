@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from runtime.artifact.streams import block_shapes
 from runtime.errors import UserError
 from runtime.executors.base import Entry, input_name
+from runtime.executors.format_1 import described_program
 from runtime.executors.host import require_cpu, usable_cores
 from runtime.executors.layout import gradient_span, pack, unpack
 from runtime.executors.planned import PlannedExecutor
@@ -25,7 +26,7 @@ _LEAST_FLOPS_FOR_THREAD = 200_000
 class StaticExecutor(PlannedExecutor):
     def __init__(self, directory: Path, meta: Mapping[str, Any], threads: int | None) -> None:
         require_cpu(directory, meta["target"])
-        program = meta["program"]
+        program = described_program(meta)
         threads = threads or usable_cores()
         threads = min(threads, program["threads"]["most"] or threads)
         try:
@@ -38,17 +39,16 @@ class StaticExecutor(PlannedExecutor):
                 f"out of memory: {directory} needs {size / 2**20:,.0f} MiB of address space"
             ) from error
         offsets = {name: tensor["offset"] for name, tensor in program["tensors"].items()}
-        super().__init__(meta, self.pool.memory, offsets)
+        super().__init__(meta, program, self.pool.memory, offsets)
         self._gradients = np.frombuffer(self.pool.memory, np.uint8)[gradient_span(program)]
-        self._entries = {
-            name: (
-                entry["number"],
-                entry["flops"]
-                / _LEAST_FLOPS_FOR_THREAD
-                / (1 if name == "apply" else meta["batch"]),
+        self._entries = {}
+        for name, entry in program["entries"].items():
+            threads_for_batch = entry["flops"] / _LEAST_FLOPS_FOR_THREAD
+            # The work of an entry that is fed nothing is the same for any number of samples.
+            threads_by_samples = (
+                (0, threads_for_batch / meta["batch"]) if entry["feeds"] else (threads_for_batch, 0)
             )
-            for name, entry in program["entries"].items()
-        }
+            self._entries[name] = entry["number"], *threads_by_samples
         for name, tensor in program["tensors"].items():
             if "values" in tensor:
                 self._view(name)[...] = tensor["values"]
@@ -60,8 +60,8 @@ class StaticExecutor(PlannedExecutor):
         self.pool.widen_pixels(floats, floats + 3 * count, count)
 
     def _execute(self, entry: Entry, lengths: list[int]) -> None:
-        number, threads_per_sample = self._entries[entry]
-        wanted = int(threads_per_sample * (1 if entry == "apply" else lengths[0]))
+        number, fixed_threads, threads_per_sample = self._entries[entry]
+        wanted = int(fixed_threads + threads_per_sample * lengths[0])
         self._call(entry, number, min(wanted, self.pool.threads) or 1)
 
     def _call(self, entry: Entry, number: int, threads: int) -> None:

@@ -11,7 +11,7 @@ from compiler.codegen.calls import Symbols
 from compiler.kernels.gpu.block import GridRoutine, GridSubroutine
 from compiler.plan.launches import Launch
 from compiler.plan.program import WORD_BYTES, Entry, Program
-from runtime.executors.base import LOSS, OUTPUT
+from runtime.executors.base import LOSS, input_name
 from runtime.executors.cuda import CONTROLS
 
 
@@ -26,20 +26,22 @@ class Node(NamedTuple):
     accesses: Sequence[Access]
 
 
-def describe_graph(
-    program: Program, name: str, symbols: Symbols, fed: Sequence[str]
-) -> list[dict[str, Any]]:
+def describe_graph(program: Program, name: str, symbols: Symbols) -> list[dict[str, Any]]:
     """Nodes in an order that could run. Each says which earlier ones it must come "after"."""
-    entry = program.entries[name]
+    entry, (feeds, results, changes) = program.entries[name], program.entry_tensors[name]
     used = {buffer.stored_as for launch in entry.launches for buffer in launch.buffers}
     controls = Access(0, len(program.header) * WORD_BYTES, True)
-    # Training seldom looks at its output, so that is fetched only on demand.
-    results = {"predict": [OUTPUT], "evaluate": [OUTPUT, LOSS], "apply": []}.get(name, [LOSS])
+    # Training seldom looks at its outputs, so those are fetched only on demand.
+    fetched = [tensor for tensor in results if tensor == LOSS or not changes]
     nodes = [
-        *(_transfer(program, "upload", tensor) for tensor in fed if tensor in used),
+        *(
+            _transfer(program, "upload", tensor)
+            for tensor in map(input_name, feeds)
+            if tensor in used
+        ),
         Node({"upload": CONTROLS}, [controls]),
         *_kernels(program, entry, symbols),
-        *(_transfer(program, "download", tensor) for tensor in results),
+        *(_transfer(program, "download", tensor) for tensor in fetched),
     ]
     waits = predecessors([node.accesses for node in nodes])
     return [node.described | {"after": after} for node, after in zip(nodes, waits, strict=True)]

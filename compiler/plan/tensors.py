@@ -1,0 +1,52 @@
+"""The named tensors of a program, and those that each entry takes, gives and changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from compiler.lower.function import Stored
+from compiler.network import Input, Network
+from compiler.optimise.kernel import Kernel
+from compiler.primitives.base import TensorType
+from compiler.sizes import Varying
+from runtime.executors.base import LOSS, average_name, gradient_name, input_name, output_name
+
+
+class EntryTensors(NamedTuple):
+    """All that a caller needs to know of an entry."""
+
+    feeds: tuple[str, ...]  # inputs and then targets, by the names that they are fed under
+    results: tuple[str, ...]  # the tensors of the outputs, and then the loss
+    changes: tuple[str, ...]  # state that it writes
+
+    @staticmethod
+    def of(network: Network, kernels: Iterable[Kernel]) -> EntryTensors:
+        """Feeds that no kernel reads are listed too, so a call's arguments follow from the spec."""
+        names = (value.stored_as for kernel in kernels for value in kernel.writes)
+        written = dict.fromkeys(filter(None, names))
+        results = tuple(filter(written.__contains__, (*map(output_name, network.outputs), LOSS)))
+        feeds = fed(network) if LOSS in results else network.inputs if results else ()
+        changes = tuple(name for name in written if name not in results)
+        return EntryTensors(tuple(one.name for one in feeds), results, changes)
+
+
+def fed(network: Network) -> tuple[Input, ...]:
+    """What any entry takes."""
+    return (*network.inputs, *(network.targets if network.training else ()))
+
+
+def with_unread(network: Network, traced: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Whatever a caller may feed, read or write has a place, even if no function mentions it."""
+    stored, batch = dict(traced), Varying.of("batch", network.batch)
+    for one in fed(network):
+        stored.setdefault(input_name(one.name), Stored(TensorType((batch, *one.shape), one.dtype)))
+    for name, shape in network.given.items():
+        stored.setdefault(name, Stored(TensorType(shape)))
+    for name, parameter in network.parameters.items():
+        layout = stored.setdefault(name, Stored(TensorType(parameter.shape)))
+        if name in network.trained:
+            stored.setdefault(gradient_name(name), layout)
+    for name in network.averaged:
+        stored.setdefault(average_name(name), stored[name])
+    return stored
