@@ -2,29 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import numpy as np
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from compiler.plan.launches import Buffer
 from compiler.tir.builder import round_up
+
+# Memory in use, as the starts and ends of its stretches in order. Those that touch are merged.
+_Edges: TypeAlias = list[int]
 
 
 def pack(buffers: Sequence[Buffer], alignment: int, gap: int = 0) -> int:
     """Set every offset and give the arena's size. Each buffer is followed by `gap` unused bytes.
 
-    The largest go first, each into the lowest hole that fits.
+    The largest go first, each into the lowest hole that fits. Placed buffers are kept in a segment
+    tree over time, where neighbours merge, so a search does not grow with the number of rivals.
     """
-    ordered = sorted(buffers, key=lambda buffer: (-buffer.bytes, buffer.first - buffer.last))
-    firsts = np.array([buffer.first for buffer in ordered], np.int64)
-    lasts = np.array([buffer.last for buffer in ordered], np.int64)
-    starts, ends = np.zeros((2, len(ordered)), np.int64)
-    for placed, buffer in enumerate(ordered):
+    leaves = 1 << max((buffer.last for buffer in buffers), default=0).bit_length()
+    throughout: defaultdict[int, _Edges] = defaultdict(list)  # in use for all of a node's time
+    sometime: defaultdict[int, _Edges] = defaultdict(list)  # by a buffer that starts in it
+    arena = 0
+    for buffer in sorted(buffers, key=lambda buffer: (-buffer.bytes, buffer.first - buffer.last)):
         size = round_up(buffer.bytes + gap, alignment)
-        rivals = np.flatnonzero((firsts[:placed] <= buffer.last) & (lasts[:placed] >= buffer.first))
-        rivals = rivals[starts[rivals].argsort()]
-        hole_starts = np.maximum.accumulate(np.append(0, ends[rivals]))
-        fits = np.append(starts[rivals] - hole_starts[:-1] >= size, True)
-        starts[placed] = buffer.offset = int(hole_starts[fits.argmax()])
-        ends[placed] = buffer.offset + size
-    return int(ends.max(initial=0))
+        first = leaves + buffer.first
+        lifetime = list(_covering_nodes(first, leaves + buffer.last + 1))
+        birth = [first >> level for level in range(first.bit_length())]
+        # A rival is alive at this one's birth, or else is born during its life.
+        rivals = [throughout[node] for node in birth] + [sometime[node] for node in lifetime]
+        buffer.offset = _lowest_hole([edges for edges in rivals if edges], size)
+        end = buffer.offset + size
+        for edges in [throughout[node] for node in lifetime] + [sometime[node] for node in birth]:
+            _occupy(edges, buffer.offset, end)
+        arena = max(arena, end)
+    return arena
+
+
+def _covering_nodes(start: int, stop: int) -> Iterator[int]:
+    """The fewest nodes that cover these leaves. Node n has the children 2n and 2n + 1."""
+    while start < stop:
+        if start % 2:
+            yield start
+        if stop % 2:
+            yield stop - 1
+        start, stop = (start + 1) // 2, stop // 2
+
+
+def _lowest_hole(rivals: Sequence[_Edges], size: int) -> int:
+    offset, tried = 0, None
+    while offset != tried:
+        tried = offset
+        for edges in rivals:
+            at = bisect_right(edges, offset)
+            while at < len(edges) and (at % 2 or edges[at] < offset + size):
+                offset, at = edges[at | 1], (at | 1) + 1
+    return offset
+
+
+def _occupy(edges: _Edges, start: int, end: int) -> None:
+    low, high = bisect_left(edges, start), bisect_right(edges, end)
+    edges[low:high] = [start] * (low % 2 == 0) + [end] * (high % 2 == 0)
