@@ -7,7 +7,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from compiler.package.tables import show_bytes
+from compiler.units import show_bytes
 from runtime.files import save_figure
 
 # Each phase's character in the text chart, and its colour in the image.

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from compiler.units import show_bytes, show_flops
+
 _LAYER_HEADINGS = ("name", "layer", "shape", "parameters")
 _TEXT_COLUMNS = 3  # the rest are figures, and line up on the right
 
@@ -30,23 +32,10 @@ def cost_table(meta: Mapping[str, Any]) -> str:
             _align((*_LAYER_HEADINGS, "arithmetic", "kept", "recomputed"), rows),
             "",
             _parameter_summary(meta),
-            f"target {meta['target']['name']}, batch {meta['batch']}: {_show_flops(flops)}",
+            f"target {meta['target']['name']}, batch {meta['batch']}: {show_flops(flops)}",
             f"memory {show_bytes(meta['memory']['total'])}: {', '.join(parts)}",
         ]
     )
-
-
-def show_bytes(size: float) -> str:
-    return _scaled(size, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
-
-
-def _show_flops(flops: float) -> str:
-    return _scaled(flops, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"))
-
-
-def _scaled(amount: float, base: int, units: Sequence[str]) -> str:
-    power = max(power for power in range(len(units)) if power == 0 or amount >= base**power)
-    return f"{amount / base**power:.{1 if power else 0}f} {units[power]}"
 
 
 def _input_rows(meta: Mapping[str, Any]) -> list[list[str]]:
@@ -65,7 +54,7 @@ def _layer_row(layer: Mapping[str, Any]) -> list[str]:
 
 def _cost_cells(cost: Mapping[str, Any]) -> list[str]:
     return [
-        _show_flops(cost["flops"]) if cost.get("flops") else "",
+        show_flops(cost["flops"]) if cost.get("flops") else "",
         show_bytes(cost["kept_bytes"]) if cost.get("kept_bytes") else "",
         "yes" if cost.get("recomputed") else "",
     ]

@@ -10,7 +10,7 @@ from PIL import Image
 
 from compiler.cli import main
 from compiler.package.memory_chart import chart_text
-from compiler.package.tables import show_bytes
+from compiler.units import show_bytes
 from runtime.artifact import read_learned, read_meta
 from tests.driver.support import ROOT, SPEC, contents, samples, tvmnet_without
 
