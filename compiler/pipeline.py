@@ -21,7 +21,7 @@ from compiler.optimise.graph import read_function
 from compiler.optimise.kernel import Schedules
 from compiler.optimise.printing import show_kernels
 from compiler.optimise.recompute import recompute, runs_of
-from compiler.plan.budget import fit_budget
+from compiler.plan.budget import fit_budget, require_prediction_within
 from compiler.plan.describe import describe_optimizer_state, describe_step
 from compiler.plan.program import Entry, Program, Routines
 from compiler.targets import Target
@@ -55,13 +55,15 @@ class Pipeline:
     @cached_property
     def scheduled(self) -> Schedules:
         """With the recomputation that checkpoints ask for, or that the memory budget needs."""
+        budget = self.network.memory
         if not self.network.training:
+            if budget:
+                require_prediction_within(budget, self._plan(self.fused))
             return self.fused
         as_written = dict(self.fused)
         for name in as_written.keys() & {"step", "backward"}:
             kernels = self.fused[name]
             as_written[name] = recompute(kernels, runs_of(kernels, self.lowered.checkpoints))
-        budget = self.network.training.memory
         return fit_budget(budget, self.fused, as_written, self._plan) if budget else as_written
 
     @cached_property

@@ -20,14 +20,16 @@ from compiler.plan.program import Program
 
 
 class Native(Backend):
-    is_stepwise: ClassVar[bool] = False
+    is_kernel_by_kernel: ClassVar[bool] = False
 
     def generate(self, kernel: Kernel, slots: Mapping[Value, int]) -> Routine:
         return cpu.generate(kernel, slots, self.target)
 
     def modules(self, program: Program) -> list[Any]:
         symbols = Symbols(program)
-        pool = pool_functions(program, symbols, self.is_stepwise) | pixel_functions(self.target)
+        pool = pool_functions(program, symbols, self.is_kernel_by_kernel) | pixel_functions(
+            self.target
+        )
         return llvm.tir_modules(symbols.functions, pool, llvm.llvm_target(self.target))
 
     def show(self, program: Program, stage: str) -> str:
@@ -43,11 +45,11 @@ class Native(Backend):
         library = llvm.build_library(self.modules(program), llvm.llvm_target(self.target))
         # The loader knows a library by its path, so a rebuilt one must have another.
         name = f"step-{sha256(library).hexdigest()[:16]}.so"
-        return Code({name: library}, describe_program(program, name, self.is_stepwise))
+        return Code({name: library}, describe_program(program, name, self.is_kernel_by_kernel))
 
 
 class Debug(Native):
-    is_stepwise = True
+    is_kernel_by_kernel = True
 
     @property
     def guard(self) -> int:

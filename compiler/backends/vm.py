@@ -18,7 +18,7 @@ from compiler.plan.program import Program
 
 
 class VirtualMachine(Native):
-    is_stepwise = True
+    is_kernel_by_kernel = True
 
     def build(self, program: Program) -> Code:
         target = llvm.llvm_target(self.target)
@@ -31,4 +31,4 @@ class VirtualMachine(Native):
             library = executable.mod.export_library(Path(directory, "vm.so"), fcompile=link)
         # The loader knows a library by its path, so a rebuilt one must have another.
         name = f"vm-{sha256(library).hexdigest()[:16]}.so"
-        return Code({name: library}, describe_program(program, name, is_stepwise=False))
+        return Code({name: library}, describe_program(program, name, is_kernel_by_kernel=False))

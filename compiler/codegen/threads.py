@@ -3,7 +3,7 @@
     tvmnet_run(memory, entry, threads)   wakes the workers and runs an entry as thread 0
     tvmnet_serve(memory, thread)         a worker's life; ends when it is woken for entry -1
 
-All threads run an entry's calls in step, meeting at a barrier between them. One that waits spins
+All threads run an entry's calls together, meeting at a barrier between them. One that waits spins
 briefly and then gives up its core, so that other programs on the same cores still make progress.
 """
 
@@ -49,13 +49,13 @@ _RELAX: _Intrinsic = {"x86_64": ("llvm.x86.sse2.pause",), "aarch64": ("llvm.aarc
 _FENCE: _Intrinsic = {"x86_64": (), "aarch64": ("llvm.aarch64.dmb", 11)}
 
 
-def pool_functions(program: Program, symbols: Symbols, is_stepwise: bool) -> dict[str, Any]:
-    """Stepwise, each launch is an entry of its own."""
+def pool_functions(program: Program, symbols: Symbols, is_kernel_by_kernel: bool) -> dict[str, Any]:
+    """Kernel by kernel, each launch is an entry of its own."""
     pool = _Pool(program)
     entries = []
     for name, entry in program.entries.items():
         launches = list(zip(entry.launches, entry.routines, strict=True))
-        size = 1 if is_stepwise else _CALLS_IN_FUNCTION
+        size = 1 if is_kernel_by_kernel else _CALLS_IN_FUNCTION
         parts = []
         for start in range(0, len(launches), size):
             parts.append(f"{name}_part{start // size}")
@@ -64,11 +64,11 @@ def pool_functions(program: Program, symbols: Symbols, is_stepwise: bool) -> dic
                 def barrier(arguments: tuple[Expr, ...] = (memory, thread, threads)) -> None:
                     call("tvmnet_barrier", *arguments)
 
-                if start and not is_stepwise:
+                if start and not is_kernel_by_kernel:
                     barrier()
                 part = launches[start : start + size]
                 call_launches(program, symbols, part, memory, (thread, threads), barrier)
-        entries += [[part] for part in parts] if is_stepwise else [parts]
+        entries += [[part] for part in parts] if is_kernel_by_kernel else [parts]
     pool.define_dispatch(entries)
     pool.define_barrier()
     pool.define_run()

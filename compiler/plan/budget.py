@@ -1,4 +1,4 @@
-"""Fits a training step into a memory budget, with the least recomputation."""
+"""Fits a program into a memory budget, with the least recomputation."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from compiler.optimise.kernel import Schedules
 from compiler.optimise.recompute import recompute
 from compiler.plan.chain import cheapest_runs
 from compiler.plan.program import Program
+from compiler.units import show_bytes
 from runtime.errors import UserError
 
 # The chain only estimates memory, so neighbouring candidates may come out in either order.
 _NEIGHBOURS = 4
 _PARTS = {
     "params": "parameters",
-    "optimizer": "optimizer state",
+    "optimizer": "optimizer state and averages",
     "inputs": "inputs, targets and outputs",
     "arena": "activations and gradients",
     "scratch": "kernel scratch",
@@ -31,7 +32,7 @@ def fit_budget(
     if written.memory["total"] <= budget:
         return as_written
     training = [name for name in ("step", "backward") if name in fused]
-    candidates = cheapest_runs(fused[training[0]])
+    candidates = cheapest_runs(fused[training[0]], written.target)
 
     def schedules(number: int, entries: Sequence[str]) -> Schedules:
         return {name: recompute(fused[name], candidates[number]) for name in entries}
@@ -57,19 +58,29 @@ def fit_budget(
     if total(chosen) <= budget:
         return as_written | schedules(chosen, training)
     least = min(written.memory, memory(chosen), key=lambda parts: parts["total"])
-    raise UserError(_refusal(budget, least))
-
-
-def _refusal(budget: int, least: dict[str, int]) -> str:
-    total = least["total"]
-    parts = "".join(f"\n  {_size(least[part]):>12}  {title}" for part, title in _PARTS.items())
-    return (
-        f"a training step cannot fit in {_size(budget)}: the least that it fits in is "
-        f"{_size(total)} ({total} bytes), filled by{parts}\n"
-        f"help: give `--memory {-(-total // 1024)}KiB` or more, lower `batch` (`accumulate` makes "
-        "up for it), or train fewer parameters with `update`"
+    remedies = (
+        "lower `batch` (`accumulate` makes up for it), or train fewer parameters with `update`"
     )
+    raise _refusal("a training step", budget, least, _PARTS, remedies)
 
 
-def _size(count: int) -> str:
-    return f"{count / 2**20:.2f} MiB" if count >= 2**20 else f"{count / 1024:.1f} KiB"
+def require_prediction_within(budget: int, program: Program) -> None:
+    """A model that only predicts keeps nothing for later, so recomputing would save nothing."""
+    if program.memory["total"] > budget:
+        titles = _PARTS | {"inputs": "inputs and outputs", "arena": "activations"}
+        del titles["optimizer"]
+        batch = program.network.batch
+        remedy = f"lower `batch` from {batch}" if batch > 1 else "make the model smaller"
+        raise _refusal("a prediction", budget, program.memory, titles, f"or {remedy}")
+
+
+def _refusal(
+    work: str, budget: int, least: dict[str, int], titles: dict[str, str], remedies: str
+) -> UserError:
+    total = least["total"]
+    parts = "".join(f"\n  {show_bytes(least[part]):>12}  {title}" for part, title in titles.items())
+    return UserError(
+        f"{work} cannot fit in {show_bytes(budget)}: the least that it fits in is "
+        f"{show_bytes(total)} ({total} bytes), filled by{parts}\n"
+        f"help: give `--memory {-(-total // 1024)}KiB` or more, {remedies}"
+    )

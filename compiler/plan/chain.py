@@ -17,6 +17,7 @@ import numpy as np
 from compiler.optimise.kernel import Kernel
 from compiler.optimise.recompute import forward_stages, is_droppable
 from compiler.plan.launches import arena_buffers, assign_buffers, live_bytes
+from compiler.targets import Target
 
 _MOST_LINKS = 128  # longer chains are coarsened, since the time is cubic in this
 _MEMORY_LEVELS = 512
@@ -35,9 +36,9 @@ class _Link:
     peak: int  # during its own backward pass, apart from what earlier links saved
 
 
-def cheapest_runs(kernels: Sequence[Kernel]) -> list[tuple[range, ...]]:
+def cheapest_runs(kernels: Sequence[Kernel], target: Target) -> list[tuple[range, ...]]:
     """Sets of runs to recompute, from the least memory and most work to the most and least."""
-    stages = _measure(kernels)
+    stages = _measure(kernels, target)
     links = _coarsen(stages)
     if not links:
         return [()]
@@ -50,7 +51,7 @@ def cheapest_runs(kernels: Sequence[Kernel]) -> list[tuple[range, ...]]:
     return [tuple(range(edges[first], edges[stop]) for first, stop in plan) for plan in plans]
 
 
-def _measure(kernels: Sequence[Kernel]) -> list[_Link]:
+def _measure(kernels: Sequence[Kernel], target: Target) -> list[_Link]:
     stages = forward_stages(kernels)
     numbers = {stage: number for number, stage in enumerate(stages)}
     born = {v: numbers[stage] for stage in stages for v in stage.writes if is_droppable(v)}
@@ -67,7 +68,7 @@ def _measure(kernels: Sequence[Kernel]) -> list[_Link]:
     # A backward kernel belongs to the last stage that does not come after its layer.
     layers = list(accumulate((np.inf if s.layer is None else s.layer for s in stages), max))
     saved_before = saved.cumsum() - saved
-    live = live_bytes(arena_buffers(assign_buffers(kernels)), len(kernels))
+    live = live_bytes(arena_buffers(assign_buffers(kernels, target)), len(kernels))
     for kernel, held in zip(kernels, live, strict=True):
         if kernel in numbers or kernel.phase == "backward":
             layer = np.inf if kernel.layer is None else kernel.layer

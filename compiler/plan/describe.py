@@ -25,7 +25,7 @@ def describe_tensors(program: Program) -> dict[str, Any]:
     }
 
 
-def describe_program(program: Program, library: str, is_stepwise: bool) -> dict[str, Any]:
+def describe_program(program: Program, library: str, is_kernel_by_kernel: bool) -> dict[str, Any]:
     described: dict[str, Any] = {
         "library": library,
         **describe_tensors(program),
@@ -43,8 +43,8 @@ def describe_program(program: Program, library: str, is_stepwise: bool) -> dict[
     for name, entry in program.entries.items():
         flops = sum(launch.kernel.flops for launch in entry.launches)
         described["entries"][name] |= {"number": number, "flops": flops}
-        number += len(entry.launches) if is_stepwise else 1
-        if is_stepwise:
+        number += len(entry.launches) if is_kernel_by_kernel else 1
+        if is_kernel_by_kernel:
             launches = [
                 _launch(program, launch, time) for time, launch in enumerate(entry.launches)
             ]

@@ -10,6 +10,10 @@ import numpy as np
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.sizes import largest
+from compiler.targets import Target
+
+# In a longer row, the masked store has ended by the time that its neighbour is loaded.
+_VECTORS_IN_SHORT_ROW = 4
 
 
 @dataclass(eq=False)
@@ -31,7 +35,7 @@ class Launch:
         return self.buffers[self.slots[value]]
 
 
-def assign_buffers(kernels: Sequence[Kernel]) -> list[Launch]:
+def assign_buffers(kernels: Sequence[Kernel], target: Target) -> list[Launch]:
     """A value that is written again, by a replay, gets a new buffer."""
     current: dict[Value, Buffer] = {}
     stored: dict[str, Buffer] = {}
@@ -46,7 +50,7 @@ def assign_buffers(kernels: Sequence[Kernel]) -> list[Launch]:
 
     for time, (kernel, dying) in enumerate(zip(kernels, _last_reads(kernels), strict=True)):
         used = {value: find(value) for value in kernel.reads}
-        dying = [old for old in dying if not _has_overlapping_rows(old)]
+        dying = [old for old in dying if not _has_overlapping_rows(old, target)]
         for value in kernel.writes:
             if not value.stored_as:
                 donor = next((old for old in dying if kernel.may_overwrite(old, value)), None)
@@ -60,10 +64,12 @@ def assign_buffers(kernels: Sequence[Kernel]) -> list[Launch]:
     return launches
 
 
-def _has_overlapping_rows(value: Value) -> bool:
+def _has_overlapping_rows(value: Value, target: Target) -> bool:
     """In place, a load would wait for the masked store of the row before, which is very slow."""
     columns = largest(value.type.columns)
-    return columns < 64 and columns % 16 not in (0, 1, 2, 4, 8)
+    # What whole vectors leave of a row takes a narrower vector if it is a power of two.
+    is_masked = target.backend == "cpu" and (columns % target.lanes).bit_count() > 1
+    return is_masked and columns < _VECTORS_IN_SHORT_ROW * target.lanes
 
 
 def _last_reads(kernels: Sequence[Kernel]) -> list[list[Value]]:

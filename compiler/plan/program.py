@@ -54,7 +54,7 @@ class Entry:
 
     @staticmethod
     def of(kernels: Sequence[Kernel], routines: Routines, target: Target, guard: int = 0) -> Entry:
-        launches = assign_buffers(kernels)
+        launches = assign_buffers(kernels, target)
         arena = pack(arena_buffers(launches), alignment(target), guard)
         return Entry(launches, [routines[launch] for launch in launches], arena)
 

@@ -33,14 +33,14 @@ class DebugExecutor(StaticExecutor):
 
     def _call(self, entry: Entry, number: int, threads: int) -> None:
         self.calls[entry] += 1
-        for step, launch in enumerate(self.program["entries"][entry]["launches"]):
+        for position, launch in enumerate(self.program["entries"][entry]["launches"]):
             for write in launch["writes"]:
                 self._guard(write)[...] = _POISON
                 if write["is_new"]:
                     self._contents(write)[...] = _POISON
             started = perf_counter()
-            self.pool.run(number + step, threads)
-            self.seconds[entry][step] += perf_counter() - started
+            self.pool.run(number + position, threads)
+            self.seconds[entry][position] += perf_counter() - started
             for write in launch["writes"]:
                 self._check(launch, write)
 

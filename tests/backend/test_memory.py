@@ -117,3 +117,21 @@ def test_a_relu_before_a_frozen_layer_keeps_one_byte():
     body = "first: conv2d(4, 1); relu; conv2d(5, 1); relu6; conv2d(1, 1); global_avg_pool"
     text = spec("x: f32[1, 8, 8]", body, update='["first.*"]')
     assert kept_for_backward(text) == ["uint8[batch, 8, 8, 4]", "uint8[batch, 8, 8, 5]"]
+
+
+@pytest.mark.parametrize(
+    ("target", "columns", "is_in_place"),
+    [
+        ("x86-64-v4", 12, False),
+        ("x86-64-v3", 12, True),
+        ("x86-64-v3", 11, False),
+        ("c", 11, True),
+    ],
+)
+def test_work_is_in_place_unless_the_targets_masked_stores_would_stall_it(
+    target, columns, is_in_place
+):
+    text = f"model m {{ input x: f32[3]; dense({columns}); softmax; dense(2) }}"
+    product, softmax, *_ = pipeline(text, target).program.entries["predict"].launches
+    (scores,), results = product.kernel.writes, softmax.kernel.writes
+    assert (product.buffer(scores) in map(softmax.buffer, results)) == is_in_place
