@@ -17,6 +17,7 @@ from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.plan.describe import describe_program
 from compiler.plan.program import Program
+from compiler.targets.llvm import llvm_target
 
 
 class Native(Backend):
@@ -30,10 +31,10 @@ class Native(Backend):
         pool = pool_functions(program, symbols, self.is_kernel_by_kernel) | pixel_functions(
             self.target
         )
-        return llvm.tir_modules(symbols.functions, pool, llvm.llvm_target(self.target))
+        return llvm.tir_modules(symbols.functions, pool, llvm_target(self.target))
 
     def show(self, program: Program, stage: str) -> str:
-        modules, target = self.modules(program), llvm.llvm_target(self.target)
+        modules, target = self.modules(program), llvm_target(self.target)
         if stage == "tir":
             return "\n".join(module.script() for module in modules)
         form = {"llvm": "ll", "asm": "asm"}[stage]
@@ -42,7 +43,7 @@ class Native(Backend):
         )
 
     def build(self, program: Program) -> Code:
-        library = llvm.build_library(self.modules(program), llvm.llvm_target(self.target))
+        library = llvm.build_library(self.modules(program), llvm_target(self.target))
         # The loader knows a library by its path, so a rebuilt one must have another.
         name = f"step-{sha256(library).hexdigest()[:16]}.so"
         return Code({name: library}, describe_program(program, name, self.is_kernel_by_kernel))

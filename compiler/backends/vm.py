@@ -15,13 +15,14 @@ from compiler.codegen.interface import Interface
 from compiler.codegen.vm.functions import relax_module
 from compiler.plan.describe import describe_program
 from compiler.plan.program import Program
+from compiler.targets.llvm import llvm_target
 
 
 class VirtualMachine(Native):
     is_kernel_by_kernel = True
 
     def build(self, program: Program) -> Code:
-        target = llvm.llvm_target(self.target)
+        target = llvm_target(self.target)
         executable = relax.build(relax_module(Interface(program)), target.with_host(target))
 
         def link(_: str, objects: list[str]) -> bytes:

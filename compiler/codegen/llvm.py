@@ -13,17 +13,11 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from compiler.targets import Target
 from compiler.tir.bfloat import LLVM_CASTS
 from runtime.executors.host import usable_cores
 
 _FUNCTIONS_IN_OBJECT = 12
 _MOST_OBJECTS = 128  # each is an open file
-
-
-def llvm_target(target: Target) -> Any:
-    options = {"mtriple": target.triple, "mcpu": target.cpu, "mattr": list(target.attributes)}
-    return tvm.target.Target({"kind": "llvm", "opt-level": 2, **options})
 
 
 def tir_module(functions: Mapping[str, Any], llvm: Any, are_kernels: bool) -> Any:

@@ -11,8 +11,8 @@ import tvm
 import compiler
 import runtime
 from compiler.cli import build_main
-from compiler.codegen.llvm import llvm_target
 from compiler.targets import TARGETS, resolve
+from compiler.targets.llvm import llvm_target
 from runtime.artifact import read_learned, read_meta
 from runtime.cli import main
 from runtime.errors import UserError

@@ -15,8 +15,8 @@ from typing import Any
 
 import tvm
 
-from compiler.codegen.llvm import llvm_target
-from compiler.targets import TARGETS, Target
+from compiler.targets.llvm import llvm_target
+from compiler.targets.table import TARGETS, Target
 from runtime.errors import UserError, require_count
 from runtime.executors.cuda_architectures import ARCHITECTURES
 
