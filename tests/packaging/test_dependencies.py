@@ -36,7 +36,7 @@ def imported(*packages):
 
 
 def test_the_whole_declares_every_import():
-    assert imported("compiler", "grammar", "runtime") <= requirements(".", ["mpi"]).keys()
+    assert imported("compiler", "grammar", "runtime", "tvmnet") <= requirements(".", ["mpi"]).keys()
 
 
 def test_the_runtime_declares_every_import_at_the_versions_of_the_whole():

@@ -1,0 +1,24 @@
+"""Compile a spec, and run it: `model = tvmnet.load(tvmnet.build("specs/lenet.tvmnet"))`."""
+
+from typing import TYPE_CHECKING
+
+from runtime import __version__, load
+from runtime.errors import ArtifactError, NonFiniteError, UserError
+
+__all__ = ["ArtifactError", "NonFiniteError", "UserError", "__version__", "build", "load"]
+
+if TYPE_CHECKING:
+    from compiler import build
+else:
+
+    def __getattr__(name: str) -> object:
+        # Imported on first use, so that a program which only loads never pays for the compiler.
+        if name != "build":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from tvmnet.installation import has_compiler, refuse_to_build
+
+        if not has_compiler():
+            return refuse_to_build
+        from compiler import build
+
+        return build
