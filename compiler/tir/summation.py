@@ -7,6 +7,8 @@ from compiler.tir.vector import Vec
 
 # Up to this many terms, adding one after another in float32 loses only a few bits.
 _LONGEST_PLAIN_SUM = 256
+# Up to about this many terms, one running sum is as accurate as the blocked sums of a BLAS.
+LONGEST_UNCUT_PRODUCT = 2048
 
 
 def sum_type(most_terms: int) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from compiler.kernels.cpu.attention import attend, attend_back
 from compiler.kernels.cpu.convolve import convolve
 from compiler.kernels.cpu.epilogue import combine_reductions
+from compiler.kernels.cpu.matmul import batched_product
 from compiler.kernels.cpu.recurrence import recur, recur_back
 from compiler.kernels.cpu.sweep import add_rows, sweep
 from compiler.kernels.cpu.team import Team
@@ -21,6 +22,7 @@ from compiler.primitives.contraction import (
     ConvolveTransposed,
     WeightGradient,
 )
+from compiler.primitives.matmul import BatchedProduct
 from compiler.primitives.movement import AddRows
 from compiler.primitives.recurrence import Recur, RecurBack
 from compiler.targets import Target
@@ -29,6 +31,7 @@ _GENERATORS: dict[type, Callable[[Team], None]] = {
     Convolve: convolve,
     ConvolveTransposed: convolve,
     WeightGradient: weight_gradient,
+    BatchedProduct: batched_product,
     Attend: attend,
     AttendBack: attend_back,
     Recur: recur,

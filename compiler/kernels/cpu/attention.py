@@ -102,7 +102,7 @@ class _Heads:
     def mix(self, weights: Matrix, source: Matrix, out: Matrix, count: Index, seen: Index) -> None:
         mixed = self.by_feature.matrix("mixed")
         self.by_feature(weights, source, mixed, (count, seen, self.size))
-        copy_rows(self.worker, mixed, out, count, self.size)
+        copy_rows(mixed, out, count, self.size, self.worker.lanes)
 
 
 def attend(team: Team) -> None:
@@ -148,8 +148,8 @@ def attend_back(team: Team) -> None:
                     (weights, adjoint, value_sums),
                 ):
                     _add_per_key(per_key, left, right.below(first), sums, (seen, count, size))
-            copy_rows(worker, key_sums, outs[1], time, size)
-            copy_rows(worker, value_sums, outs[2], time, size)
+            copy_rows(key_sums, outs[1], time, size, worker.lanes)
+            copy_rows(value_sums, outs[2], time, size, worker.lanes)
 
 
 def _add_per_key(

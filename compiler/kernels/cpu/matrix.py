@@ -7,7 +7,17 @@ from typing import NamedTuple
 from compiler.kernels.cpu.team import Worker
 from compiler.kernels.cpu.tile import Depth, Rows, multiply
 from compiler.kernels.tiling import panel_width, row_tile
-from compiler.tir.builder import Condition, Index, ceil_divide, grid, let, loop, minimum, round_up
+from compiler.tir.builder import (
+    Condition,
+    Index,
+    ceil_divide,
+    equal,
+    grid,
+    let,
+    loop,
+    minimum,
+    round_up,
+)
 from compiler.tir.memory import Lanes, Pointer, cover, vectors
 from compiler.tir.vector import transpose
 
@@ -21,11 +31,18 @@ class Matrix(NamedTuple):
     def transposed(self) -> Matrix:
         return Matrix(self.start, self.column, self.row)
 
+    @property
+    def has_adjacent_columns(self) -> bool:
+        return equal(self.column, 1) is True
+
     def at(self, row: Index) -> Pointer:
         return self.start + row * self.row
 
     def below(self, row: Index) -> Matrix:
         return self._replace(start=self.at(row))
+
+    def from_corner(self, row: Index, column: Index) -> Matrix:
+        return self._replace(start=(self.at(row) + column * self.column).shared())
 
 
 class Product:
@@ -67,18 +84,29 @@ class Product:
             )
 
 
-def copy_rows(worker: Worker, source: Matrix, out: Matrix, rows: Index, columns: int) -> None:
+def copy_matrix(
+    source: Matrix, out: Matrix, size: tuple[Index, Index], block: tuple[int, int]
+) -> None:
+    """Into adjacent columns. It may fill whole blocks, whose sides are widths of vectors."""
+    rows, columns = size
+    if source.has_adjacent_columns:
+        copy_rows(source, out, rows, columns, block[1])
+    else:
+        copy_transposed(source.transposed, out, columns, rows, (block[1], block[0]))
+
+
+def copy_rows(source: Matrix, out: Matrix, rows: Index, columns: Index, widest: int) -> None:
     for row in loop(rows, "row"):
-        for lanes in vectors(columns, worker.lanes):
+        for lanes in vectors(columns, widest):
             out.at(row).store(source.at(row).load(lanes), lanes)
 
 
 def copy_transposed(
-    source: Matrix, out: Matrix, rows: Index, columns: int, block: tuple[int, int]
+    source: Matrix, out: Matrix, rows: Index, columns: Index, block: tuple[int, int]
 ) -> None:
     """Copy whole blocks of `block` rows and columns. Past the last row, that row is repeated."""
     height, width = block
-    for down, along in grid([ceil_divide(rows, height), -(-columns // width)]):
+    for down, along in grid([ceil_divide(rows, height), ceil_divide(columns, width)]):
         starts = (let(minimum(down * height + row, rows - 1)) for row in range(height))
         loaded = [source.at(row).load(Lanes(along * width, width)) for row in starts]
         for column, vector in enumerate(transpose(loaded)):

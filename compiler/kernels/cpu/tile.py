@@ -25,10 +25,9 @@ from compiler.tir.builder import (
     when,
 )
 from compiler.tir.memory import Lanes, Pointer, Variable, vector_width
+from compiler.tir.summation import LONGEST_UNCUT_PRODUCT
 from compiler.tir.vector import Vec, sum_each
 
-# Up to about this many terms, one running sum is as accurate as the blocked sums of a BLAS.
-_LONGEST_UNCUT = 2048
 _LEAST_RUN = 256  # so that ending a run costs under 1% of its products
 
 
@@ -84,7 +83,9 @@ def multiply(
     """
     depth = _merged(depth)
     terms = max(whole_sum, prod(axis.longest for axis in depth))
-    is_long = terms > _LONGEST_UNCUT
+    is_long = terms > LONGEST_UNCUT_PRODUCT
+    # The lanes of TERMS are added up before they are stored, so they cannot start from `out`.
+    adds_at_end = is_long or (form is Form.TERMS and accumulate is not False)
     places = list(product(*(range(axis.tile) for axis in rows)))
     left_strides, out_strides = [axis.left for axis in rows], [axis.out for axis in rows]
     right_strides = [axis.right for axis in rows]
@@ -98,7 +99,7 @@ def multiply(
             right_corner = (right + _dot(corner, right_strides) + _dot(k, right_steps)).shared()
             yield left_corner, right_corner, [out_corner + _dot(it, out_strides) for it in places]
 
-    for continues in branch(accumulate) if is_long else ():
+    for continues in branch(accumulate) if adds_at_end else ():
         for *_, outs in () if continues else tiles([0] * len(depth)):
             for pointer, lanes in product(outs, _stored(columns, form)):
                 pointer.store(0, lanes)
@@ -108,7 +109,7 @@ def multiply(
             sums = [
                 [Variable(Vec.constant(0, width=c.width), "sum") for c in columns] for _ in outs
             ]
-            for _ in when(not is_long and accumulate):
+            for _ in when(not adds_at_end and accumulate):
                 for pointer, row in zip(outs, sums, strict=True):
                     for lanes, total in zip(columns, row, strict=True):
                         total.set(pointer.load(lanes))
@@ -124,7 +125,7 @@ def multiply(
                 totals = [total.current for total in row]
                 totals = [sum_each(totals)] if form is Form.TERMS else totals
                 for vector, lanes in zip(totals, _stored(columns, form), strict=True):
-                    (pointer.add if is_long else pointer.store)(vector, lanes)
+                    (pointer.add if adds_at_end else pointer.store)(vector, lanes)
 
 
 def _runs(depth: Sequence[Depth], length: int) -> Iterator[tuple[list[Index], list[Index]]]:

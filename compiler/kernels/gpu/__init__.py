@@ -13,6 +13,7 @@ from compiler.kernels.gpu.attention import attend, attend_back
 from compiler.kernels.gpu.block import Grids
 from compiler.kernels.gpu.combine import combine
 from compiler.kernels.gpu.convolve import convolve
+from compiler.kernels.gpu.matmul import batched_product
 from compiler.kernels.gpu.recurrence import recur, recur_back
 from compiler.kernels.gpu.scatter import add_rows
 from compiler.kernels.gpu.sweep import sum_axes, sweep
@@ -26,6 +27,7 @@ from compiler.primitives.contraction import (
     ConvolveTransposed,
     WeightGradient,
 )
+from compiler.primitives.matmul import BatchedProduct
 from compiler.primitives.movement import AddRows
 from compiler.primitives.recurrence import Recur, RecurBack
 from compiler.primitives.reduction import AxisSum
@@ -35,6 +37,7 @@ _GENERATORS: dict[type, Callable[[Grids], None]] = {
     Convolve: convolve,
     ConvolveTransposed: convolve,
     WeightGradient: weight_gradient,
+    BatchedProduct: batched_product,
     Attend: attend,
     AttendBack: attend_back,
     Recur: recur,

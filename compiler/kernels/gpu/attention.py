@@ -12,8 +12,9 @@ from itertools import product
 from typing import NamedTuple
 
 from compiler.kernels.gpu.block import THREADS, Block, Grids, clamped, or_zero, power_of_two, tiles
-from compiler.kernels.gpu.product import Factor, Terms, multiply
-from compiler.kernels.gpu.run import Fetched, fetch_run, run_length, store_run
+from compiler.kernels.gpu.matrix import Matrix
+from compiler.kernels.gpu.product import Terms, multiply
+from compiler.kernels.gpu.run import fetch_run, run_length, store_run
 from compiler.kernels.gpu.sweep import reduce_row
 from compiler.kernels.gpu.tiling import Layout, Tile
 from compiler.optimise.graph import Value
@@ -36,34 +37,10 @@ from compiler.tir.builder import (
     minimum,
     when,
 )
-from compiler.tir.memory import Pointer
 from compiler.tir.vector import Vec
 
 _BAND = 32
 _LANES = THREADS // _BAND  # threads for each query's softmax
-
-
-class _Matrix(NamedTuple):
-    start: Pointer
-    pitch: int
-    length: int  # of its runs
-    is_transposed: bool = False
-
-    @property
-    def transposed(self) -> _Matrix:
-        return self._replace(is_transposed=not self.is_transposed)
-
-    def at(self, row: Index, column: Index) -> Pointer:
-        row, column = (column, row) if self.is_transposed else (row, column)
-        return self.start + (row * self.pitch + column)
-
-    def rows(self, first: Index, extent: Index) -> Factor:
-        """As a factor whose terms are its columns."""
-
-        def fetch(row: Index, column: Index, length: int) -> Fetched:
-            return fetch_run(self.at(row, column), length)
-
-        return Factor(fetch, first, extent, Layout(not self.is_transposed, self.length))
 
 
 def _tile(target: Target, columns: int, depth: int) -> Tile:
@@ -98,34 +75,34 @@ class _Band:
         # The keys that any query of the band sees.
         self.seen = let(minimum(self.first + _BAND, self.time)) if self.is_causal else self.time
 
-    def parts(self, value: Value) -> list[_Matrix]:
+    def parts(self, value: Value) -> list[Matrix]:
         columns = largest(value.type.columns)
         start = self.block.pointer(value) + (
             self.sample * self.time * columns + self.head * self.size
         )
         firsts, length = range(0, columns, self.width), run_length(self.size)
-        return [_Matrix((start + first).shared(), columns, length) for first in firsts]
+        return [Matrix((start + first).shared(), columns, length) for first in firsts]
 
-    def square(self, name: str) -> _Matrix:
+    def square(self, name: str) -> Matrix:
         """A number for each query and key."""
         area = self.most_time**2
         start = self.block.scratch(name, self.pairs * area) + self.pair * area
-        return _Matrix(start.shared(), self.most_time, self.key_run)
+        return Matrix(start.shared(), self.most_time, self.key_run)
 
-    def compare(self, left: _Matrix, right: _Matrix, out: _Matrix) -> None:
+    def compare(self, left: Matrix, right: Matrix, out: Matrix) -> None:
         """The band's rows of left @ right.T: [time, size] twice, to [time, keys seen]."""
         self._multiply(self.to_keys, left, right, out, self.seen, 0, self.size)
 
-    def mix(self, left: _Matrix, right: _Matrix, out: _Matrix, first: Index, last: Index) -> None:
+    def mix(self, left: Matrix, right: Matrix, out: Matrix, first: Index, last: Index) -> None:
         """The band's rows of left @ right, [time, time] by [time, size], over a range of terms."""
         self._multiply(self.to_features, left, right.transposed, out, self.size, first, last)
 
     def _multiply(
         self,
         tile: Tile,
-        left: _Matrix,
-        right: _Matrix,
-        out: _Matrix,
+        left: Matrix,
+        right: Matrix,
+        out: Matrix,
         columns: Index,
         first: Index,
         last: Index,
@@ -145,7 +122,7 @@ class _Band:
             self, row, visible, let(choose(is_own, divide(self.seen, self.key_run)[0], 0))
         )
 
-    def probabilities(self) -> _Matrix:
+    def probabilities(self) -> Matrix:
         """The other threads may read them after a barrier."""
         scores = self.square("scores")
         self.compare(self.queries, self.keys, scores)
@@ -182,14 +159,14 @@ class _Query(NamedTuple):
     def sees(self, run: Index, lane: int) -> Condition:
         return expression(run * self.band.key_run + lane) < self.visible
 
-    def load(self, square: _Matrix, run: Index) -> Sequence[Vec]:
+    def load(self, square: Matrix, run: Index) -> Sequence[Vec]:
         return fetch_run(square.at(self.row, run * square.length), square.length)()
 
     def reduce(self, reduction: RowReduction, terms: Callable[[Index], Sequence[Vec]]) -> Vec:
         most_runs = self.band.most_time // self.band.key_run
         return reduce_row(self.band.block, reduction, _LANES, self.runs, most_runs, terms)
 
-    def fill(self, square: _Matrix, elements: Callable[[Index], Sequence[Vec]]) -> None:
+    def fill(self, square: Matrix, elements: Callable[[Index], Sequence[Vec]]) -> None:
         for run in self.band.block.strided(self.runs, _LANES):
             store_run(square.at(self.row, run * square.length), elements(run))
 
@@ -228,7 +205,7 @@ def attend_back(grids: Grids) -> None:
             band.mix(left, right, out, band.first if band.is_causal else 0, band.time)
 
 
-def _through_softmax(band: _Band, weights: _Matrix, slopes: _Matrix) -> None:
+def _through_softmax(band: _Band, weights: Matrix, slopes: Matrix) -> None:
     """Turn the probabilities' adjoints into those of the unscaled scores."""
     query = band.own_query()
 

@@ -72,7 +72,9 @@ def convolve(grids: Grids) -> None:
             Terms(0, choose(band * tile.rows < steps, turns, 0), depth),
             run_length(channels.outputs),
         )
-        finish(block, lambda _: products.share(relocate), phase * bands + band, all_phases * bands)
+        finish(
+            block, lambda _: products.portion(relocate), phase * bands + band, all_phases * bands
+        )
 
 
 def _convolve_channels(windows: Windows, block: Block, element: Element, length: int) -> list[Vec]:

@@ -47,6 +47,7 @@ class Terms(NamedTuple):
     first: Index
     turns: Index
     extent: Index
+    is_long: bool = False  # then each turn is summed from zero, to keep rounding errors small
 
 
 def layout_of(kernel: Kernel, value: Value, runs_along_terms: bool, channels: int) -> Layout:
@@ -137,14 +138,21 @@ class _ThreadSums:
                 self.right.fragment(self.across, self.columns, first, terms),
             )
 
-    def multiply(self) -> None:
+    def multiply(self, starts_anew: bool) -> None:
+        """Add one turn's products, either one by one or as a sum of their own."""
+        turn_sums = self._zeros("turn_sums") if starts_anew else self.sums
+        self._add_products(turn_sums)
+        for number in unrolled(self.tile.sums if starts_anew else 0):
+            (self.sums + number).add((turn_sums + number).load())
+
+    def _add_products(self, sums: Pointer) -> None:
         terms = self.tile.step
         for lefts, rights in self._fragments(0, terms):
             for term in unrolled(terms):
                 for row, column in self._pairs():
                     factor = (lefts + (row * terms + term)).load()
                     product = factor * (rights + (column * terms + term)).load()
-                    (self.sums + (row * self.columns + column)).add(product)
+                    (sums + (row * self.columns + column)).add(product)
 
     def _pairs(self) -> Iterator[tuple[Index, Index]]:
         for row in unrolled(self.rows):
@@ -176,13 +184,9 @@ class _WarpSums(_ThreadSums):
         self.first_across = let(across * places)
         return part, let(down * places + quad), let(self.first_across + quad)
 
-    def multiply(self) -> None:
-        # Tensor cores truncate as they add, which would bias a long sum. So each turn starts anew.
-        turn_sums = self._zeros("turn_sums")
+    def _add_products(self, sums: Pointer) -> None:
         for lefts, rights in self._fragments(self.member * 2, 2):
-            tensor_cores.add_products(turn_sums, lefts, rights, self.rows, self.columns)
-        for number in unrolled(self.tile.sums):
-            (self.sums + number).add((turn_sums + number).load())
+            tensor_cores.add_products(sums, lefts, rights, self.rows, self.columns)
 
     def _held(self, number: Index) -> list[tuple[Index, Pointer]]:
         first = self.first_across + self.member * 2
@@ -223,7 +227,7 @@ class Products:
         parts = [load_run(first + start, self.length) for start in starts]
         return [add_pairwise(lane) for lane in zip(*parts, strict=True)]
 
-    def share(self, relocate: Callable[[Element], Element]) -> Portion:
+    def portion(self, relocate: Callable[[Element], Element]) -> Portion:
         """As the anchor's result, given the way from the matrix to the kernel's domain."""
         result = self.block.grids.anchor.results[0]
         return Portion(
@@ -234,10 +238,14 @@ class Products:
             lambda number, _: {result: self.totals(number)},
         )
 
-    def store(self, place: Callable[[Index, Index], Pointer]) -> None:
+    def store(
+        self,
+        place: Callable[[Index, Index], Pointer],
+        relocate: Callable[[Element], Element] = lambda element: element,
+    ) -> None:
         """Write what lies within the matrix, given where each row and column goes."""
         for number in unrolled(self.count):
-            element = self.locate(number)
+            element = relocate(self.locate(number))
             for _ in when(element.counts):
                 store_run(place(element.row, element.column), self.totals(number))
 
@@ -254,6 +262,8 @@ def multiply(
     rows = _Stage(block, tile, left, memory, tile.rows)
     columns = _Stage(block, tile, right, memory + rows.lines * rows.pitch, tile.columns)
     sums = (_WarpSums if tile.on_tensor_cores else _ThreadSums)(block, tile, rows, columns)
+    # Tensor cores truncate as they add, which would bias even a sum of moderate length.
+    starts_anew = terms.is_long or tile.on_tensor_cores
 
     def fetch(turn: Index) -> None:
         for stage in (rows, columns):
@@ -269,7 +279,7 @@ def multiply(
     if isinstance(terms.extent, int) and terms.extent <= tile.depth:
         fetch(0)
         publish()
-        sums.multiply()
+        sums.multiply(starts_anew)
         block.barrier()
     else:
         turns = let(terms.turns, "turns")
@@ -278,7 +288,7 @@ def multiply(
             # The last fetches in vain: a branch would make the products wait for the loads.
             fetch(minimum(turn, turns - 1))
             for _ in when(turn > 0):
-                sums.multiply()
+                sums.multiply(starts_anew)
             publish(turn < turns)
     sums.store(memory)
     block.barrier()

@@ -6,29 +6,24 @@ their sums up in order. Either way the epilogue, usually the optimizer, takes th
 
 from __future__ import annotations
 
-from math import prod
-
 from compiler.kernels.gpu.block import (
     THREADS,
     WARP,
-    Block,
     Grids,
     clamped,
     or_zero,
     power_of_two,
     tiles,
 )
-from compiler.kernels.gpu.epilogue import Element, finish
-from compiler.kernels.gpu.product import Factor, Terms, layout_of, multiply
+from compiler.kernels.gpu.epilogue import Element
+from compiler.kernels.gpu.product import Factor, layout_of, multiply
 from compiler.kernels.gpu.run import Fetched, fetch_operand, run_length, store_run
 from compiler.kernels.gpu.running_sum import RunningSum
-from compiler.kernels.gpu.sweep import sweep_sums
+from compiler.kernels.gpu.splits import Splits
 from compiler.kernels.gpu.tiling import Problem, choose_tile
 from compiler.kernels.gpu.window import Windows
 from compiler.primitives.contraction import Filter
-from compiler.tir.builder import Index, both, ceil_divide, divide, let, loop, minimum, when
-from compiler.tir.memory import Pointer
-from compiler.tir.vector import Vec
+from compiler.tir.builder import Index, both, ceil_divide, divide, let, loop, when
 
 _MOST_SPLITS = 128
 
@@ -37,33 +32,19 @@ def weight_gradient(grids: Grids) -> None:
     filter: Filter = grids.primitive.filter
     x, y = grids.anchor.operands
     windows = Windows(filter, x, y, is_transposed=False)
-    splits = (_sum_by_channel if filter.depthwise else _sum_by_tile)(grids, windows)
-
-    def term(block: Block, element: Element, split: Index) -> Vec:
-        return _copy(block, splits, split, element.row, element.column).load()
-
-    if splits:
-        sweep_sums(grids, (splits,), term)
+    (_sum_by_channel if filter.depthwise else _sum_by_tile)(grids, windows)
 
 
-def _copy(block: Block, splits: int, split: Index, row: Index, column: Index) -> Pointer:
-    """Where one split leaves its sum for one weight."""
-    shape = block.grids.primitive.filter.shape
-    copies = block.scratch("copies", splits * prod(shape))
-    return copies + (split * prod(shape) + row * shape[-1] + column)
-
-
-def _sum_by_tile(grids: Grids, windows: Windows) -> int:
-    """Gives the number of copies that are left to add up."""
+def _sum_by_tile(grids: Grids, windows: Windows) -> None:
     filter: Filter = grids.primitive.filter
     groups, rows, columns = filter.shape
     x, y = grids.anchor.operands
     left = layout_of(grids.kernel, x, False, filter.inputs)
     right = layout_of(grids.kernel, y, False, columns)
     problem = Problem(groups, rows, columns, windows.most_steps, left, right, may_split=True)
-    tile, splits = choose_tile(grids.target, problem)
-    bands = tiles(rows, tile.rows)
-    with grids.subroutine([splits, groups, bands, tiles(columns, tile.columns)]) as block:
+    tile, ways = choose_tile(grids.target, problem)
+    splits, bands = Splits(grids, ways), tiles(rows, tile.rows)
+    with grids.subroutine([ways, groups, bands, tiles(columns, tile.columns)]) as block:
         split, group, band, strip = block.place
         pixels = windows.steps(block)
 
@@ -75,43 +56,41 @@ def _sum_by_tile(grids: Grids, windows: Windows) -> int:
         def fetch_y(column: Index, pixel: Index, length: int) -> Fetched:
             return fetch_operand(block, y, pixel, group * columns + column, length)
 
-        all_turns = ceil_divide(pixels, tile.depth)
-        each = ceil_divide(all_turns, splits)
         products = multiply(
             block,
             tile,
             Factor(fetch_x, band * tile.rows, rows, left),
             Factor(fetch_y, strip * tile.columns, columns, right),
-            Terms(split * each * tile.depth, minimum(each, all_turns - split * each), pixels),
+            splits.terms(split, pixels, tile),
             run_length(columns),
         )
-        if splits > 1:
-            products.store(
-                lambda row, column: _copy(block, splits, split, group * rows + row, column)
-            )
-        else:
-            share = products.share(lambda at: at._replace(row=group * rows + at.row))
-            finish(block, lambda _: share, group * bands + band, groups * bands)
-    return splits if splits > 1 else 0
+
+        def relocate(element: Element) -> Element:
+            return element._replace(row=group * rows + element.row)
+
+        splits.finish_tile(products, split, relocate, group * bands + band, groups * bands)
+    if ways > 1:
+        splits.add_up()
 
 
-def _sum_by_channel(grids: Grids, windows: Windows) -> int:
+def _sum_by_channel(grids: Grids, windows: Windows) -> None:
     """A block sums one tap of a strip of channels, over its own pixels."""
     _, taps, channels = grids.primitive.filter.shape
     y, length = grids.anchor.operands[1], run_length(channels)
     width = power_of_two(channels // length, WARP // length)
     strips, lanes = tiles(channels, width * length), THREADS // width
     wanted = tiles(4 * grids.target.processors, taps * strips)
-    splits = min(wanted, tiles(windows.most_steps, 4 * lanes), _MOST_SPLITS)
-    with grids.subroutine([splits, taps, strips]) as block:
+    ways = min(wanted, tiles(windows.most_steps, 4 * lanes), _MOST_SPLITS)
+    splits = Splits(grids, ways)
+    with grids.subroutine([ways, taps, strips]) as block:
         split, tap, strip = block.place
         lane, offset = divide(block.thread, width)
         run, is_own = clamped(strip * width + offset, channels // length, width)
         pixels, channel = windows.steps(block), let(run * length)
-        turns = let(ceil_divide(pixels, splits * lanes))
-        sums = [RunningSum(tiles(windows.most_steps, splits * lanes)) for _ in range(length)]
+        turns = let(ceil_divide(pixels, ways * lanes))
+        sums = [RunningSum(tiles(windows.most_steps, ways * lanes)) for _ in range(length)]
         for turn in loop(turns, "turn"):
-            pixel, is_real = clamped((split * turns + turn) * lanes + lane, pixels, splits * lanes)
+            pixel, is_real = clamped((split * turns + turn) * lanes + lane, pixels, ways * lanes)
             factors = (
                 windows.fetch(block, windows.pixel_of_step(block, pixel), tap, channel, length)(),
                 fetch_operand(block, y, pixel, channel, length)(),
@@ -120,5 +99,5 @@ def _sum_by_channel(grids: Grids, windows: Windows) -> int:
                 own.add(or_zero(is_real, left * right))
         totals = block.fold_each([own.current for own in sums], lanes, width)
         for _ in when(both(block.thread < width, is_own)):
-            store_run(_copy(block, splits, split, tap, channel), totals)
-    return splits
+            store_run(splits.place(block, split, tap, channel), totals)
+    splits.add_up()

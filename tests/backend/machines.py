@@ -1,0 +1,67 @@
+"""Checks one spec on each kind of machine that kernels are generated for."""
+
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import compiler
+import runtime
+from benchmarks.workload import draw_batch
+from compiler import targets
+from compiler.elaborate import read_network
+from tests.gpu.cases import thorough
+from tests.gpu.opencl import OpenClDevice, emulated_gpu
+from tests.parity.harness import built, loaded
+from tests.targets.c_program import Library, build_library
+
+# Their tiles and blocks, in this machine's instructions and with guard zones.
+_CPUS = {
+    "native": {},
+    "avx2": {"lanes": 8, "registers": 16, "l1": 2048, "l2": 8192},
+    "neon": {"lanes": 4, "registers": 32},
+    "scalar": {"lanes": 1, "registers": 16, "l1": 4096, "l2": 16384},
+}
+_GPUS = {"tensor_cores": 90, "ordinary_cores": 89}
+
+
+def pairings(cases, quick):
+    """Every case on every machine. Those not listed as `quick` are for thorough runs."""
+    every = {f"{case} on {machine}" for case in cases for machine in _CPUS | _GPUS}
+    assert every.issuperset(quick)
+    return [*quick, *thorough(every - set(quick))]
+
+
+@contextmanager
+def running_on(machine, text):
+    with pytest.MonkeyPatch.context() as patch:
+        if machine in _GPUS:
+            patch.setattr(OpenClDevice, "capability", _GPUS[machine])
+            with emulated_gpu(), built(text, target="cuda") as artifact, loaded(artifact) as model:
+                yield model
+            return
+        target = replace(targets.resolve("native"), name="shaped", **_CPUS[machine])
+        patch.setitem(targets.TARGETS, "shaped", target)
+        threads = 3 if machine in ("avx2", "neon") else 1
+        with (
+            built(text, target="shaped", executor="debug") as artifact,
+            loaded(artifact, threads) as model,
+        ):
+            yield model
+
+
+def assert_c_steps_as_native_does(text, folder):
+    """On two samples, for a spec whose lengths are fixed."""
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    batch = draw_batch(read_network(text), np.random.default_rng(0), 2, {})
+    with built(text) as native, runtime.load(native) as model:
+        source = compiler.build(native, folder / "c", target="c")
+        library = Library(source, build_library(source, folder / "model.so"))
+        library["init"]()
+        assert library.loss("step", batch) == pytest.approx(model.step(*batch), rel=1e-5)
+        state = library.state()
+        for name, expected in model.get_params().items():
+            np.testing.assert_allclose(state[name], expected.ravel(), 1e-5, 1e-7, err_msg=name)
