@@ -116,7 +116,7 @@ def _add_overrides(add: Callable[..., object]) -> None:
 def _add_compile_options(add: Callable[..., object]) -> None:
     _add_overrides(add)
     add("--target", metavar="T", help="such as x86-64-v3, aarch64, c or JSON (default: native)")
-    add("--memory", metavar="SIZE", help="the most that a training step may hold, such as 28MiB")
+    add("--memory", metavar="SIZE", help="the most that a step may hold, such as 28MiB")
 
 
 def _add_build_options(parser: ArgumentParser) -> None:
@@ -156,7 +156,7 @@ def _given_options(arguments: Namespace) -> dict[str, Any]:
 def _source(arguments: Namespace) -> Source:
     from compiler.package.source import read_source
 
-    return read_source(arguments.spec, dict(arguments.overrides or ()), arguments.memory)
+    return read_source(Path(arguments.spec), dict(arguments.overrides or ()), arguments.memory)
 
 
 def _recipe(arguments: Namespace) -> Recipe:
@@ -171,7 +171,7 @@ def _recipe(arguments: Namespace) -> Recipe:
 
 def _build(arguments: Namespace) -> None:
     if arguments.emit is None:
-        compiler.build(arguments.spec, **_given_options(arguments))
+        compiler.build(Path(arguments.spec), **_given_options(arguments))
     elif arguments.emit == "ast":
         print(_source(arguments).syntax_tree())
     else:

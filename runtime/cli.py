@@ -94,7 +94,7 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
         "-o",
         "--output",
         metavar="FILE",
-        help=".csv, .tsv or .npy (default: CSV on standard output)",
+        help=".csv, .tsv, .npy or .npz (default: CSV on standard output)",
     )
     parsers["plot"].add_argument(
         "-o", "--output", metavar="FILE", help=".png, .svg or .pdf (default: ARTIFACT/history.png)"

@@ -84,7 +84,7 @@ def _prepare_run(
     def check(meta: Meta, learned: Learned) -> None:
         nonlocal opened
         signature, reading = data.Signature.from_meta(meta), data.Reading.of_learned(learned, meta)
-        signature.require_target()
+        signature.require_loss()
         options = data.Options.from_arguments(arguments)
         opened = data.open_training(arguments.data, signature, reading, options, arguments.valid)
         counters = None if learned.run else learned.counters
@@ -111,7 +111,7 @@ def _prepare_run(
     ranks.require_same("data", [one and one.fingerprint for one in (opened.train, opened.valid)])
     with ranks.together():
         run = Run(engine, plan, opened.train, opened.valid, resumable=True)
-    engine.note(data=opened.reading.to_json(), data_files=opened.reading.files)
+    engine.adopt(opened.reading)
     return run, lambda *state: ranks.on_leader(lambda: save(*state)), opened
 
 

@@ -12,15 +12,18 @@ from typing import Any
 import numpy as np
 
 from runtime.artifact import Counters, Learned, Meta
-from runtime.artifact.streams import Streamed, Tensors, streams_of
+from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
 from runtime.artifact.tensor_file import spill
 from runtime.data.dataset import Dataset
+from runtime.data.reading import Reading
 from runtime.data.signature import Array, Batch, Signature
-from runtime.executors.base import Controls, Executor, gradient_name
+from runtime.errors import UserError
+from runtime.executors.base import RUN_LENGTH, Controls, Executor, average_name, gradient_name
 from runtime.parallel import Ranks
-from runtime.scores import Tally, count_targets, most_targets
+from runtime.scores import Tally
 from runtime.settings import Settings
 from runtime.state import State
+from runtime.weighing import Weighing
 
 _log = logging.getLogger(__name__)
 
@@ -43,10 +46,10 @@ class Engine:
         self._statistics = [one["name"] for one in meta["parameters"] if one["is_statistic"]]
         self._slots = list(meta["optimizer_state"])
         self._gradients = [gradient_name(name) for name in self._trained]
+        self._averages = {name: average_name(name) for name in meta.get("averages", ())}
+        self._divisors: dict[str, float] = {}  # those that are not 0, as last written
 
         self.settings = Settings.from_meta(meta)
-        end = self.settings.schedule_end
-        self._warning_due = end.updates if end.is_zero else inf
         self.restore(learned)
 
     @property
@@ -63,18 +66,34 @@ class Engine:
 
     def learn(self, batch: Batch, lr: float, tally: Tally) -> None:
         """Train on a batch, and add its results to `tally`."""
+        self._give_divisors(batch)
         loss = self.train(batch, lr)
-        tally.add(self.signature, batch, loss, self.executor.output())
+        self._add(tally, batch, loss)
 
-    def train(self, batch: Batch, lr: float) -> float:
-        """Train on a batch and return its loss. Every `accumulate`-th batch ends in an update."""
-        if not self._state.is_changing:
-            self._begin_changing()
+    def step(self, batch: Batch, lr: float) -> float:
+        """Train on a batch outside a run, and return its loss."""
+        if self._divisors:
+            self._write_divisors({})
         if self.counters.updates >= self._warning_due:
             self._warn_of_ended_schedule()
+        return self.train(batch, lr)
+
+    def require_steppable(self) -> None:
+        """Refuse a lone step of a model that needs what only a run can measure."""
+        self._weighing.require_class_weights()
+        if self.settings.takes_run_length and not self.counters.run_length:
+            raise UserError(
+                "the schedule takes its length from a run, and there has been none\n"
+                "help: train with `fit`, or give the schedule its `steps` in the spec"
+            )
+
+    def train(self, batch: Batch, lr: float) -> float:
+        """What `learn` and `step` share. Every `accumulate`-th batch ends in an update."""
+        if not self._state.is_changing:
+            self._begin_changing()
         if self.settings.accumulate > 1:
-            targets = count_targets(self.signature, batch)
-            loss = self._backward(batch, targets, targets)
+            weight = self._weighing.of(batch)
+            loss = self._backward(batch, weight, weight)
             self._apply_if_due(batch, lr)
             return loss
         counters = self.counters
@@ -84,16 +103,16 @@ class Engine:
         counters.batches += 1
         return self.executor.run("step", batch.feeds, batch.sizes, controls)
 
-    def _backward(self, batch: Batch, targets: int, all_targets: int) -> float:
-        """Add a batch's gradients to those that wait. `all_targets` counts other ranks' too.
+    def _backward(self, batch: Batch, weight: float, all_weight: float) -> float:
+        """Add a batch's gradients to those that wait. `all_weight` counts other ranks' too.
 
         Each target weighs as it would if every batch of the update were full.
         """
-        most = most_targets(self.signature)
-        controls = self._controls(0.0, targets / most / self.settings.accumulate)
+        most = self._weighing.most
+        controls = self._controls(0.0, weight / most / self.settings.accumulate)
         self.counters.batches += 1
         self.counters.accumulated += 1
-        self.counters.targets_lacking += most - all_targets
+        self.counters.targets_lacking += most - all_weight
         if not batch.sizes["batch"]:
             return 0.0
         return self.executor.run("backward", batch.feeds, batch.sizes, controls)
@@ -103,8 +122,8 @@ class Engine:
         if counters.accumulated < self.settings.accumulate:
             return
         if lacking := counters.targets_lacking:
-            most = most_targets(self.signature) * counters.accumulated
-            factor = most / max(most - lacking, 1)
+            most = self._weighing.most * counters.accumulated
+            factor = most / (most - lacking) if most > lacking else 1
             self.executor.combine_gradients(lambda sums: np.multiply(sums, factor, out=sums))
         counters.updates += 1
         counters.accumulated = counters.targets_lacking = 0
@@ -112,6 +131,8 @@ class Engine:
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         """The gradients that the next step would compute, with all state left as it was."""
+        self._weighing.require_class_weights()
+        self._write_divisors({})
         self._state.load_all()
         touched = [*self._statistics, *(self._gradients if self.counters.accumulated else ())]
         before = {name: self.executor.read(name) for name in touched}
@@ -125,46 +146,60 @@ class Engine:
             for name, tensor in before.items():
                 self.executor.write(name, tensor)
 
-    def predict(self, batch: Batch) -> Array:
-        """The output, which is valid until the next call."""
-        self.executor.run("predict", batch.feeds, batch.sizes, _NO_CONTROLS)
-        return self.executor.output()
+    def predict(self, batch: Batch) -> dict[str, Array]:
+        """The outputs by name, which are valid until the next call."""
+        executor = self.executor
+        executor.run("predict", batch.feeds, batch.sizes, _NO_CONTROLS)
+        return {output.name: executor.output(output.name) for output in self.signature.outputs}
 
-    def predictions(self, dataset: Dataset) -> Iterator[Array]:
+    def predictions(self, dataset: Dataset) -> Iterator[dict[str, Array]]:
         return map(self.predict, dataset.batches(self.signature.batch))
 
     def score(self, batch: Batch, tally: Tally) -> None:
         """Add a batch's results in evaluation mode to `tally`."""
-        loss = self.executor.run("evaluate", batch.feeds, batch.sizes, _NO_CONTROLS)
-        tally.add(self.signature, batch, loss, self.executor.output())
+        self._give_divisors(batch)
+        if batch.sizes["batch"]:
+            loss = self.executor.run("evaluate", batch.feeds, batch.sizes, _NO_CONTROLS)
+            self._add(tally, batch, loss)
 
     def evaluate(self, dataset: Dataset) -> dict[str, float]:
+        self._weighing.require_class_weights()
         tally = Tally()
         for batch in dataset.batches(self.signature.batch):
             self.score(batch, tally)
         return tally.scores(self.signature)
 
-    def parameters(self) -> dict[str, Array]:
-        return {name: self.executor.read(name) for name in self.shapes}
+    def parameters(self, averaged: bool = False) -> dict[str, Array]:
+        stored = self._averages if averaged else {}
+        return {name: self._state.read(stored.get(name, name)) for name in self.shapes}
 
     def write(self, parameters: Tensors) -> None:
-        """Replace some parameters, also for an unfinished run that goes on."""
-        self._state.write(streams_of(parameters))
+        """Replace some parameters and their averages, also for an unfinished run that goes on."""
+        streams = self._with_averages(streams_of(parameters))
+        self._state.write(streams)
         latest, best = (
-            Streamed({n: one for n, one in kept.items() if n.partition("/")[2] not in parameters})
+            Streamed({n: one for n, one in kept.items() if n.partition("/")[2] not in streams})
             for kept in map(streams_of, (self.records.latest, self.records.best))
         )
         self.note(latest=latest, best=best)
 
-    def take(self, parameters: Tensors) -> None:
-        """Replace some parameters by those of a kept snapshot."""
-        self._state.set(streams_of(parameters))
+    def take(self, weights: Tensors) -> None:
+        """Replace some parameters and averages by those of a kept snapshot."""
+        self._state.set(streams_of(weights))
 
     def restart_optimizer(self) -> None:
         """The compiled code has one count for the schedule and the bias correction."""
         self._state.set(dict.fromkeys(self._slots))
         self.counters.earlier_updates += self.counters.updates
         self.counters.updates = 0
+
+    def set_run_length(self, updates: int) -> None:
+        self.counters.run_length = updates
+        self._give_schedule()
+
+    def adopt(self, reading: Reading) -> None:
+        self.note(data=reading.to_json(), data_files=reading.files)
+        self._give_class_weights()
 
     def note(self, **changes: Any) -> None:
         """Change fields of `records`."""
@@ -179,6 +214,7 @@ class Engine:
         return replace(
             self.records,
             parameters=self._state.streams(self.shapes),
+            averages=self._state.streams(self._averages.values()),
             is_trained=self.is_trained,
             optimizer=self._state.streams(self._slots),
             gradients=self._state.streams(self._gradients if self.counters.accumulated else ()),
@@ -191,10 +227,43 @@ class Engine:
 
     def restore(self, snapshot: Learned) -> None:
         """From a snapshot that was saved or kept."""
-        held = streams_of(snapshot.parameters, snapshot.optimizer, snapshot.gradients)
+        held = self._with_averages(snapshot.weights)
+        held |= streams_of(snapshot.optimizer, snapshot.gradients)
         self._state.set(dict.fromkeys((*self._slots, *self._gradients)) | held)
         self.counters = replace(snapshot.counters)
-        self.records = replace(snapshot, parameters={}, optimizer={}, gradients={})
+        self.records = replace(snapshot, parameters={}, averages={}, optimizer={}, gradients={})
+        self._give_schedule()
+        self._give_class_weights()
+
+    def _with_averages(self, weights: dict[str, Stream]) -> dict[str, Stream]:
+        """A parameter that comes with no average is its own."""
+        pairs = self._averages.items()
+        return {average: weights[name] for name, average in pairs if name in weights} | weights
+
+    def _add(self, tally: Tally, batch: Batch, loss: float) -> None:
+        tally.add(self.signature, batch, loss, self._weighing.of(batch), self.executor.output)
+
+    def _give_schedule(self) -> None:
+        end, length = self.settings.schedule_end, self.counters.run_length
+        self._warning_due = (
+            (length if self.settings.takes_run_length else end.updates) if end.is_zero else inf
+        )
+        if self.settings.takes_run_length:
+            self.executor.write(RUN_LENGTH, np.array(length, np.float32))
+
+    def _give_class_weights(self) -> None:
+        self._weighing = Weighing(self.signature, self.records)
+        for name, tensor in self._weighing.tensors.items():
+            self.executor.write(name, tensor)
+
+    def _give_divisors(self, batch: Batch) -> None:
+        if self._weighing.divided:
+            self._write_divisors(self._weighing.divisors(batch, self.ranks))
+
+    def _write_divisors(self, divisors: dict[str, float]) -> None:
+        for name in {*divisors, *self._divisors}:
+            self.executor.write(name, np.array(divisors.get(name, 0), np.float32))
+        self._divisors = divisors
 
     def _begin_changing(self) -> None:
         self._state.begin_changing()
@@ -202,11 +271,11 @@ class Engine:
         self.note(latest={}, best={})
 
     def _warn_of_ended_schedule(self) -> None:
-        self._warning_due = inf
+        ended, self._warning_due = self._warning_due, inf
         _log.warning(
             "warning: the schedule's learning rate reached 0 after %d updates, so steps now learn "
             "nothing; `fit` starts the schedule again, and a build can lengthen it",
-            self.settings.schedule_end.updates,
+            ended,
         )
 
     def _clear_gradients(self) -> None:

@@ -16,12 +16,12 @@ import numpy as np
 
 from runtime.data import Batch, Given, Options, Reading, open_evaluation, open_training
 from runtime.data.conversion import Conversion, in_target_units
-from runtime.data.given import as_arrays
+from runtime.data.given import as_arrays, targets_for
 from runtime.data.report import report
 from runtime.data.request import Request
-from runtime.data.signature import Array, as_array
+from runtime.data.slots import Array, as_array
 from runtime.errors import UserError, require_amount
-from runtime.executors.base import Executor
+from runtime.executors.base import OUTPUT, Executor
 from runtime.scores import loss_in_target_units
 from runtime.store import open_engine
 
@@ -31,6 +31,7 @@ _models: weakref.WeakSet[Model] = weakref.WeakSet()
 class Model:
     """`x` is an array, a data frame, or a dict of them by input name.
 
+    `y` is likewise by the name of each declared target, or None if the model has no target.
     An array is NumPy's or anything with DLPack. All go through the stored reading.
 
     Calls from several threads take turns. A call that refuses its arguments has changed nothing.
@@ -46,54 +47,44 @@ class Model:
         self._release.atexit = False  # a daemon thread may still be inside a call
         _models.add(self)
 
-    def step(self, x: Any, y: Any, *, lr: float | None = None) -> float:
+    def step(self, x: Any, y: Any = None, *, lr: float | None = None) -> float:
         """Train on at most `batch` samples, and return their loss before the update."""
         rate = self._engine.settings.lr if lr is None else require_amount("lr", lr)
         with self._lock:
             batch, reading = self._training_batch(x, y)
+            self._engine.require_steppable()
             known = self._request.reading
             if reading.redrawn or (reading is not known and reading != known):
                 self._keep(reading.as_stepped())
-            loss = self._engine.train(batch, rate)
+            loss = self._engine.step(batch, rate)
             if batch.target_scale:
                 return loss_in_target_units(self._signature, batch, self._engine.executor.output())
             return loss
 
-    def gradients(self, x: Any, y: Any) -> dict[str, Array]:
+    def gradients(self, x: Any, y: Any = None) -> dict[str, Array]:
         """The loss's gradient for each trained parameter, before clipping. Changes nothing."""
         with self._lock:
             return self._engine.gradients(self._training_batch(x, y)[0])
 
-    def predict(self, x: Any) -> Array:
-        """The output in evaluation mode, for any number of samples."""
+    def predict(self, x: Any) -> Any:
+        """The output in evaluation mode, for any number of samples. Several come as a dict."""
         with self._lock:
-            x, _, reading = as_arrays(x, None, self._request)
-            try:
-                batch = self._signature.check(x)
-            except UserError:
-                feeds = self._signature.feeds(x)
-                if any(array.shape[:1] != (0,) for array in feeds.values()):
-                    raise
-                one = {name: np.zeros((1, *no.shape[1:]), np.int32) for name, no in feeds.items()}
-                return self.predict(one)[:0]
-            conversion = Conversion.of(batch.feeds, self._signature, reading)
-            if batch.sizes["batch"] <= self._signature.batch:
-                return in_target_units(self._engine.predict(conversion.batch(batch)), reading)
-            return self._predict_in_parts(batch, conversion)
+            outputs = self._predict(x)
+        return outputs.get(OUTPUT, outputs)
 
-    def evaluate(self, x: Any, y: Any) -> dict[str, float]:
+    def evaluate(self, x: Any, y: Any = None) -> dict[str, float]:
         """The mean `loss` in evaluation mode, and for classes and `bce` the `accuracy`."""
         with self._lock:
-            given = Given(x, self._given(y))
+            given = Given.for_loss(x, y, self._signature)
             dataset = open_evaluation(given, self._signature, self._request.reading, Options())
             return self._engine.evaluate(dataset)
 
     def fit(
         self,
         x: Any,
-        y: Any,
+        y: Any = None,
         epochs: int | None = None,
-        valid: tuple[Any, Any] | None = None,
+        valid: Any = None,
         *,
         valid_fraction: float | None = None,
         steps: int | None = None,
@@ -106,6 +97,7 @@ class Model:
     ) -> list[dict[str, Any]]:
         """Train on shuffled batches, and return a record of each epoch.
 
+        `valid` is a pair (x, y), or x alone where no y is needed.
         With `save`, it saves as it goes and finishes an interrupted run, as the command does.
         """
         from runtime.training import Interrupts, Plan, Progress, Run, Supervisor
@@ -114,10 +106,8 @@ class Model:
         options = Options(
             valid_fraction=valid_fraction, patience=plan.patience, flip=flip, crop=crop
         )
-        if valid is not None and not (isinstance(valid, tuple | list) and len(valid) == 2):
-            raise UserError("valid must be a pair (x, y)")
-        train = Given(x, self._given(y))
-        held = Given(valid[0], self._given(valid[1])) if valid else None
+        train = Given.for_loss(x, y, self._signature)
+        held = None if valid is None else self._validation(valid)
         with self._lock, self._store.writing() if save else nullcontext() as write:
             data = open_training(train, self._signature, Reading.of(self._engine), options, held)
             run = Run(self._engine, plan, data.train, data.valid, resumable=save)
@@ -130,13 +120,16 @@ class Model:
             interrupts.deliver()
             return [dict(record) for record in run.history]
 
-    def get_params(self) -> dict[str, Array]:
-        """Copies of the parameters and running statistics, in PyTorch's layout."""
+    def get_params(self, *, averaged: bool = False) -> dict[str, Array]:
+        """Copies of the parameters and running statistics, in PyTorch's layout.
+
+        With `averaged`, those that prediction uses: under `ema`, the moving averages.
+        """
         with self._lock:
-            return self._engine.parameters()
+            return self._engine.parameters(averaged)
 
     def set_params(self, params: Mapping[str, Any]) -> None:
-        """Replace any subset of what `get_params` gives. Optimizer state is left as it is."""
+        """Replace any of what `get_params` gives, with its averages. Optimizer state stays."""
         if not isinstance(params, Mapping):
             raise UserError(f"set_params takes a dict by name, not a {type(params).__name__}")
         checked = {
@@ -187,18 +180,23 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self._store.meta['name']} from {self._store.directory}>"
 
-    def _given(self, y: Any) -> Any:
-        if y is None:
-            self._signature.require_target()
-            raise UserError("the targets y are missing")
-        return y
+    def _validation(self, valid: Any) -> Given:
+        is_pair = isinstance(valid, tuple | list) and len(valid) == 2
+        if is_pair and (self._signature.targets or valid[1] is None or isinstance(valid, tuple)):
+            return Given.for_loss(valid[0], valid[1], self._signature)
+        x = valid[0] if isinstance(valid, tuple) and len(valid) == 1 else valid
+        try:
+            return Given.for_loss(x, None, self._signature)
+        except UserError:
+            raise UserError("valid must be a pair (x, y)") from None
 
     def _keep(self, reading: Reading) -> None:
-        self._engine.note(data=reading.to_json(), data_files=reading.files)
+        self._engine.adopt(reading)
         self._request = replace(self._request, reading=reading)
 
     def _training_batch(self, x: Any, y: Any) -> tuple[Batch, Reading]:
-        x, y, reading = as_arrays(x, self._given(y), self._request)
+        y = targets_for(x, self._signature) if y is None else y
+        x, y, reading = as_arrays(x, y, self._request)
         batch = self._signature.check(x, y)
         samples = batch.sizes["batch"]
         if samples > self._signature.batch:
@@ -208,18 +206,37 @@ class Model:
             )
         if samples == 1:
             self._engine.settings.refuse_single_sample(batch.sizes)
-        return Conversion.of(batch.feeds, self._signature, reading).batch(batch), reading
+        batch = Conversion.of(batch.feeds, self._signature, reading).batch(batch)
+        self._signature.check_probabilities(batch.feeds)
+        return batch, reading
 
-    def _predict_in_parts(self, whole: Batch, conversion: Conversion) -> Array:
+    def _predict(self, x: Any) -> dict[str, Array]:
+        x, _, reading = as_arrays(x, None, self._request)
+        try:
+            batch = self._signature.check(x)
+        except UserError:
+            feeds = self._signature.feeds(x)
+            if any(array.shape[:1] != (0,) for array in feeds.values()):
+                raise
+            one = {name: np.zeros((1, *no.shape[1:]), np.int32) for name, no in feeds.items()}
+            return {name: output[:0] for name, output in self._predict(one).items()}
+        conversion = Conversion.of(batch.feeds, self._signature, reading)
+        if batch.sizes["batch"] <= self._signature.batch:
+            return in_target_units(self._engine.predict(conversion.batch(batch)), reading)
+        return self._predict_in_parts(batch, conversion)
+
+    def _predict_in_parts(self, whole: Batch, conversion: Conversion) -> dict[str, Array]:
         samples, most = whole.sizes["batch"], self._signature.batch
-        shape = self._signature.output_slot.sized(whole.sizes)
-        output = np.empty((samples, *shape), np.float32)
+        outputs: dict[str, Array] = {}
         for first in range(0, samples, most):
             feeds = {name: array[first : first + most] for name, array in whole.feeds.items()}
             sizes = {**whole.sizes, "batch": min(most, samples - first)}
-            part = self._engine.predict(conversion.batch(Batch(feeds, sizes)))
-            output[first : first + most] = in_target_units(part, self._request.reading)
-        return output
+            parts = self._engine.predict(conversion.batch(Batch(feeds, sizes)))
+            for name, part in in_target_units(parts, self._request.reading).items():
+                if not first:
+                    outputs[name] = np.empty((samples, *part.shape[1:]), np.float32)
+                outputs[name][first : first + most] = part
+        return outputs
 
     def _parameter(self, name: str, value: Any) -> Array:
         shapes = self._engine.shapes

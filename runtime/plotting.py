@@ -8,12 +8,14 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from runtime.scores import is_score, without_repeat
+
 _MOST_MARKED_EPOCHS = 50
 
 
 def draw_history(history: Sequence[Mapping[str, Any]], title: str) -> Figure:
-    """A panel for the loss and one for the accuracy, each with training and validation curves."""
-    scores = [name for name in ("loss", "accuracy") if any(name in record for record in history)]
+    """A panel for the loss and one for each accuracy, with training and validation curves."""
+    scores = without_repeat(dict.fromkeys(key for one in history for key in one if is_score(key)))
     figure = Figure(figsize=(5.5 * len(scores), 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     marker = "." if len(history) <= _MOST_MARKED_EPOCHS else ""

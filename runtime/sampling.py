@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from runtime.data import Reading
-from runtime.data.signature import Array
+from runtime.data.signature import Array, Signature
+from runtime.data.terms import Output
 from runtime.engine import Engine
 from runtime.errors import UserError
 
@@ -27,6 +28,7 @@ def sample(
     signature = engine.signature
     (slot,) = signature.inputs
     (axis,) = slot.shape
+    scores, class_axis = _next_scores(signature)
     (longest,) = slot.sized(signature.longest)
     shortest = signature.lengths[axis][0] if isinstance(axis, str) else longest
 
@@ -39,16 +41,25 @@ def sample(
     def characters(context: list[int]) -> Iterator[str]:
         while True:
             context = context[-longest:]
-            output = engine.predict(signature.check(np.array([context])))[0]
-            by_position = np.moveaxis(output, signature.class_axis, -1)
+            output = engine.predict(signature.check(np.array([context])))[scores.name][0]
+            by_position = np.moveaxis(output, class_axis, -1)
             logits = by_position.reshape(-1, by_position.shape[-1])[-1, : len(vocabulary)]
-            if signature.activation == "softmax":
+            if scores.activation == "softmax":
                 with np.errstate(divide="ignore"):
                     logits = np.log(logits)
             context.append(draw(logits, temperature, top_k, random))
             yield vocabulary[context[-1]]
 
     return characters(tokens)
+
+
+def _next_scores(signature: Signature) -> tuple[Output, int]:
+    """The output that scores the next character, and its axis of classes."""
+    for output, term in signature.choices:
+        return output, term.axis
+    if len(signature.outputs) > 1:
+        raise UserError("the loss does not say which of the outputs scores the next character")
+    return signature.outputs[0], -1
 
 
 def draw(logits: Array, temperature: float, top_k: int | None, random: np.random.Generator) -> int:

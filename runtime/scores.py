@@ -2,75 +2,121 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from math import isfinite, nan, prod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from math import isfinite, nan
+from typing import Any
 
 import numpy as np
 
 from runtime.data.signature import Array, Batch, Signature
-from runtime.executors.base import TARGET
+from runtime.data.terms import Output, Term
+from runtime.executors.base import OUTPUT, TARGET
+
+ReadOutput = Callable[[str], Array]
 
 
 @dataclass(slots=True)
 class Tally:
     samples: int = 0
-    targets: int = 0  # the elements that the loss averages over, so none that it ignores
-    correct: int = 0
+    weight: float = 0.0  # of the batches, as `Weighing` gives it
     loss_sum: float = 0.0
+    # By output: how many of its choices were right, and how many were held against a target.
+    correct: dict[str, int] = field(default_factory=dict)
+    judged: dict[str, int] = field(default_factory=dict)
 
-    def add(self, signature: Signature, batch: Batch, loss: float, output: Array) -> None:
-        slot, target = signature.require_target(), batch.feeds[TARGET]
-        count = count_targets(signature, batch)
-        if slot.is_integer:
-            axis = signature.class_axis
-            hits = output.argmax(axis if axis < 0 else axis + 1) == target
-            if count < target.size:
-                hits &= target != slot.ignored
-            self.correct += int(np.count_nonzero(hits))
-        elif slot.is_probability:
-            even = 0.5 if signature.activation == "sigmoid" else 0.0
-            self.correct += int(np.count_nonzero((output > even) == (target > 0.5)))
-        elif batch.target_scale:
-            loss = loss_in_target_units(signature, batch, output)
-        self.samples += len(target)
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> Tally:
+        if "targets" in stored:  # format 1
+            count, correct = stored["targets"], {OUTPUT: stored["correct"]}
+            return Tally(stored["samples"], count, stored["loss_sum"], correct, {OUTPUT: count})
+        return Tally(**{**stored, "correct": {**stored["correct"]}, "judged": {**stored["judged"]}})
+
+    def add(
+        self, signature: Signature, batch: Batch, loss: float, weight: float, read: ReadOutput
+    ) -> None:
+        for output, term in signature.choices:
+            assert term.target
+            correct, judged = _judge(output, term, read(output.name), batch.feeds[term.target])
+            self._count(output.name, correct, judged)
+        if batch.target_scale:
+            loss = loss_in_target_units(signature, batch, read(OUTPUT))
+        self.samples += batch.sizes["batch"]
         # The mean of no targets is NaN, and says nothing about the model.
-        if count:
-            self.targets += count
-            self.loss_sum += loss * count
+        if weight:
+            self.weight += weight
+            self.loss_sum += loss * weight
+
+    def as_array(self, signature: Signature) -> Array:
+        """For ranks to add up, and give to `add_array`."""
+        names = (output.name for output, _ in signature.choices)
+        counts = (one.get(name, 0) for name in names for one in (self.correct, self.judged))
+        return np.array([self.samples, self.weight, self.loss_sum, *counts], np.float64)
+
+    def add_array(self, signature: Signature, sums: Array) -> None:
+        samples, weight, loss_sum = sums[:3].tolist()
+        self.samples += int(samples)
+        self.weight += weight
+        self.loss_sum += loss_sum
+        for (output, _), counts in zip(signature.choices, sums[3:].reshape(-1, 2), strict=True):
+            self._count(output.name, *map(int, counts))
 
     @property
     def loss(self) -> float:
-        return self.loss_sum / self.targets if self.targets else nan
+        return self.loss_sum / self.weight if self.weight else nan
 
     def scores(self, signature: Signature) -> dict[str, float]:
-        """The loss, and for classes and `bce` the accuracy."""
-        if not signature.class_count:
-            return {"loss": self.loss}
-        return {"loss": self.loss, "accuracy": self.correct / self.targets if self.targets else nan}
+        """The loss, and for classes and `bce` the accuracy: the first output's, and then each's."""
+        each = {
+            f"accuracy_{name}": self.correct[name] / self.judged[name]
+            if self.judged.get(name)
+            else nan
+            for name in (output.name for output, _ in signature.choices)
+        }
+        first = {"accuracy": next(iter(each.values()))} if each else {}
+        return {"loss": self.loss, **first, **(each if len(each) > 1 else {})}
+
+    def _count(self, output: str, correct: int, judged: int) -> None:
+        self.correct[output] = self.correct.get(output, 0) + correct
+        self.judged[output] = self.judged.get(output, 0) + judged
 
 
-def count_targets(signature: Signature, batch: Batch) -> int:
-    """How many elements the batch's loss is a mean of."""
-    ignored, target = signature.require_target().ignored, batch.feeds[TARGET]
-    return target.size if ignored is None else int(np.count_nonzero(target != ignored))
+def _judge(output: Output, term: Term, values: Array, target: Array) -> tuple[int, int]:
+    """How many of an output's choices are right, and of how many."""
+    if not term.chooses_class:
+        even = 0.5 if output.activation == "sigmoid" else 0.0
+        # Only an input can still be pixels.
+        is_yes = target > (127 if target.dtype == np.uint8 else 0.5)
+        hits = (values > even) == is_yes
+    elif term.is_soft:
+        hits = values.argmax(term.batch_axis) == target.argmax(term.batch_axis)
+    else:
+        hits = (values.argmax(term.batch_axis) == target)[target != term.ignored]
+    return int(np.count_nonzero(hits)), hits.size
 
 
-def most_targets(signature: Signature) -> int:
-    """Those of a full batch of the longest samples."""
-    return signature.batch * prod(signature.require_target().sized(signature.longest))
+def is_score(name: str) -> bool:
+    """Of the keys that results and the history have, less any `valid_`."""
+    return name == "loss" or name.startswith("accuracy")
+
+
+def without_repeat(names: Collection[str]) -> list[str]:
+    """Where each output has its accuracy, the plain one only repeats the first."""
+    has_each = any(name.startswith("accuracy_") for name in names)
+    return [name for name in names if not (has_each and name in ("accuracy", "valid_accuracy"))]
 
 
 def loss_in_target_units(signature: Signature, batch: Batch, output: Array) -> float:
     """The loss of a regression whose compiled code has seen only scaled targets."""
-    assert batch.target_scale
+    term = signature.whole_loss
+    assert batch.target_scale and term
     _, std = batch.target_scale.along(output.ndim - 1)
     with np.errstate(invalid="ignore"):
         errors: Array = (np.abs(output - batch.feeds[TARGET]) * std).ravel()
-        if signature.loss == "mse":
+        if term.loss == "mse":
             return float(errors.dot(errors)) / errors.size
-        if signature.loss == "huber":
-            near = np.minimum(errors, signature.huber_delta)
+        if term.loss == "huber":
+            near = np.minimum(errors, term.huber_delta)
             return float(near.dot(errors - near / 2)) / errors.size
         return float(errors.sum()) / errors.size
 

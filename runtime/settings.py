@@ -24,7 +24,7 @@ class ScheduleEnd(NamedTuple):
         """`schedule` is as in meta.json."""
         match schedule:
             case {"steps": steps, "min_lr": last_rate}:
-                return ScheduleEnd(steps, last_rate == 0)
+                return ScheduleEnd(steps or inf, last_rate == 0)
             case {"every": every, "factor": factor} if factor < 1:
                 drops = ceil(round(log(_VANISHED, factor), 6)) if factor else 1
                 return ScheduleEnd(every * max(drops, 1), True)
@@ -39,19 +39,23 @@ class Settings:
     epochs: int
     accumulate: int
     schedule_end: ScheduleEnd
+    takes_run_length: bool  # whether the schedule lasts as long as each run does
+    warmup: float  # in updates, or below 1 as a share
     batch_norms: tuple[Slot, ...]  # that train, each with its input's shape less the channels
 
     @staticmethod
     def from_meta(meta: Meta) -> Settings:
         training = meta["training"] or {}
-        shapes = training.get("batch_norm_shapes", {})
+        shapes, schedule = training.get("batch_norm_shapes", {}), training.get("schedule") or {}
         return Settings(
             meta["batch"],
             training["optimizer"]["lr"] if training else 0.0,
-            training.get("seed", 0),
+            meta.get("seed", training.get("seed", 0)),
             training.get("epochs", 0),
             training.get("accumulate", 1),
-            ScheduleEnd.of(training.get("schedule")),
+            ScheduleEnd.of(schedule),
+            schedule.get("steps", 0) is None,
+            schedule.get("warmup", 0),
             tuple(Slot(path, False, tuple(shape)) for path, shape in shapes.items()),
         )
 

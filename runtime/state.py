@@ -10,7 +10,8 @@ import numpy as np
 from runtime.artifact import Meta
 from runtime.artifact.learned import frozen_parameters
 from runtime.artifact.streams import Blocks, Shape, Stream, Streamed, block_shapes
-from runtime.executors.base import Executor
+from runtime.data.slots import Array
+from runtime.executors.base import Executor, average_name
 from runtime.executors.layout import pytorch_shapes
 
 
@@ -23,7 +24,9 @@ class State:
     def __init__(self, executor: Executor, meta: Meta) -> None:
         self.executor = executor
         self._shapes = pytorch_shapes(meta)
-        self._parameters = {one["name"] for one in meta["parameters"]}
+        averaged = set(meta.get("averages", ()))
+        names = (one["name"] for one in meta["parameters"])
+        self._for_prediction = {average_name(n) if n in averaged else n for n in names}
         self._frozen = frozen_parameters(meta)
         # None stands for zeros, as which all state starts. A tensor that has changed is absent.
         self._values: dict[str, Stream | None] = dict.fromkeys(self._shapes)
@@ -37,13 +40,18 @@ class State:
             if name not in self._values or self._values[name] is not value:
                 self._values[name] = value
                 self._unloaded.add(name)
-        self._load(self._unloaded & self._parameters)
+        self._load(self._unloaded & self._for_prediction)
 
     def write(self, streams: Mapping[str, Stream]) -> None:
         """Set parameters from a source that may change afterwards."""
         for name, stream in streams.items():
             self._values.pop(name, None)
+            self._unloaded.discard(name)
             self.executor.fill(name, stream.blocks())
+
+    def read(self, name: str) -> Array:
+        self._load(self._unloaded & {name})
+        return self.executor.read(name)
 
     def abandon(self, stand_in: Executor) -> None:
         """Let go of the memory and every file."""

@@ -39,13 +39,14 @@ def build(
     force: bool = False,
     resume: bool = False,
 ) -> Path:
-    """Build a spec file, or an artifact with what it has learned, and return the directory.
+    """Build a spec, or an artifact with what it has learned, and return the directory.
 
+    spec       a path, or the text of a spec
     out        defaults to build/<model name>
     overrides  values for `let` constants and `train` settings
     params     a safetensors or npz file, or an artifact, whose weights to start from
     reinit     patterns of parameter names to draw afresh
-    memory     the most that a training step may hold: bytes, or a size such as "28 MiB"
+    memory     the most that a step may hold: bytes, or a size such as "28 MiB"
     force      compile even if nothing changed, and discard trained weights that cannot be kept
     resume     leave out `params` and `reinit` if `out` was started from them, and go on from there
     """

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from compiler.elaborate.graph import ancestors
+from compiler.network import Network, Node
+from compiler.package.metadata import describe
 from compiler.package.start import INCIDENTAL_SETTINGS
 from runtime.artifact import Counters, Learned, Meta
+from runtime.artifact.streams import streams_of
 from runtime.data import Reading, Signature
-from runtime.executors.base import TARGET
+from runtime.data.slots import Slot
+from runtime.executors.base import TARGET, average_name
 
 _log = logging.getLogger(__name__)
 
 
-def carry_progress(learned: Learned, before: Meta, after: Meta, kept: Collection[str]) -> Learned:
+def carry_progress(
+    learned: Learned, before: Meta, network: Network, kept: Collection[str]
+) -> Learned:
     """`kept` names the parameters that still have their trained values."""
-    names = [parameter["name"] for parameter in after["parameters"]]
-    learned = _with_fitting_reading(learned, before, after, kept)
+    after, names = describe(network), network.parameters
+    learned = _with_fitting_averages(learned, network, kept)
+    learned = _with_fitting_reading(learned, before, network, kept)
 
     same_parameters = {one["name"] for one in before["parameters"]} == set(kept) == set(names)
     if same_parameters and _course(before) == _course(after):
@@ -34,32 +42,53 @@ def carry_progress(learned: Learned, before: Meta, after: Meta, kept: Collection
     return replace(learned, optimizer={}, counters=Counters(batches=learned.counters.batches))
 
 
+def _with_fitting_averages(learned: Learned, network: Network, kept: Collection[str]) -> Learned:
+    """A parameter that is trained no more becomes its average, so that predictions stay."""
+    weights, averages = streams_of(learned.parameters), streams_of(learned.averages)
+    for name in kept:
+        if (average := averages.get(average_name(name))) is None:
+            continue
+        if name in network.averaged:
+            weights[average_name(name)] = average
+        elif name not in network.trained:
+            weights[name] = average
+    if averages and network.trained and not network.averaged:
+        _log.warning("the spec has no `ema` now, so predictions use the trained parameters")
+    return learned.with_weights(weights)
+
+
 def _with_fitting_reading(
-    learned: Learned, before: Meta, after: Meta, kept: Collection[str]
+    learned: Learned, before: Meta, network: Network, kept: Collection[str]
 ) -> Learned:
     """Keep only what still says what the model's inputs and outputs mean."""
-    old, new = Signature.from_meta(before), Signature.from_meta(after)
-    earlier, reading = (
-        Reading.from_stored(learned.data, learned.data_files, one, is_trained=True)
-        for one in (old, new)
-    )
-    drawn = {
-        one["name"].rpartition(".")[0] for one in after["parameters"] if one["name"] not in kept
-    }
-    layers = [layer["path"] for layer in after["layers"] if layer["parameters"]]
-    is_first_new, is_last_new = (
-        any(path in drawn for path in end) for end in (layers[:1], layers[-1:])
-    )
+    old, new = Signature.from_meta(before), Signature.from_meta(describe(network))
+    earlier = Reading.from_stored(learned.data, learned.data_files, old, is_trained=True)
+    reading, former = earlier, {slot.name: slot for slot in old.targets}
+    if old.lone_target and new.lone_target:  # which is the same one, whatever it is called
+        reading = reading.with_target_renamed(old.lone_target.name, new.lone_target.name)
+        former = {new.lone_target.name: old.lone_target}
+    reading = reading.fitted_to(new)
 
-    # A new head is for new targets. A model that only predicts keeps the names of its old ones.
-    has_other_target = bool(old.target and new.target) and old.class_count != new.class_count
-    if is_last_new or has_other_target or _has_other_outputs(old, new):
-        reading = reading.without_target()
+    layers = [node for node in network.nodes if _weights_of(node, network)]
+    drawn = [
+        node for node in layers if any(name not in kept for name in _weights_of(node, network))
+    ]
+    is_first_new = any(node in drawn for node in layers[:1])
+    redrawn = set(reading.redrawn)
+    # A model that only predicts keeps the names of its old targets.
+    for name in [slot.name for slot in new.targets] if new.loss else {TARGET, *reading.targets}:
+        outputs = _outputs_for(name, new)
+        # A new head is for new targets.
+        if any(_head(output, layers, network) in drawn for output in outputs):
+            redrawn.add(name)
+            reading = reading.without_target(name)
+        elif _is_other(former.get(name), new.slots.get(name)) or _has_other_outputs(old, new, name):
+            reading = reading.without_target(name)
+    is_last_new = any(node in drawn for node in layers[-1:])
     has_other_tokens = old.inputs[0].limit != new.inputs[0].limit
     if has_other_tokens or (is_first_new and is_last_new):
         reading = reading.without_vocabulary()
 
-    redrawn = {*reading.redrawn, *[TARGET] * is_last_new}
     for slot in new.inputs if is_first_new else ():
         if slot not in old.inputs:
             units = {name: unit for name, unit in reading.units.items() if name != slot.name}
@@ -75,14 +104,49 @@ def _with_fitting_reading(
     return replace(learned, data=reading.to_json())
 
 
-def _course(meta: Meta) -> object:
-    """What an unfinished run depends on."""
-    return meta["inputs"], {**(meta["training"] or {}), **INCIDENTAL_SETTINGS}
+def _weights_of(node: Node, network: Network) -> list[str]:
+    return [f"{node.path}.{name}" for name, one in node.parameters.items() if not one.is_statistic]
 
 
-def _has_other_outputs(old: Signature, new: Signature) -> bool:
+def _outputs_for(target: str, signature: Signature) -> list[str]:
+    """Those that the loss holds against a target, or all if it does not say."""
+    held = [term.output for term in signature.terms if term.target == target and term.output]
+    return held or [output.name for output in signature.outputs]
+
+
+def _head(output: str, layers: Sequence[Node], network: Network) -> Node | None:
+    """The last of `layers` that an output depends on."""
+    needed = ancestors(network.outputs[output], network.nodes)
+    return next((node for node in reversed(layers) if node in needed), None)
+
+
+def _is_other(old: Slot | None, new: Slot | None) -> bool:
+    return old is not None and new is not None and old.class_count != new.class_count
+
+
+def _has_other_outputs(old: Signature, new: Signature, target: str) -> bool:
     """More or fewer pixels or positions are the same outputs, but more columns are not."""
-    return len(old.output) == len(new.output) == 1 and old.output != new.output
+    before, after = (
+        [output.shape for output in one.outputs if output.name in _outputs_for(target, one)]
+        for one in (old, new)
+    )
+    return len(before) == len(after) == len(before[0]) == len(after[0]) == 1 and before != after
+
+
+def _course(meta: Meta) -> object:
+    """What an unfinished run depends on, in terms that every format has."""
+    signature, training = Signature.from_meta(meta), meta["training"] or {}
+    passed_over = (*INCIDENTAL_SETTINGS, "terms")
+    settings = {name: value for name, value in training.items() if name not in passed_over}
+    inputs = [replace(slot, is_raw=False) for slot in signature.inputs]
+    return inputs, signature.targets, signature.terms, _filled(settings)
+
+
+def _filled(value: object) -> object:
+    """A setting that is left empty means what it did before there was such a setting."""
+    if isinstance(value, dict):
+        return {name: _filled(one) for name, one in value.items() if one not in (None, [])}
+    return value
 
 
 def _optimizer(meta: Meta) -> object:

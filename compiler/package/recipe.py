@@ -63,7 +63,9 @@ class Recipe:
 
     def emit(self, stage: str) -> str:
         if stage == "grad" and self.network.training is None:
-            raise UserError("there are no gradients to emit: the spec has no `train` section")
+            raise UserError(
+                "there are no gradients to emit: the spec has no `train` section with a `loss`"
+            )
         from compiler.pipeline import emit
 
         return emit(self.network, self.target, stage)
@@ -78,7 +80,7 @@ class Recipe:
 
 
 def _for_precision(target: Target, network: Network) -> Target:
-    if not network.training or network.training.precision != "bf16":
+    if network.precision != "bf16":
         return target
     if not (capable := target.with_bfloat16()):
         note = f"note: target {target.name} has no bfloat16 instructions, so this build is float32"

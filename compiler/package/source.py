@@ -1,4 +1,4 @@
-"""Finds the spec that a command names: a file, or the one inside an artifact."""
+"""Finds the spec that a command names: a file, its text, or the one inside an artifact."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from compiler.syntax import ast, decode, format_ast, parse
 from runtime.errors import UserError
 
 Location: TypeAlias = str | os.PathLike[str]
+
+_TEXT_NAME = "<spec>"  # in messages, for a spec that has no file
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,22 @@ def read_source(
     spec: Location, overrides: Mapping[str, object] | None = None, memory: int | str | None = None
 ) -> Source:
     """Read a spec. An artifact's own overrides apply unless these replace them."""
-    path = Path(spec)
-    source = _read_stored(path) if path.is_dir() else Source(_read_text(path), str(path), {})
+    if isinstance(spec, str) and _is_text(spec):
+        source = Source(decode(spec.encode(errors="surrogatepass"), _TEXT_NAME), _TEXT_NAME, {})
+    elif (path := Path(spec)).is_dir():
+        source = _read_stored(path)
+    else:
+        source = Source(_read_text(path), str(path), {})
     given = dict(overrides or {})
     if memory is not None:
         given[_setting_name(source, "memory")] = memory
     written = {name: _as_written(value) for name, value in given.items()}
     return replace(source, overrides={**source.overrides, **written})
+
+
+def _is_text(spec: str) -> bool:
+    """Every spec has a blank and a brace, or several lines. A file of such a name still counts."""
+    return ("\n" in spec or ("{" in spec and len(spec.split()) > 1)) and not os.path.lexists(spec)
 
 
 def _setting_name(source: Source, setting: str) -> str:

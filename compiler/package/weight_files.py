@@ -68,7 +68,7 @@ def read_weights(path: Path) -> WeightFile:
     if artifact := artifact_of(path):
         with reading(artifact) as meta:
             if FROZEN in meta["checksums"] or path == artifact:
-                streams = streams_of(open_learned(artifact, meta).parameters)
+                streams = streams_of(open_learned(artifact, meta).for_prediction)
                 return replace(_read_file(artifact / PARAMS), streams=streams)
     return _read_file(path)
 

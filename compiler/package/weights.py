@@ -88,17 +88,19 @@ def _with_records(
     existing: Saved | None,
 ) -> Learned:
     """Add what an artifact knows about imported weights, which a weights file cannot hold."""
-    described = describe(network)
     if existing and (shared := {name for name in kept if name in existing.learned.parameters}):
         earlier, kept = existing, shared
-        records = replace(existing.learned, parameters=imported.parameters)
+        # What was imported may be their averages.
+        own = {n: one for n, one in streams_of(existing.learned.parameters).items() if n in shared}
+        parameters = Streamed(streams_of(imported.parameters) | own)
+        records = replace(existing.learned, parameters=parameters)
     elif kept and source:
         # They are this artifact's model, trained further elsewhere, so they read data as it does.
         data, data_files = source.learned.data, source.learned.data_files
         earlier, records = source, replace(imported, data=data, data_files=data_files)
     else:
-        return carry_progress(imported, described, described, kept) if kept else imported
-    return carry_progress(records, earlier.meta, described, kept)
+        return carry_progress(imported, describe(network), network, kept) if kept else imported
+    return carry_progress(records, earlier.meta, network, kept)
 
 
 def _inherit(network: Network, earlier: Saved, reinit: Sequence[str], force: bool) -> Learned:
@@ -117,13 +119,14 @@ def _inherit(network: Network, earlier: Saved, reinit: Sequence[str], force: boo
         return _untrained(network)
     _log.warning("kept the trained weights of %s", earlier.directory)
     learned = replace(earlier.learned, parameters=_completed(network, kept))
-    return carry_progress(learned, earlier.meta, describe(network), kept.keys())
+    return carry_progress(learned, earlier.meta, network, kept.keys())
 
 
 def _would_discard(existing: Saved, offered: Mapping[str, Stream], reinit: Sequence[str]) -> bool:
+    averaged = streams_of(existing.learned.for_prediction)
     return not all(
         any(fnmatchcase(name, pattern) for pattern in reinit)
-        or (name in offered and tensor.equals(offered[name]))
+        or (name in offered and any(map(offered[name].equals, {tensor, averaged[name]})))
         for name, tensor in streams_of(existing.learned.parameters).items()
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from runtime.artifact.meta import PARAMS, Meta
 from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
+from runtime.executors.base import average_name
 
 __all__ = [
     "FROZEN",
@@ -27,6 +28,8 @@ TENSOR_FILES = (PARAMS, FROZEN, STATE)
 TRAINING = "training.json"
 READING_KEY = "tvmnet.reading"
 _DATA_FOLDER = "reading/"
+# PARAMS holds what prediction uses. Where that is an average, STATE has the parameter under this.
+_UNAVERAGED = "unaveraged/"
 
 # Below this, writing frozen parameters again costs less than having them in a second file.
 _LEAST_BYTES_APART = 16 * 2**20
@@ -44,8 +47,9 @@ class Counters:
     updates: int = 0  # since the optimizer started: drives the schedule and the bias correction
     batches: int = 0  # trained on: decides the dropout masks
     accumulated: int = 0  # batches whose gradients wait for the next update
-    targets_lacking: int = 0  # by which those batches fall short of full ones
+    targets_lacking: float = 0  # by which those batches fall short of full ones
     earlier_updates: int = 0  # in schedules that have ended
+    run_length: int = 0  # in updates, for a schedule that takes it; 0 until a run has set it
 
 
 @dataclass(frozen=True)
@@ -69,16 +73,39 @@ class Learned:
     history: tuple[Mapping[str, Any], ...] = ()  # one record for each epoch
     data: Mapping[str, Any] | None = None  # how files become samples
     data_files: Mapping[str, bytes] = field(default_factory=dict)  # what is too large for `data`
+    # "average/<name>": with `ema`, the parameter's moving average; absent means the parameter.
+    averages: Tensors = field(default_factory=dict)
+
+    @property
+    def for_prediction(self) -> Streamed:
+        """The parameters that evaluation, prediction and export use: with `ema`, their averages."""
+        parameters, averages = streams_of(self.parameters), streams_of(self.averages)
+        return Streamed({n: averages.get(average_name(n), one) for n, one in parameters.items()})
+
+    @property
+    def weights(self) -> dict[str, Stream]:
+        """The parameters and their averages, which always belong to one moment of a training."""
+        return streams_of(self.parameters, self.averages)
+
+    def with_weights(self, weights: Mapping[str, Stream]) -> Learned:
+        averages = {name: one for name, one in weights.items() if name.startswith(average_name(""))}
+        parameters = {name: one for name, one in weights.items() if name not in averages}
+        return replace(self, parameters=Streamed(parameters), averages=Streamed(averages))
 
     @property
     def streams(self) -> dict[str, Stream]:
         """Every tensor."""
-        return streams_of(self.parameters, *(getattr(self, name) for name in _STATE_PREFIXES))
+        return self.weights | self._state_streams
+
+    @property
+    def _state_streams(self) -> dict[str, Stream]:
+        return streams_of(*(getattr(self, name) for name in _STATE_PREFIXES))
 
     def loaded(self) -> Learned:
         """With every tensor in memory."""
-        groups: dict[str, Any] = {name: dict(getattr(self, name)) for name in _STATE_PREFIXES}
-        return replace(self, parameters=dict(self.parameters), **groups)
+        names = ("parameters", "averages", *_STATE_PREFIXES)
+        groups: dict[str, Any] = {name: dict(getattr(self, name)) for name in names}
+        return replace(self, **groups)
 
     def first_non_finite(self) -> str | None:
         """The name of a tensor that holds a NaN or an infinity, if any does."""
@@ -99,8 +126,12 @@ class Learned:
         }
 
     def tensor_files(self, meta: Meta) -> dict[str, dict[str, Stream]]:
-        streams, fixed = self.streams, frozen_parameters(meta)
-        parameters = {name: streams.pop(name) for name in self.parameters}
+        streams, fixed = self._state_streams, frozen_parameters(meta)
+        parameters, averages = streams_of(self.parameters), streams_of(self.averages)
+        for name, trained in parameters.items():
+            parameters[name] = averages.get(average_name(name), trained)
+            if parameters[name] is not trained:
+                streams[_UNAVERAGED + name] = trained
         frozen = {name: stream for name, stream in parameters.items() if name in fixed}
         is_large = sum(stream.bytes for stream in frozen.values()) >= _LEAST_BYTES_APART
         if not is_large or meta["training"] is None or meta.get("format_version") == 1:
@@ -121,8 +152,14 @@ class Learned:
             group: Streamed({n: one for n, one in tensors[STATE].items() if n.startswith(prefix)})
             for group, prefix in _STATE_PREFIXES.items()
         }
+        unaveraged = {
+            name.removeprefix(_UNAVERAGED): stream
+            for name, stream in tensors[STATE].items()
+            if name.startswith(_UNAVERAGED)
+        }
         return Learned(
-            parameters=Streamed({**tensors.get(FROZEN, {}), **tensors[PARAMS]}),
+            parameters=Streamed({**tensors.get(FROZEN, {}), **tensors[PARAMS], **unaveraged}),
+            averages=Streamed({average_name(name): tensors[PARAMS][name] for name in unaveraged}),
             is_trained=record["is_trained"],
             optimizer=groups["optimizer"],
             gradients=groups["gradients"],

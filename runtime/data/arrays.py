@@ -14,7 +14,6 @@ from runtime.data.augment import Augmentation
 from runtime.data.dataset import Dataset, Feeds
 from runtime.data.signature import Array, Signature, Slot
 from runtime.errors import UserError
-from runtime.executors.base import TARGET
 
 _SCAN_ELEMENTS = 1 << 20
 # A larger array's digest covers evenly spaced samples that come to about this much.
@@ -75,27 +74,30 @@ def checked_arrays(
 ) -> Dataset:
     """A data set over `signature.feeds(...)`, once every value has been looked at."""
     lengths = {name: size for name, size in signature.sizes(feeds).items() if name != "batch"}
-    for slot in signature.slots(feeds):
-        array = feeds[slot.name]
+    for name, array in feeds.items():
+        slot = signature.slots[name]
         for first, block in _blocks(array):
-            slot.check_range(block, first)
+            if slot.is_bounded:
+                slot.check_range(block, first)
             if array.dtype.kind == "f":
                 _check_finite(slot, block, first)
     dataset = Dataset.of(ArraySource(feeds, lengths, is_table=is_table))
-    return replace(dataset, strata=strata(signature, feeds.get(TARGET)))
+    return replace(dataset, strata=strata(signature, feeds))
 
 
-def strata(signature: Signature, targets: Array | None) -> Array | None:
-    """Each sample's class, if it has one."""
-    if targets is None or not signature.class_count or targets.size != len(targets):
-        return None
-    return targets.ravel() if signature.require_target().is_integer else targets.ravel() > 0.5
+def strata(signature: Signature, feeds: Mapping[str, Array]) -> Array | None:
+    """Each sample's class, by the first target that gives it one."""
+    for slot in signature.targets:
+        labels = feeds.get(slot.name)
+        if labels is not None and slot.class_count and labels.size == len(labels):
+            return labels.ravel() if slot.is_integer else labels.ravel() > 0.5
+    return None
 
 
 def fitted_feeds(signature: Signature, x: Any, y: Any) -> Feeds:
     """Like `signature.feeds`, for the arrays of a file."""
     feeds = signature.feeds(x, y)
-    return {slot.name: _fitted(feeds[slot.name], slot) for slot in signature.slots(feeds)}
+    return {name: _fitted(array, signature.slots[name]) for name, array in feeds.items()}
 
 
 def _fitted(array: Array, slot: Slot) -> Array:

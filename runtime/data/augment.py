@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,15 +10,20 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from runtime.data.signature import Array, Signature
 from runtime.errors import UserError, require_count
-from runtime.executors.base import TARGET
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    feeds: tuple[str, ...]  # the image inputs, and a per-pixel target, which all move together
+    feeds: tuple[str, ...]  # the image inputs, and per-pixel targets, which all move together
     flip: bool
     crop: int
-    target_fill: int = 0  # for target pixels that a crop brings in from outside the image
+    fills: Mapping[str, int]  # by target, for pixels that a crop brings in from outside the image
+
+    def __repr__(self) -> str:
+        """An unfinished run is known by a digest of this text, so it must stay as it is."""
+        fill = next(iter(self.fills.values()), 0)
+        choices = f"feeds={self.feeds}, flip={self.flip}, crop={self.crop}"
+        return f"Augmentation({choices}, target_fill={fill})"
 
     @staticmethod
     def of(signature: Signature, flip: bool, crop: int) -> Augmentation | None:
@@ -35,17 +40,18 @@ class Augmentation:
         plane = planes.pop()
         if crop >= min(plane):
             raise UserError(f"--crop {crop} would move a {plane[0]}x{plane[1]} image out of view")
-        names = tuple(slot.name for slot in images)
-        target = signature.require_target()
-        target_shape = target.sized(signature.longest)
-        if len(target_shape) < 2:
-            return Augmentation(names, flip, crop)
-        if target_shape[-2:] != plane:
-            raise UserError(
-                f"--flip and --crop cannot move a target of shape {list(target_shape)} "
-                f"along with a {plane[0]}x{plane[1]} image"
-            )
-        return Augmentation((*names, TARGET), flip, crop, target.ignored or 0)
+        fills = {}
+        for target in signature.targets:
+            shape = target.sized(signature.longest)
+            if len(shape) < 2:
+                continue
+            if shape[-2:] != plane:
+                raise UserError(
+                    f"--flip and --crop cannot move a target of shape {list(shape)} "
+                    f"along with a {plane[0]}x{plane[1]} image"
+                )
+            fills[target.name] = target.ignored or 0
+        return Augmentation((*(slot.name for slot in images), *fills), flip, crop, fills)
 
     def draw(
         self, random: np.random.Generator, count: int
@@ -58,7 +64,7 @@ class Augmentation:
             for name in feeds.keys() & self.feeds:
                 images = feeds[name]
                 if self.crop:
-                    fill = self.target_fill if name == TARGET else 0
+                    fill = self.fills.get(name, 0)
                     images = feeds[name] = _crop(images, self.crop, corners[here], fill)
                 if self.flip:
                     images[mirrored[here]] = images[mirrored[here], ..., ::-1]

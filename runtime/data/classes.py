@@ -35,11 +35,17 @@ def are_two(values: Array) -> bool:
     return bool(is_outside and ((values == low) | (values == high)).all())
 
 
+def could_be_labels(cells: Sequence[str]) -> bool:
+    """A column of measurements has fractions, and a picture's corner never changes."""
+    names = set(map(_name, set(cells)))
+    return (len(names) > 1 or len(cells) == 1) and not any(map(_FRACTION.fullmatch, names))
+
+
 def encode(
     labels: Sequence[str], request: Request, place: Callable[[int], str]
 ) -> tuple[Array, tuple[str, ...]]:
     """Each label's target, and the classes to remember. `place` says where a sample is."""
-    target = request.signature.require_target()
+    target = request.target
     index, classes = numbering(labels, request, place)
     targets = np.fromiter(map(index.__getitem__, labels), np.int32, len(labels))
     targets = targets.reshape(-1, *target.sized(request.signature.longest))
@@ -62,8 +68,8 @@ def numbering(
 
     if "" in counts:
         raise mistake("", "the label is empty")
-    classes = request.reading.classes or _find_classes(counts, request, mistake)
-    if not request.reading.classes and any(map(_FRACTION.fullmatch, classes)):
+    classes = request.stored.classes or _find_classes(counts, request, mistake)
+    if not request.stored.classes and any(map(_FRACTION.fullmatch, classes)):
         # Beside 0.5 and 1.5, the name 1.0 is left as it is written.
         written = {name: tidy(label) for label, name in names.items()}
         classes = tuple(written[name] for name in classes)
@@ -112,12 +118,12 @@ def _value(name: str) -> float | None:
 
 def _find_classes(counts: Counter[str], request: Request, mistake: Mistake) -> tuple[str, ...]:
     """The class names in order, or none where the labels are class indices already."""
-    room = request.signature.class_count
-    ignored = request.signature.require_target().ignored
+    room = request.target.class_count
+    ignored = request.target.ignored
     numbers = {name: int(name) for name in counts if _INTEGER.fullmatch(name)}
     words = [name for name in counts if name not in numbers]
     # Labels seen before, with no classes stored, were indices; these must be too.
-    were_indices = bool(request.reading.labels)
+    were_indices = bool(request.stored.columns)
     # As many different labels as classes, such as 1 to 3, or -1 and 1, are names.
     are_names = len(counts) == room and not were_indices and request.purpose == "train"
     are_slips = bool(numbers) and all(map(_DOUBTFUL.fullmatch, words))
@@ -149,13 +155,13 @@ def _find_classes(counts: Counter[str], request: Request, mistake: Mistake) -> t
 def _are_spelled_apart(numbers: dict[str, int], request: Request) -> bool:
     """Codes such as 1 and 01 are two classes."""
     spellings = {name.lstrip("+") for name in numbers}
-    return not request.reading.labels and len(spellings) > len(set(numbers.values()))
+    return not request.stored.columns and len(spellings) > len(set(numbers.values()))
 
 
 def _is_in_text_order(names: Collection[str], request: Request) -> bool:
     if request.options.class_order != "text":
         return False
-    if len(names) < (room := request.signature.class_count):
+    if len(names) < (room := request.target.class_count):
         raise _not_all(names, room)
     return True
 
@@ -177,14 +183,19 @@ def _in_order(names: Collection[str], request: Request) -> tuple[str, ...]:
 def refuse_doubtful_order(folders: Collection[str], request: Request) -> None:
     """Weights from elsewhere may have been trained with folder 10 before folder 2."""
     reading = request.reading
-    is_open = reading.is_open(request.signature.require_target())
-    if reading.stage != "unknown" or is_open or reading.classes or request.options.class_order:
+    is_open = reading.is_open(request.target)
+    if (
+        reading.stage != "unknown"
+        or is_open
+        or request.stored.classes
+        or request.options.class_order
+    ):
         return
     if not all(map(_INTEGER.fullmatch, folders)):
         return
     numbers = [int(name) for name in sorted(folders)]
     # Whatever folders are here, the model's other classes may be folders too.
-    has_others = len(folders) < request.signature.class_count > 10
+    has_others = len(folders) < request.target.class_count > 10
     is_padded = any(name.startswith("0") and len(name) > 1 for name in folders)
     if numbers != sorted(numbers) or (has_others and not is_padded):
         raise UserError(

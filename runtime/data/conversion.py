@@ -54,7 +54,10 @@ class Conversion(NamedTuple):
 NO_CONVERSION = Conversion({}, {})
 
 
-def in_target_units(output: Array, reading: Reading) -> Array:
-    """A copy of the model's output."""
+def in_target_units(outputs: Mapping[str, Array], reading: Reading) -> dict[str, Array]:
+    """Copies of the model's outputs. Only a model with one can have a scaled target."""
     scale = reading.scales.get(TARGET)
-    return output.copy() if scale is None else scale.undo(output).astype(np.float32)
+    return {
+        name: output.copy() if scale is None else scale.undo(output).astype(np.float32)
+        for name, output in outputs.items()
+    }

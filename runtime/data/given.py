@@ -12,13 +12,29 @@ from runtime.data import classes
 from runtime.data.arrays import checked_arrays
 from runtime.data.reading import Reading
 from runtime.data.request import Request, Samples, listed
-from runtime.data.signature import Array
+from runtime.data.signature import Array, Signature, by_name
 from runtime.errors import UserError
+from runtime.executors.base import TARGET
 
 
 class Given(NamedTuple):
     x: Any
     y: Any = None
+
+    @staticmethod
+    def for_loss(x: Any, y: Any, signature: Signature) -> Given:
+        return Given(x, targets_for(x, signature) if y is None else y)
+
+
+def targets_for(x: Any, signature: Signature) -> Any:
+    """What stands for a `y` that was left out: none is needed, or a frame has them by name."""
+    signature.require_loss()
+    if TARGET not in signature.slots and is_frame(x):
+        return ""
+    if signature.targets:
+        names = [slot.name for slot in signature.targets if slot.name != TARGET]
+        raise UserError("the targets y are missing" + (f": {listed(names)}" if names else ""))
+    return None
 
 
 def read_given(given: Given, request: Request) -> Samples:
@@ -31,26 +47,24 @@ def read_given(given: Given, request: Request) -> Samples:
 def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
     """What `Signature.check` takes, and the request's reading with the names that these add."""
     reading = request.reading
-    if type(x) is np.ndarray and (y is None or _is_plain(y, reading)):
+    if _is_plain(x) and (y is None or (_is_plain(y) and not reading.classes)):
         return x, y, reading
+    if y is not None:
+        request.signature.require_loss()
     has_frames = isinstance(x, Mapping) and any(map(is_frame, x.values()))
-    if has_frames or is_frame(x) or is_frame(y):
+    if has_frames or is_frame(x):
         from runtime.data.readers import frames
 
-        if is_frame(x) and isinstance(y, str):
-            return frames.with_target(x, y, request)
         if has_frames:
             x, reading = frames.each_input(x, request)
-        elif is_frame(x):
+        elif (label := _as_label(y)) is not None:
+            x, y, reading = frames.with_targets(x, label, request)
+            return x, y or None, reading
+        else:
             x, reading = frames.inputs(x, y, request)
-        if is_frame(y):
-            return x, *frames.target(y, replace(request, reading=reading))
-    if isinstance(y, str):
-        raise UserError(f"y names the column {y!r}, but x is not a data frame")
     if y is None:
         return x, None, reading
-    y, reading = _target(y, replace(request, reading=reading))
-    return x, y, reading
+    return x, *_targets(y, replace(request, reading=reading))
 
 
 def is_frame(value: Any) -> bool:
@@ -66,12 +80,46 @@ def texts(column: Any) -> list[str]:
     return ["" if missing or cell is None else str(cell) for cell, missing in pairs]
 
 
-def _is_plain(y: Any, reading: Reading) -> bool:
-    return type(y) is np.ndarray and y.dtype.kind in "fiub" and not reading.classes
+def _is_plain(given: Any) -> bool:
+    if type(given) is dict:
+        return all(map(_is_plain, given.values()))
+    return type(given) is np.ndarray and given.dtype.kind in "fiub"
+
+
+def _as_label(y: Any) -> str | None:
+    """As `--label` would have it, if `y` names columns."""
+    if isinstance(y, Mapping) and all(isinstance(columns, str) for columns in y.values()):
+        return ",".join(f"{target}={columns}" for target, columns in y.items())
+    return y if isinstance(y, str) else None
+
+
+def _targets(y: Any, request: Request) -> tuple[Any, Reading]:
+    if isinstance(y, str):
+        raise UserError(f"y names the column {y!r}, but x is not a data frame")
+    if is_frame(y) and request.targets:
+        from runtime.data.readers import frames
+
+        return frames.targets(y, request)
+    given = by_name(request.targets, y)
+    arrays: dict[str, Any] = {}
+    for slot in request.targets:
+        own = given[slot.name]
+        if isinstance(own, str):
+            raise UserError(
+                f"y names the column {own!r}, which needs x to be a data frame and every "
+                "target in y to be a column's name"
+            )
+        if is_frame(own):
+            feeds, reading = _targets(own, request.about(slot))
+            arrays |= feeds
+        else:
+            arrays[slot.name], reading = _target(own, request.about(slot))
+        request = replace(request, reading=reading)
+    return arrays, request.reading
 
 
 def _target(y: Any, request: Request) -> tuple[Any, Reading]:
-    reading, target = request.reading, request.signature.require_target()
+    reading, target = request.reading, request.target
     is_column = hasattr(y, "name") and hasattr(y, "to_numpy")
     try:
         values = np.asarray(y)
@@ -80,36 +128,36 @@ def _target(y: Any, request: Request) -> tuple[Any, Reading]:
     name = y.name if is_column else None
     if request.takes_one_class and values.ndim and _are_names(values, is_column, request):
         y, names = classes.encode(texts(y), request, "sample {}".format)
-        reading = replace(reading, classes=names)
+        reading = reading.with_names(target.name, classes=names)
     elif is_column and request.elements(target) == 1:
         y = values.reshape(len(values), *target.sized(request.signature.longest))
-    if isinstance(name, str) and name and reading.columns and not reading.labels:
+    if isinstance(name, str) and name and reading.columns and not request.stored.columns:
         header = tuple(dict.fromkeys((*reading.header, name)))
-        reading = replace(reading, header=header, labels=(name,))
+        reading = replace(reading, header=header).with_names(target.name, columns=(name,))
     return y, reading
 
 
 def _are_names(labels: Array, is_column: bool, request: Request) -> bool:
     """Numbers are a class's index, unless they can only be its name."""
-    reading = request.reading
+    reading, known = request.reading, request.stored.classes
     if labels.dtype.kind in "OUT":
         return True
     if labels.dtype.kind not in "fiub":
         return False
-    if not reading.classes:
-        is_integer = request.signature.require_target().is_integer
+    if not known:
+        is_integer = request.target.is_integer
         return is_column and labels.dtype.kind != "b" and (is_integer or classes.are_two(labels))
     distinct = np.unique(labels).tolist()
-    found = [classes.index_of(str(label), reading.classes) for label in distinct]
+    found = [classes.index_of(str(label), known) for label in distinct]
     if None in found or found == distinct:
         return False
     if is_column and not reading.is_of_first_release:
         return True
-    if not set(distinct) <= set(range(request.signature.class_count)):
+    if not set(distinct) <= set(range(request.target.class_count)):
         return True
     if reading.is_of_first_release:
         return False
     raise UserError(
-        f"the labels could be the names of the classes {listed(reading.classes)}, or their "
+        f"the labels could be the names of the classes {listed(known)}, or their "
         "indices; give names as text: y.astype(str), or np.take(model.description.classes, y)"
     )

@@ -57,8 +57,8 @@ class Ledger:
         strata = self.dataset.strata
         if self.reading.is_of_first_release and not self.has_record:
             # It kept no record, so only its own choice is sure not to have been trained on.
-            target = self.signature.require_target()
-            has_strata = self.dataset.names or (target.is_integer and not target.shape)
+            are_classes = any(one.is_integer and not one.shape for one in self.signature.targets)
+            has_strata = self.dataset.names or are_classes
             return _spread(len(self.dataset), fraction, strata if has_strata else None)
         held = self.was_held_out
         is_new = ~(held | self.was_trained)
@@ -99,7 +99,7 @@ class Ledger:
             return self.dataset.hashes
         parts, factors = [], np.zeros(0, np.uint64)
         for feeds in self.dataset.blocks():
-            slots = self.signature.slots(feeds)
+            slots = (slot for slot in self.signature.slots.values() if slot.name in feeds)
             words = np.hstack([self._words(slot, feeds[slot.name]) for slot in slots])
             if not len(factors):
                 factors = _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64))

@@ -13,6 +13,7 @@ import numpy as np
 
 from runtime.data import pixels, scaling
 from runtime.data.augment import Augmentation
+from runtime.data.balance import balanced_weights
 from runtime.data.conversion import Conversion
 from runtime.data.dataset import Dataset
 from runtime.data.given import Given, read_given
@@ -36,6 +37,7 @@ class TrainingData(NamedTuple):
     valid: Dataset | None
     reading: Reading  # the one given, with what this data set adds: store it
     notes: Sequence[str] = ()
+    far_from_unit: Sequence[Slot] = ()  # what the loss compares with, which no scale may change
 
 
 def open_training(
@@ -62,11 +64,13 @@ def open_training(
 
     reading = _with_units(samples, signature)
     train, held_out = _through(samples.dataset, signature, reading), None
+    _check_probabilities(train, signature)
     # Windows of a text overlap, so its reader holds out a stretch of it instead.
     if not samples.is_text:
         train, held_out, reading = _split(Ledger(train, signature, reading), fraction, notes)
         _refuse_few_for_stopping(held_out, len(samples.dataset) * fraction, options)
     reading = _with_scales(train, signature, reading)
+    reading = replace(reading, class_weights=balanced_weights(train, signature))
     if not reading.is_of_first_release:
         reading = replace(reading, stage="made", redrawn=())
 
@@ -79,13 +83,15 @@ def open_training(
         if not samples.is_text and (count := np.count_nonzero(ledger.was_trained)):
             notes.append(f"{count:,} of the validation samples are also training samples")
     train = replace(train, conversion=conversion, augmentation=augmentation)
-    return TrainingData(train, held_out, reading, notes)
+    return TrainingData(train, held_out, reading, notes, _far_from_unit(train, signature))
 
 
 def open_evaluation(
     data: Data, signature: Signature, reading: Reading, options: Options
 ) -> Dataset:
-    return _open(data, signature, reading, options, "eval")
+    dataset = _open(data, signature, reading, options, "eval")
+    _check_probabilities(dataset, signature)
+    return dataset
 
 
 def open_prediction(
@@ -112,7 +118,7 @@ def _open(
 
 def _read(data: Data, request: Request) -> Samples:
     if request.purpose != "predict":
-        request.signature.require_target()
+        request.signature.require_loss()
     if isinstance(data, Given):
         return read_given(data, request)
     from runtime.data.readers import read
@@ -127,6 +133,31 @@ def _through(dataset: Dataset, signature: Signature, reading: Reading) -> Datase
         if slot.name in typical and slot.name in reading.scales:
             _warn_if_far(slot, conversion.feeds(typical)[slot.name], signature, reading)
     return replace(dataset, conversion=conversion)
+
+
+def _check_probabilities(dataset: Dataset, signature: Signature) -> None:
+    """Only now is it known which numbers are pixels. Image files are always in range."""
+    first = 0
+    for feeds in dataset.blocks() if signature.probability_inputs and not dataset.names else ():
+        signature.check_probabilities(dataset.conversion.feeds(feeds), first)
+        first += len(feeds[signature.inputs[0].name])
+
+
+def _far_from_unit(train: Dataset, signature: Signature) -> list[Slot]:
+    compared = {term.target for term in signature.terms}
+    slots = [
+        slot
+        for slot in signature.slots.values()
+        if not (slot.is_integer or slot.is_probability)
+        and (slot.is_target or slot.name in compared)
+        and (slot.is_raw or signature.whole_loss is None)
+    ]
+    typical, unscaled = train.typical() if slots else {}, train.conversion.unscaled
+    return [
+        slot
+        for slot in slots
+        if scaling.trains_poorly(slot, signature, unscaled(slot.name, typical[slot.name]), False)
+    ]
 
 
 def _warn_if_far(slot: Slot, scaled: Array, signature: Signature, reading: Reading) -> None:
@@ -191,7 +222,7 @@ def _with_scales(train: Dataset, signature: Signature, reading: Reading) -> Read
     """Only numbers that need it are scaled, so that other weights mean what PyTorch's would."""
     slots = [
         slot
-        for slot in (*signature.inputs, signature.require_target())
+        for slot in signature.slots.values()
         if reading.is_open(slot)
         and scaling.is_scalable(slot, signature)
         and reading.units.get(slot.name) != "8-bit"

@@ -46,8 +46,9 @@ def add_arguments(parser: ArgumentParser, *, training: bool) -> None:
     add(
         "--label",
         metavar="COLUMN",
-        help="a table's target columns, comma-separated (default: the last), "
-        "or the target array of a .npz file (default: y)",
+        help="a table's target columns, comma-separated (default: the last), or the target "
+        "array of a .npz file (default: y); for declared targets, TARGET=COLUMN,... "
+        "(default: their own names)",
     )
     add("--ignore", metavar="COLUMNS", help="a table's columns to leave out, comma-separated")
     add("--separator", metavar="CHAR", help="between a table's cells (default: detected)")

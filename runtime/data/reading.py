@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from math import prod
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,11 @@ if TYPE_CHECKING:
 Stage = Literal["untrained", "unknown", "made", "0.1.0"]
 
 
+class TargetNames(NamedTuple):
+    columns: tuple[str, ...] = ()  # of a table
+    classes: tuple[str, ...] = ()  # by index; empty where the targets are numbers already
+
+
 @dataclass(frozen=True)
 class Reading:
     """A field is empty until a training set fills it, and is kept from then on."""
@@ -37,17 +42,19 @@ class Reading:
     stage: Stage = "untrained"
     header: tuple[str, ...] = ()  # all of a table's columns, for reading one that has no header
     columns: tuple[str, ...] = ()  # its input columns, in the order that the model takes them
-    labels: tuple[str, ...] = ()  # its target columns
     frames: Mapping[str, list[str]] = field(default_factory=dict)  # columns, of a frame an input
     separator: str = ""  # of the table that gave `decimal`
     decimal: str = ""
-    classes: tuple[str, ...] = ()  # by index; empty where the targets are numbers already
+    targets: Mapping[str, TargetNames] = field(default_factory=dict)
+    # For weight="balanced": by the feed that holds the classes, as the last training found them.
+    class_weights: Mapping[str, list[float]] = field(default_factory=dict)
+    picture: tuple[int, ...] = ()  # the channels, height and width of images for a flat input
     vocabulary: str = ""  # characters, by token
     corpus: str = ""  # "DIGEST:N": the text last trained on, and where its held-out part starts
     corpus_end: str = ""  # the last characters trained on, which mark that place in an edited text
     units: Mapping[str, Unit] = field(default_factory=dict)  # by input
     scales: Mapping[str, Scale] = field(default_factory=dict)  # by input, and under TARGET
-    redrawn: tuple[str, ...] = ()  # the inputs, or TARGET, whose layer has been drawn afresh
+    redrawn: tuple[str, ...] = ()  # the inputs and targets whose layer has been drawn afresh
     valid_fraction: float = 0.0  # that was last held out
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # stored beside the JSON
 
@@ -72,7 +79,13 @@ class Reading:
             name: Scale(one["axis"], tuple(one["mean"]), tuple(one["std"]))
             for name, one in stored.get("scales", {}).items()
         }
-        return Reading(**{"stage": "0.1.0", **values, "files": files})._fitted_to(signature)
+        implicit = {"columns": stored.get("labels", ()), "classes": stored.get("classes", ())}
+        values["targets"] = {
+            name: TargetNames(tuple(one["columns"]), tuple(one["classes"]))
+            for name, one in {TARGET: implicit, **stored.get("targets", {})}.items()
+            if any(one.values())
+        }
+        return Reading(**{"stage": "0.1.0", **values, "files": files}).fitted_to(signature)
 
     @staticmethod
     def of(engine: Engine) -> Reading:
@@ -89,6 +102,12 @@ class Reading:
         values = asdict(replace(self, files={}))
         if self.is_of_first_release:
             del values["stage"]
+        values["labels"], values["classes"] = self.names_of(TARGET)
+        values["targets"] = {
+            name: {"columns": list(one.columns), "classes": list(one.classes)}
+            for name, one in self.targets.items()
+            if name != TARGET
+        }
         return {
             name: list(value) if isinstance(value, tuple) else value
             for name, value in values.items()
@@ -99,8 +118,28 @@ class Reading:
     def is_of_first_release(self) -> bool:
         return self.stage == "0.1.0"
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The columns of all the targets."""
+        return tuple(column for one in self.targets.values() for column in one.columns)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Those of the first target whose classes have names."""
+        for one in self.targets.values():
+            if one.classes:
+                return one.classes
+        return ()
+
+    def names_of(self, target: str | None) -> TargetNames:
+        return self.targets.get(target or "", TargetNames())
+
+    def with_names(self, target: str, **changes: tuple[str, ...]) -> Reading:
+        targets = {**self.targets, target: self.names_of(target)._replace(**changes)}
+        return replace(self, targets={name: one for name, one in targets.items() if any(one)})
+
     def is_open(self, slot: Slot) -> bool:
-        """Whether the weights have yet to give this input, or the target, a meaning."""
+        """Whether the weights have yet to give this input or target a meaning."""
         return self.stage == "untrained" or slot.name in self.redrawn
 
     def may_scale(self, slot: Slot) -> bool:
@@ -113,36 +152,61 @@ class Reading:
         )
 
     def without_columns(self) -> Reading:
-        return replace(self, header=(), columns=(), labels=(), frames={})
+        reading = replace(self, header=(), columns=(), frames={})
+        for target in self.targets:
+            reading = reading.with_names(target, columns=())
+        return reading
 
-    def without_target(self) -> Reading:
-        return replace(self.without_scale(TARGET), labels=(), classes=())
+    def without_target(self, name: str) -> Reading:
+        reading = self.without_scale(name).with_names(name, columns=(), classes=())
+        return replace(reading, class_weights=_without(self.class_weights, name))
+
+    def with_target_renamed(self, old: str, new: str) -> Reading:
+        """A scale does not follow, since only the implicit target has one."""
+        renamed: dict[str, Any] = {
+            field: {new if name == old else name: one for name, one in getattr(self, field).items()}
+            for field in ("targets", "class_weights")
+        }
+        return replace(self, **renamed)
 
     def without_vocabulary(self) -> Reading:
         return replace(self, vocabulary="", corpus="", corpus_end="")
 
     def without_scale(self, name: str) -> Reading:
-        return replace(self, scales={key: one for key, one in self.scales.items() if key != name})
+        return replace(self, scales=_without(self.scales, name))
 
-    def _fitted_to(self, signature: Signature) -> Reading:
-        reading, target = self, signature.target
+    def fitted_to(self, signature: Signature) -> Reading:
+        """Less whatever a model cannot take."""
+        reading = self
         first, *others = signature.inputs
         room = signature.vocabulary_room
         if others or not first.is_integer or (room and len(self.vocabulary) > room):
             reading = reading.without_vocabulary()
         if signature.lengths_for(signature.inputs, len(self.columns)) is None and self.columns:
             reading = reading.without_columns()
-        if target:
-            most = prod(target.sized(signature.longest))
-            if len(self.classes) > signature.class_count or len(self.labels) > most:
-                reading = reading.without_target()
+        for name in (*self.targets, *self.class_weights) if signature.loss else ():
+            if name not in signature.slots or not self._fits(signature.slots[name], signature):
+                reading = reading.without_target(name)
+        if signature.inputs[0].sized(signature.longest) != (prod(self.picture),):
+            reading = replace(reading, picture=())
         # A model that only predicts still gives its output in the units of its former target.
         slots = {slot.name: slot for slot in (*signature.inputs, signature.output_slot)}
+        if signature.loss and TARGET not in signature.slots:
+            del slots[TARGET]
         for name, scale in self.scales.items():
             slot = slots.get(name)
             if not (slot and is_scalable(slot, signature) and scale.fits(slot)):
                 reading = reading.without_scale(name)
         return reading
+
+    def _fits(self, target: Slot, signature: Signature) -> bool:
+        columns, classes = self.names_of(target.name)
+        weights = self.class_weights.get(target.name)
+        return (
+            len(classes) <= target.class_count
+            and len(columns) <= prod(target.sized(signature.longest))
+            and (not weights or len(weights) in (target.limit, *target.shape))
+        )
 
     def encode(self, text: str, source: str = "the text") -> Array:
         """Each character's token. `source` names the text in the error for an unknown one."""
@@ -163,3 +227,7 @@ class Reading:
     def decode(self, tokens: Any) -> str:
         """The text of a sequence of tokens, each below `len(vocabulary)`."""
         return "".join(self.vocabulary[token] for token in tokens)
+
+
+def _without(mapping: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key != name}

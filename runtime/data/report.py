@@ -3,34 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice, zip_longest
+from math import prod
 
 from runtime.data.opening import TrainingData
 from runtime.data.pixels import BRIGHTEST
 from runtime.data.reading import Reading
 from runtime.data.request import listed
 from runtime.data.signature import Signature, Slot
+from runtime.executors.base import TARGET
+
+_MOST_WEIGHTS = 12
 
 
 def report(data: TrainingData, signature: Signature) -> Iterator[str]:
-    reading, target = data.reading, signature.require_target()
+    reading = data.reading
     for verb, dataset in (("training", data.train), ("validating", data.valid)):
         if dataset:
             yield f"{verb} on {len(dataset):,} samples: {dataset.summary}"
     if reading.columns:
         mark = f"; the decimal mark is {reading.decimal!r}" if reading.decimal == "," else ""
         yield f"columns: {listed(reading.columns)}{mark}"
+    remaining = iter(reading.columns if len(signature.inputs) > 1 else ())
     for slot in signature.inputs:
-        yield f"{slot.title}: {_input(slot, reading)}"
-    named = f" {listed(reading.labels)}" if reading.labels else ""
-    kind = "the image itself" if data.train.reconstruction else _target(target, signature, reading)
-    yield f"target{named}: {kind}"
+        own = list(islice(remaining, prod(slot.sized(data.train.source.lengths))))
+        yield f"{slot.title}{f' from {listed(own)}' if own else ''}: {_input(slot, reading)}"
+    for slot in signature.targets:
+        yield f"{_heading(slot, reading)}: {_target(slot, data)}"
+    if not signature.targets:
+        unread = [name for name in reading.header if name not in reading.columns]
+        yield f"the model has no target, so it ignores {listed(unread) if unread else 'any labels'}"
+    for name, weights in reading.class_weights.items():
+        pairs = zip_longest(range(len(weights)), reading.names_of(name).classes)
+        shown = [f"{known or index} {weights[index]:.3g}" for index, known in pairs]
+        more = [f"and {len(shown) - _MOST_WEIGHTS} more"] * (len(shown) > _MOST_WEIGHTS)
+        title = signature.slots[name].title
+        yield f"class weights of {title}: {', '.join(shown[:_MOST_WEIGHTS] + more)}"
 
-    if reading.classes and len(reading.classes) < signature.class_count:
-        yield (
-            f"note: the data has {len(reading.classes)} classes, "
-            f"but the model has outputs for {signature.class_count}"
-        )
+    for slot in signature.targets:
+        if 0 < (count := len(reading.names_of(slot.name).classes)) < slot.class_count:
+            where = f" for {slot.title}" * (slot.name != TARGET)
+            yield (
+                f"note: the data has {count} classes{where}, "
+                f"but the model has outputs for {slot.class_count}"
+            )
     yield from (f"note: {note}" for note in data.notes)
+    for slot in data.far_from_unit:
+        yield (
+            f"warning: {slot.title} is far from unit scale, which trains poorly, and the loss "
+            "reads it as it is; scale it in the data, or in the spec's formula"
+        )
+
+
+def _heading(target: Slot, reading: Reading) -> str:
+    columns = reading.names_of(target.name).columns
+    if target.name == TARGET:
+        return f"target {listed(columns)}" if columns else "target"
+    is_renamed = columns and columns != (target.name,)
+    return f"{target.title} from {listed(columns)}" if is_renamed else target.title
 
 
 def _input(slot: Slot, reading: Reading) -> str:
@@ -44,11 +74,14 @@ def _input(slot: Slot, reading: Reading) -> str:
     return kind + _scale(slot, reading)
 
 
-def _target(slot: Slot, signature: Signature, reading: Reading) -> str:
-    if reading.classes:
-        return f"the classes {listed(reading.classes)}"
+def _target(slot: Slot, data: TrainingData) -> str:
+    reading = data.reading
+    if data.train.reconstruction:
+        return "the image itself"
+    if classes := reading.names_of(slot.name).classes:
+        return f"the classes {listed(classes)}"
     if slot.is_integer:
-        numbers = f"class numbers from 0 to {signature.class_count - 1}"
+        numbers = f"class numbers from 0 to {slot.limit - 1}" if slot.limit else "whole numbers"
         return "the next character" if reading.vocabulary else numbers
     return "probabilities" if slot.is_probability else "numbers" + _scale(slot, reading)
 

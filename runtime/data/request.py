@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal, NamedTuple
 
 from runtime.data.dataset import Dataset, Reconstruction
 from runtime.data.options import Options
-from runtime.data.reading import Reading
+from runtime.data.reading import Reading, TargetNames
 from runtime.data.signature import Signature, Slot
 from runtime.errors import UserError
+from runtime.executors.base import TARGET
 
 Purpose = Literal["train", "eval", "predict"]
 
@@ -25,15 +26,37 @@ class Request:
     has_valid: bool = False  # a training has other data to validate on
 
     @property
-    def target(self) -> Slot | None:
-        """The target, if it is to be read."""
-        return None if self.purpose == "predict" else self.signature.target
+    def targets(self) -> tuple[Slot, ...]:
+        """Those that are to be read."""
+        return () if self.purpose == "predict" else self.signature.targets
+
+    def about(self, target: Slot) -> Request:
+        """As if the model had only this target. What follows is about such a lone one."""
+        return replace(self, signature=replace(self.signature, targets=(target,)))
+
+    @property
+    def target(self) -> Slot:
+        (target,) = self.signature.targets
+        return target
+
+    @property
+    def stored(self) -> TargetNames:
+        return self.reading.names_of(self.target.name)
 
     @property
     def takes_one_class(self) -> bool:
         """Whether a sample's target is one class: of several, or of two for a lone `bce` output."""
-        target = self.target
-        return bool(target and self.signature.class_count and self.elements(target) == 1)
+        targets = self.targets
+        return len(targets) == 1 and targets[0].class_count > 0 and self.elements(targets[0]) == 1
+
+    def lone_target(self, kind: str) -> Slot | None:
+        """The target, if one is to be read."""
+        if len(self.targets) > 1:
+            raise UserError(
+                f"{kind} can feed one target, but the model has "
+                f"{listed(slot.name for slot in self.targets)}; use a .npz file or a table"
+            )
+        return self.target if self.targets else None
 
     def lone_input(self, kind: str) -> Slot:
         first, *others = self.signature.inputs
@@ -45,10 +68,11 @@ class Request:
 
     def reconstruction(self, pixels: Slot) -> Reconstruction | None:
         """For an autoencoder, whose targets are the images themselves and not their labels."""
-        target = self.target
-        if target is None or target.is_integer or self.elements(target) != self.elements(pixels):
-            return None
-        return Reconstruction(pixels.name, target.sized(self.signature.longest))
+        for target in self.targets:
+            is_alike = not target.is_integer and self.elements(target) == self.elements(pixels)
+            if is_alike and target.name == TARGET:
+                return Reconstruction(pixels.name, target.sized(self.signature.longest))
+        return None
 
     def elements(self, slot: Slot) -> int:
         """The most values in one sample."""

@@ -10,7 +10,7 @@ from itertools import takewhile
 import numpy as np
 
 from runtime.data.signature import Array, Signature, Slot
-from runtime.executors.base import TARGET
+from runtime.data.terms import REGRESSION_LOSSES
 
 # Initial weights and learning rates are meant for numbers of about 1.
 _LARGE = 10.0  # a column's root mean square
@@ -62,10 +62,10 @@ class Scale:
 
 def is_scalable(slot: Slot, signature: Signature) -> bool:
     """Tokens, classes and probabilities have no scale, and a spec may see to it itself."""
-    if slot.is_integer:
+    if slot.is_integer or slot.is_raw or slot.is_probability:
         return False
-    if slot.name == TARGET:
-        is_regression = signature.loss in (None, "mse", "l1", "huber")
+    if slot.is_target:
+        is_regression = signature.loss in (None, *REGRESSION_LOSSES) and len(signature.outputs) == 1
         return is_regression and _last_layer(signature) not in _OF_FIXED_RANGE
     layers = [name for name in signature.layers if name not in _REARRANGING]
     return "normalize" not in layers[:-1] and layers[:1] not in (["batch_norm"], ["normalize"])
@@ -93,7 +93,7 @@ def measure(slot: Slot, signature: Signature, some: Array, blocks: Iterable[Arra
         squares += np.einsum("ij,ij->j", distances, distances)
     mean = origin + total / count
     std = np.sqrt(np.maximum(squares / count - np.square(total / count), 0))
-    if slot.name == TARGET and _last_layer(signature) in _NEVER_NEGATIVE:
+    if slot.is_target and _last_layer(signature) in _NEVER_NEGATIVE:
         mean, std = np.zeros_like(mean), np.hypot(mean, std)
     std = np.where(std > np.finfo(np.float32).tiny, std, np.maximum(np.abs(mean), 1))
     return Scale(axis or 0, tuple(mean.tolist()), tuple(std.tolist()))
@@ -107,7 +107,7 @@ def _axis(slot: Slot, signature: Signature) -> int | None:
     """The axis of columns or channels. Along the others, layers share their weights."""
     if not slot.shape:
         return None
-    ends = reversed(signature.layers) if slot.name == TARGET else signature.layers
+    ends = reversed(signature.layers) if slot.is_target else signature.layers
     outer = takewhile(lambda name: name not in ("dense", "gru", "lstm", "transpose"), ends)
     has_channels = len(slot.shape) > 2 or "conv1d" in outer
     axis = 0 if has_channels else len(slot.shape) - 1

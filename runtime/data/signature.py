@@ -3,155 +3,120 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from runtime.data.slots import Array, Slot, axis_size
+from runtime.data.terms import Output, Term
 from runtime.errors import UserError
-from runtime.executors.base import TARGET
+from runtime.executors.base import OUTPUT, TARGET
 
 if TYPE_CHECKING:
     from runtime.data.scaling import Scale
 
-Array = NDArray[Any]
-# A number, a length's name, or {"max": N, "size": expression}, as in meta.json.
-Axis = int | str | Mapping[str, Any]
+__all__ = ["Array", "Batch", "Signature", "Slot", "axis_size"]
 
+FORMULA = "formula"  # the name of a loss that is more than one call
 _REMEMBERED_SHAPES = 4096
 
 
 class Batch(NamedTuple):
     """An executor's arguments. They may be shared with other batches, so change neither."""
 
-    feeds: Mapping[str, Array]  # by input name, and the targets under TARGET
+    feeds: Mapping[str, Array]  # by the name of each input and target
     sizes: Mapping[str, int]  # "batch", and every length
-    target_scale: Scale | None = None  # that the targets have been through
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One input, or the target."""
-
-    name: str
-    is_integer: bool
-    shape: tuple[Axis, ...]
-    limit: int | None = None  # tokens and classes lie in range(limit)
-    ignored: int | None = None  # the loss's ignore_index
-    is_probability: bool = False
-
-    @property
-    def title(self) -> str:
-        return "the target" if self.name == TARGET else f"input '{self.name}'"
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        """The least integer allowed, and one past the greatest."""
-        return (-(2**31), 2**31) if self.limit is None else (0, self.limit)
-
-    @cached_property
-    def _range(self) -> tuple[int, int] | None:
-        if self.is_integer:
-            return self.bounds[0], self.bounds[1] - 1
-        return (0, 1) if self.is_probability else None
-
-    def sized(self, lengths: Mapping[str, int]) -> tuple[int, ...]:
-        """One sample's shape at these lengths."""
-        return tuple(axis_size(axis, lengths) for axis in self.shape)
-
-    def accept(self, value: Any) -> Array:
-        """A caller's array in a dtype that an executor converts as this slot needs."""
-        if type(value) is np.ndarray and value.dtype.kind == ("i" if self.is_integer else "f"):
-            return value
-        array = as_array(value, self.title, self.is_integer)
-        if self.name == TARGET and not self.is_integer and array.dtype == np.uint8:
-            # Only inputs are pixels. An executor would divide these by 255.
-            return array.astype(np.float32)
-        return array
-
-    def check_range(self, array: Array, first_sample: int = 0) -> None:
-        """Refuse what compiled code would read out of bounds with, or make no sense of."""
-        if self._range is None:
-            return
-        low, high = self._range
-        # On a small batch these take a fraction of the time of `min` and `max`.
-        if low <= array.item(array.argmin()) and array.item(array.argmax()) <= high:
-            return
-        wrong = (array < low) | (array > high)
-        if self.ignored is not None:
-            wrong &= array != self.ignored
-        if wrong.any():
-            where = tuple(np.argwhere(wrong)[0])
-            kind = "label" if self.name == TARGET else "token"
-            wanted = "probabilities for bce, from " if self.is_probability else ""
-            raise UserError(
-                f"sample {first_sample + where[0]}: {kind} {array[where]} is out of range; "
-                f"{self.title} takes {wanted}{low} to {high}"
-            )
+    target_scale: Scale | None = None  # that the implicit target has been through
 
 
 @dataclass(frozen=True)
 class Signature:
     inputs: tuple[Slot, ...]
-    target: Slot | None  # None for a model that only predicts
+    targets: tuple[Slot, ...]  # the declared ones, or else the implicit one, named TARGET, if any
+    outputs: tuple[Output, ...]
     lengths: Mapping[str, tuple[int, int]]  # the least and the most
-    output: tuple[Axis, ...]
     batch: int
     layers: tuple[str, ...]  # their kinds, in order
-    activation: str | None = None  # "sigmoid" or "softmax", if the output is probabilities
-    loss: str | None = None
-    class_axis: int = -1  # of one sample's output
-    huber_delta: float = 1.0
-    _known_sizes: dict[Any, dict[str, int]] = field(default_factory=dict, compare=False, repr=False)
+    loss: str | None = None  # its one call's name, or FORMULA; None if the model only predicts
+    terms: tuple[Term, ...] = ()
+    _known_sizes: dict[Any, dict[str, int]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
 
     @staticmethod
     def from_meta(meta: Mapping[str, Any]) -> Signature:
-        inputs = tuple(
-            Slot(one["name"], _is_integer(one["dtype"]), tuple(one["shape"]), one["index_limit"])
-            for one in meta["inputs"]
+        predicting = Signature(
+            tuple(map(Slot.from_meta, meta["inputs"])),
+            (),
+            tuple(
+                Output(one.get("name", OUTPUT), tuple(one["shape"]), one.get("activation"))
+                for one in meta["outputs"]
+            ),
+            {name: (span["min"], span["max"]) for name, span in meta["lengths"].items()},
+            meta["batch"],
+            tuple(one["layer"] for one in meta["layers"]),
         )
-        lengths = {name: (span["min"], span["max"]) for name, span in meta["lengths"].items()}
-        output = meta["outputs"][0]
-        layers = tuple(one["layer"] for one in meta["layers"])
-        model = (lengths, tuple(output["shape"]), meta["batch"], layers, output.get("activation"))
-        if meta["training"] is None:
-            return Signature(inputs, None, *model)
-        loss, wanted = meta["training"]["loss"], meta["training"]["target"]
-        target = Slot(
-            TARGET,
-            _is_integer(wanted["dtype"]),
-            tuple(wanted["shape"]),
-            wanted["classes"],
-            loss.get("ignore_index"),
-            loss["name"] == "bce",
-        )
-        return Signature(
-            inputs, target, *model, loss["name"], loss.get("axis", -1), loss.get("delta", 1.0)
+        if (training := meta["training"]) is None:
+            return predicting
+        targets = [Slot.from_meta(one, is_target=True) for one in meta.get("targets", ())]
+        # Format 1 lists no terms.
+        calls = training.get("terms", [{**training["loss"], "output": OUTPUT, "target": TARGET}])
+        if training["target"]:
+            targets.append(_implicit_target(training["target"], calls))
+        real = {slot.name for slot in (*predicting.inputs, *targets) if not slot.is_integer}
+        terms = tuple(Term.from_meta(call, real) for call in calls)
+        return replace(
+            predicting, targets=tuple(targets), loss=training["loss"]["name"], terms=terms
         )
 
     @property
     def longest(self) -> dict[str, int]:
         return {name: most for name, (_, most) in self.lengths.items()}
 
-    @property
-    def output_slot(self) -> Slot:
-        """The output, as the real-valued target that it would be held against."""
-        return Slot(TARGET, False, self.output)
+    @cached_property
+    def slots(self) -> dict[str, Slot]:
+        """The inputs and then the targets, by name."""
+        return {slot.name: slot for slot in (*self.inputs, *self.targets)}
 
     @property
-    def class_count(self) -> int:
-        """How many classes each target chooses from: two for `bce`, and none for a regression."""
-        target = self.target
-        return 0 if target is None else 2 if target.is_probability else target.limit or 0
+    def lone_target(self) -> Slot | None:
+        return self.targets[0] if len(self.targets) == 1 else None
+
+    @property
+    def output_slot(self) -> Slot:
+        """The first output, as the real-valued target that it would be held against."""
+        return Slot(TARGET, False, self.outputs[0].shape, is_target=True)
+
+    @cached_property
+    def whole_loss(self) -> Term | None:
+        """The loss, if it is one call."""
+        return None if self.loss in (None, FORMULA) else self.terms[0]
+
+    @cached_property
+    def choices(self) -> tuple[tuple[Output, Term], ...]:
+        """Each output that chooses among a feed's classes, with the first term that says so."""
+        outputs = {output.name: output for output in self.outputs}
+        return tuple(
+            (outputs.pop(term.output), term)
+            for term in self.terms
+            if term.output in outputs and term.target and (term.chooses_class or term.loss == "bce")
+        )
+
+    @cached_property
+    def probability_inputs(self) -> tuple[Slot, ...]:
+        return tuple(slot for slot in self.inputs if slot.is_probability)
 
     @property
     def vocabulary_room(self) -> int | None:
         """The most tokens that both the first input and the target can take."""
-        limits = [one.limit for one in (self.inputs[0], self.target) if one and one.limit]
+        limits = [one.limit for one in (self.inputs[0], self.lone_target) if one and one.limit]
         return min(limits, default=None)
+
+    def without_loss(self) -> Signature:
+        return replace(self, targets=(), loss=None, terms=())
 
     def lengths_for(self, slots: Sequence[Slot], count: int) -> dict[str, int] | None:
         """The lengths at which the slots take `count` numbers. Only a lone one can be inferred."""
@@ -161,37 +126,36 @@ class Signature:
             choices = ({name: length} for length in range(least, min(most, count) + 1))
         return next((c for c in choices if sum(prod(s.sized(c)) for s in slots) == count), None)
 
-    def require_target(self) -> Slot:
-        if self.target is None:
-            raise UserError("this model only predicts: its spec has no train section")
-        return self.target
+    def require_loss(self) -> None:
+        if self.loss is None:
+            raise UserError("this model only predicts: its spec has no train section with a loss")
 
     def check(self, x: Any, y: Any = None) -> Batch:
-        """Check arrays of one sample or more. `x` is an array, or a dict by input name."""
-        feeds = self.feeds(x, y)
+        """Check arrays of one sample or more. `x` and `y` are each an array, or a dict by name."""
+        feeds, slots = self.feeds(x, y), self.slots
         sizes = self.sizes(feeds)
-        for slot in self.slots(feeds):
-            if slot.is_integer or slot.is_probability:
-                slot.check_range(feeds[slot.name])
+        for name, array in feeds.items():
+            if slots[name].is_bounded:
+                slots[name].check_range(array)
         return Batch(feeds, sizes)
 
-    def slots(self, feeds: Mapping[str, Any]) -> tuple[Slot, ...]:
-        return (*self.inputs, self.require_target()) if TARGET in feeds else self.inputs
+    def check_probabilities(self, feeds: Mapping[str, Array], first_sample: int = 0) -> None:
+        """Of the inputs that the loss reads as targets, as they go to an executor."""
+        for slot in self.probability_inputs:
+            if feeds[slot.name].dtype != np.uint8:
+                slot.check_range(feeds[slot.name], first_sample)
 
     def feeds(self, x: Any, y: Any = None) -> dict[str, Array]:
         """NumPy views of a caller's arrays, by feed name, each of a dtype that its slot takes."""
-        if len(self.inputs) == 1 and (type(x) is np.ndarray or not isinstance(x, Mapping)):
-            feeds = {self.inputs[0].name: self.inputs[0].accept(x)}
-        else:
-            names = [slot.name for slot in self.inputs]
-            if not isinstance(x, Mapping) or set(x) != set(names):
-                given = f"a dict of {list(x)}" if isinstance(x, Mapping) else "one array"
-                raise UserError(f"the model takes a dict of the inputs {names}, not {given}")
-            feeds = {slot.name: slot.accept(x[slot.name]) for slot in self.inputs}
+        feeds: dict[str, Array] = {}
         if y is not None:
-            target = self.require_target()
-            y = target.accept(y)
-            feeds[TARGET] = y[:, None] if y.ndim == 1 and target.shape == (1,) else y
+            self.require_loss()
+        for slots, given in ((self.inputs, x), (self.targets, y))[: 1 if y is None else 2]:
+            if type(given) is np.ndarray and len(slots) == 1:
+                feeds[slots[0].name] = slots[0].accept(given)
+            else:
+                named = by_name(slots, given)
+                feeds |= {slot.name: slot.accept(named[slot.name]) for slot in slots}
         return feeds
 
     def sizes(self, feeds: Mapping[str, Array]) -> dict[str, int]:
@@ -206,7 +170,7 @@ class Signature:
 
     def _measure(self, feeds: Mapping[str, Array]) -> dict[str, int]:
         sizes: dict[str, int] = {}
-        for slot in self.slots(feeds):
+        for slot in map(self.slots.__getitem__, feeds):
             shape = feeds[slot.name].shape
             if len(shape) != len(slot.shape) + 1:
                 raise self._misshapen(slot, shape, sizes)
@@ -223,7 +187,8 @@ class Signature:
                 )
         if sizes["batch"] == 0:
             raise UserError("there are no samples")
-        return sizes
+        # A length that only a target has means nothing to a prediction.
+        return {name: least for name, (least, _) in self.lengths.items()} | sizes
 
     def _misshapen(self, slot: Slot, shape: tuple[int, ...], sizes: Mapping[str, int]) -> UserError:
         wanted = [
@@ -244,36 +209,30 @@ class Signature:
         return UserError(message)
 
 
-def _is_integer(dtype: str) -> bool:
-    return dtype.startswith("i")
+def by_name(slots: Sequence[Slot], given: Any) -> Mapping[str, Any]:
+    """What a caller gave for the inputs, or for the targets. A lone one needs no dict."""
+    names, is_dict = [slot.name for slot in slots], isinstance(given, Mapping)
+    if is_dict and set(given) == set(names):
+        return dict(given)
+    if len(names) == 1 and not is_dict:
+        return {names[0]: given}
+    if not names:
+        raise UserError("this model has no targets: its loss needs only the inputs, so give None")
+    found = f"a dict of {list(given)}" if is_dict else "one array"
+    if names == [TARGET]:
+        raise UserError(f"the model's target has no name: give it as an array, not {found}")
+    kind = "targets" if slots[0].is_target else "inputs"
+    raise UserError(f"the model takes a dict of the {kind} {names}, not {found}")
 
 
-def axis_size(axis: Axis, lengths: Mapping[str, int]) -> int:
-    if isinstance(axis, int):
-        return axis
-    return lengths[axis] if isinstance(axis, str) else _evaluate(axis["size"], lengths)
-
-
-def _evaluate(expression: Mapping[str, Any], lengths: Mapping[str, int]) -> int:
-    total: int = expression["constant"]
-    for weight, term in expression["terms"]:
-        if isinstance(term, str):
-            total += weight * lengths[term]
-        else:
-            total += weight * (_evaluate(term["dividend"], lengths) // term["divisor"])
-    return total
-
-
-def as_array(value: Any, title: str, is_integer: bool = False) -> Array:
-    """A NumPy view of a caller's numbers. `title` names them in an error."""
-    # DLPack cannot describe every NumPy array, and NumPy's subclasses need no help.
-    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-    try:
-        array = np.from_dlpack(value) if is_foreign else np.asarray(value)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        kind = f" ({value.dtype})" if hasattr(value, "dtype") else ""
-        raise UserError(f"{title}{kind} is not an array that NumPy can read: {error}") from error
-    if array.dtype.kind not in ("iub" if is_integer else "fiub"):
-        wanted = "integers" if is_integer else "real numbers"
-        raise UserError(f"{title} takes {wanted}, not {array.dtype}")
-    return array
+def _implicit_target(described: Mapping[str, Any], calls: Sequence[Mapping[str, Any]]) -> Slot:
+    own = [call for call in calls if call["target"] == TARGET]
+    return Slot(
+        TARGET,
+        described["dtype"].startswith("i"),
+        tuple(described["shape"]),
+        described["classes"],
+        own[0].get("ignore_index"),
+        any(call["name"] == "bce" for call in own),
+        is_target=True,
+    )

@@ -20,7 +20,7 @@ from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.executors.base import Controls, Executor
 from runtime.parallel import Ranks
-from runtime.scores import Tally, count_targets
+from runtime.scores import Tally
 from runtime.store import MakeEngine
 
 _SEED_STRIDE = 0x9E3779B9  # between ranks, so that each draws its own dropout masks
@@ -50,16 +50,17 @@ class ParallelEngine(Engine):
             self._begin_changing()
         # Each rank's loss is a mean over its own targets, so it counts in proportion to them.
         own = Tally()
-        targets = count_targets(self.signature, batch) if batch.sizes["batch"] else 0
-        everyones = np.array([targets])
+        weight = self._weighing.of(batch)
+        everyones = np.array([weight], np.float64)
         self.ranks.add_up(everyones)
+        self._give_divisors(batch)
 
         # Gradients that wait from earlier batches must enter the sum only once.
         if self.counters.accumulated and not self.ranks.is_leader:
             self.executor.combine_gradients(lambda gradients: gradients.fill(0))
-        loss = self._backward(batch, targets, int(everyones[0]))
+        loss = self._backward(batch, weight, everyones.item())
         if batch.sizes["batch"]:
-            own.add(self.signature, batch, loss, self.executor.output())
+            self._add(own, batch, loss)
         self._has_own_statistics = True
         self.executor.combine_gradients(self.ranks.add_up)
         self._add_up(own, tally)
@@ -68,8 +69,7 @@ class ParallelEngine(Engine):
     def score(self, batch: Batch, tally: Tally) -> None:
         self._fetch_statistics()
         own = Tally()
-        if batch.sizes["batch"]:
-            super().score(batch, own)
+        super().score(batch, own)
         self._add_up(own, tally)
 
     def snapshot(self) -> Learned:
@@ -77,13 +77,9 @@ class ParallelEngine(Engine):
         return super().snapshot()
 
     def _add_up(self, own: Tally, tally: Tally) -> None:
-        sums = np.array([own.samples, own.targets, own.correct, own.loss_sum], np.float64)
+        sums = own.as_array(self.signature)
         self.ranks.add_up(sums)
-        samples, targets, correct, loss_sum = sums.tolist()
-        tally.samples += int(samples)
-        tally.targets += int(targets)
-        tally.correct += int(correct)
-        tally.loss_sum += loss_sum
+        tally.add_array(self.signature, sums)
 
     def _fetch_statistics(self) -> None:
         for name in self._statistics if self._has_own_statistics else ():

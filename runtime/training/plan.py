@@ -17,6 +17,7 @@ class Extent(NamedTuple):
     skips_last_sample: bool  # of each epoch, as a batch norm cannot train on it alone
     restarts_schedule: bool
     dropped: int  # batches that were asked for, but would come after the rate has reached 0
+    run_length: int = 0  # in updates, if the schedule takes it
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,9 @@ class Plan:
                 f"this run would make no update: it has {asked} batches, and `accumulate` is "
                 f"{accumulate}\nhelp: train for longer, or build with --set accumulate={asked}"
             )
+        if settings.takes_run_length:
+            updates = (waiting + asked) // accumulate
+            return Extent(asked, epoch_batches, skips, counters.updates > 0, 0, updates)
         restarts = counters.updates >= end.updates
         batches = asked
         if end.is_zero:

@@ -10,20 +10,24 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from runtime.scores import as_json
+from runtime.scores import as_json, is_score, without_repeat
 from runtime.training.run import Record, Run
 
 _SECONDS_BETWEEN_REFRESHES = 0.1
-_SCORES = ("loss", "accuracy", "valid_loss", "valid_accuracy")
 
 
 def format_scores(scores: Mapping[str, Any]) -> str:
     """`scores` is in JSON's terms, where None stands for a number that is not finite."""
     return "  ".join(
-        f"{name.replace('_', ' ')} {_four_digits(scores[name])}"
-        for name in _SCORES
-        if name in scores
+        f"{_title(name)} {_four_digits(scores[name])}"
+        for name in without_repeat(scores)
+        if is_score(name.removeprefix("valid_"))
     )
+
+
+def _title(score: str) -> str:
+    """An output's own name stays whole."""
+    return score.replace("_", " ", 1 + score.startswith("valid_"))
 
 
 def _four_digits(score: float | None) -> str:
@@ -99,7 +103,12 @@ class Progress:
 
     def _say_schedule(self) -> None:
         run, end = self._run, self._run.engine.settings.schedule_end
-        if run.extent.restarts_schedule:
+        if length := run.extent.run_length:
+            again = ": it and the optimizer start again" * run.extent.restarts_schedule
+            self.say(f"the schedule spans this run's {length:,} updates{again}")
+            if (warmup := run.engine.settings.warmup) > length:
+                self.say(f"warning: the run ends before its warm-up of {warmup:,.0f} updates does")
+        elif run.extent.restarts_schedule:
             self.say(
                 f"the schedule had ended, after {end.updates:,} updates: "
                 "it and the optimizer start again"

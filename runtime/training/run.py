@@ -13,7 +13,7 @@ from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
 from runtime.data import Batch, Dataset
 from runtime.engine import Engine
 from runtime.errors import NonFiniteError
-from runtime.scores import Tally, as_json
+from runtime.scores import Tally, as_json, is_score
 from runtime.training.baseline import is_worse, sampled_scores
 from runtime.training.plan import Plan
 
@@ -37,7 +37,7 @@ class Position:
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> Position:
-        return Position(**{**stored, "tally": Tally(**stored["tally"])})
+        return Position(**{**stored, "tally": Tally.from_json(stored["tally"])})
 
 
 class Run:
@@ -97,6 +97,8 @@ class Run:
         engine.note(latest={}, best={})
         if self.extent.restarts_schedule:
             engine.restart_optimizer()
+        if self.extent.run_length:
+            engine.set_run_length(self.extent.run_length)
         # More training may only make a trained model worse, so its weights compete too.
         if engine.is_trained and self.plan.patience and self.valid:
             self._keep_if_best(engine.evaluate(self.valid))
@@ -137,11 +139,11 @@ class Run:
         state = self.engine.snapshot()
         if not self._best:
             return state
-        live = streams_of(state.parameters)
+        live = state.weights
         latest = {
             f"latest/{name}": one for name, one in live.items() if one is not self._best[name]
         }
-        return replace(state, parameters=Streamed(self._best), latest=Streamed(latest))
+        return replace(state.with_weights(self._best), latest=Streamed(latest))
 
     def restore(self, snapshot: Learned) -> None:
         assert snapshot.run is not None
@@ -166,7 +168,7 @@ class Run:
         """The final weights' scores on the validation data, else those over the last epoch."""
         last = self._history[-1]
         prefix = "valid_" if self.valid else ""
-        scores = {key: last[prefix + key] for key in ("loss", "accuracy") if prefix + key in last}
+        scores = {key: last[prefix + key] for key in last if is_score(key)}
         samples = len(self.valid) if self.valid else last["samples"]
         return {**(self.position.best_scores or scores), "samples": samples}
 
@@ -185,7 +187,7 @@ class Run:
     def _take_up(self) -> None:
         """From a model that holds its best weights, to one that trains on from its latest."""
         engine, records = self.engine, self.engine.records
-        best = streams_of(engine.snapshot().parameters, _unprefixed(records.best))
+        best = engine.snapshot().weights | streams_of(_unprefixed(records.best))
         self._best = best if self.position.best_scores else {}
         engine.keep(Streamed(self._best))
         engine.take(_unprefixed(records.latest))
@@ -215,7 +217,7 @@ class Run:
         position = self.position
         if scores["loss"] < (position.best_scores["loss"] if position.best_scores else inf):
             position.best_epoch, position.best_scores = self.epochs_done, scores
-            self._best = streams_of(self.engine.snapshot().parameters)
+            self._best = self.engine.snapshot().weights
             self.engine.keep(Streamed(self._best))
 
 

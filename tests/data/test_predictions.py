@@ -6,17 +6,21 @@ import pytest
 
 from runtime import data
 from runtime.errors import UserError
+from runtime.executors.base import OUTPUT, TARGET
 
 
 @pytest.fixture
 def write(tmp_path, signature):
-    def write(model, outputs, name="out.csv", names=(), **description):
+    def write(model, outputs, name="out.csv", names=(), classes=(), labels=(), vocabulary=""):
         outputs = np.array(outputs, np.float32)
         dataset = data.from_arrays(signature([1]), np.zeros((len(outputs), 1)))
         dataset = replace(dataset, names=names, path=tmp_path)
         path = name and tmp_path / name
         parts = np.array_split(outputs, 2) if len(outputs) > 1 else [outputs]
-        data.write_predictions(parts, dataset, model, data.Reading(**description), path)
+        reading = data.Reading(vocabulary=vocabulary).with_names(
+            TARGET, columns=labels, classes=classes
+        )
+        data.write_predictions([{OUTPUT: part} for part in parts], dataset, model, reading, path)
         if name and name.endswith(".csv"):
             with path.open(encoding="utf-8", newline="") as file:
                 return list(csv.reader(file))
@@ -70,7 +74,7 @@ def test_nothing_is_lost(tmp_path, signature):
     dataset = data.open_prediction(old, model, data.Reading(), data.Options())
 
     def interrupted():
-        yield np.zeros((1, 3), np.float32)
+        yield {OUTPUT: np.zeros((1, 3), np.float32)}
         raise KeyboardInterrupt
 
     def write(dataset, path):
@@ -105,7 +109,9 @@ def test_an_empty_row_gets_an_empty_prediction(tmp_path, signature, text, width)
     (tmp_path / "in.csv").write_text(text)
     dataset = data.open_prediction(tmp_path / "in.csv", model, data.Reading(), data.Options())
     for name in ("out.csv", "out.npy"):
-        outputs = (batch.feeds["image"][:, :1].astype("f4") for batch in dataset.batches(2))
+        outputs = (
+            {OUTPUT: batch.feeds["image"][:, :1].astype("f4")} for batch in dataset.batches(2)
+        )
         data.write_predictions(outputs, dataset, model, data.Reading(), tmp_path / name)
     assert (tmp_path / "out.csv").read_text().split()[1:] == ["1.0", '""', "3.0", '""', '""', "6.0"]
     np.testing.assert_array_equal(

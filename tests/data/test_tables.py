@@ -9,6 +9,7 @@ import pytest
 
 from runtime import data
 from runtime.errors import UserError
+from runtime.executors.base import TARGET
 
 CLEAN = "length,width,kind\n5.5,1200,oak\n-0.25,3,élm\n7,4.5,ash\n1,2,oak\n"
 X = [[5.5, 1200], [-0.25, 3], [7, 4.5], [1, 2]]
@@ -305,7 +306,7 @@ def test_cells_of_several_lines_stay_whole(tmp_path, signature, train, whole, se
 
 
 def test_a_new_head_takes_the_column_that_is_left(table, signature, train):
-    reading = train(table(CLEAN), signature([2])).reading.without_target()
+    reading = train(table(CLEAN), signature([2])).reading.without_target(TARGET)
     assert train(table(CLEAN), signature([2]), reading).reading.labels == ("kind",)
     with pytest.raises(UserError, match="could be among 'kind', 'id'; name it with --label"):
         train(table(each_line(lambda line: line + ",id")), signature([2]), reading)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from runtime.artifact import Learned, Meta
 from runtime.data import Reading, Signature
 from runtime.executors.base import TARGET
-from runtime.scores import most_targets
+from runtime.weighing import most_targets
 
 
 def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:

@@ -91,11 +91,10 @@ class TextCells:
             problem += "; name a column of text with --label, or leave it out with --ignore"
         return UserError(f"{self.place(sample, column)}: {problem}")
 
-    def check_labels(self, labels: Sequence[str]) -> None:
+    def check_labels(self, labels: Sequence[str], known: Sequence[str]) -> None:
         """In `2019,2020,species`, only a label that never comes again gives the header away."""
-        request = self._request
-        is_guessed = self._layout.header is None and request.options.header is None
-        if is_guessed and not request.reading.classes and not is_number(labels[0].strip()):
+        is_guessed = self._layout.header is None and self._request.options.header is None
+        if is_guessed and not known and not is_number(labels[0].strip()):
             others = set(labels[1:])
             if labels[0] not in others and len(labels) > 2 * len(others):
                 raise doubtful_header(self._layout.first_row)

@@ -1,17 +1,23 @@
-"""Which of a table's columns are the model's inputs, and which its target."""
+"""Which of a table's columns are the model's inputs, and which its targets."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
-from runtime.data.classes import tidy
+from runtime.data.readers.finder import Finder
+from runtime.data.readers.labels import assigned, own_columns, remedy
 from runtime.data.request import Request, listed, suggestion
 from runtime.data.signature import Slot
 from runtime.errors import UserError
+from runtime.executors.base import TARGET
 
 _TARGET_NAMES = ("label", "target", "class", "y", "outcome")
+
+Targets = dict[str, list[int]]  # the columns of each
 
 
 class Heading(NamedTuple):
@@ -23,77 +29,140 @@ class Heading(NamedTuple):
 class Columns(NamedTuple):
     names: Sequence[str]  # of them all
     inputs: list[int]
-    labels: list[int]
+    targets: Mapping[str, list[int]]
     lengths: Mapping[str, int]
+    passed_label: int | None = None  # a column taken for labels that the model has no use for
 
 
 def choose(heading: Heading, request: Request) -> Columns:
     names = _names(heading, request)
-    finder = _Finder(names)
+    finder = Finder(names)
     stored, options, signature = request.reading, request.options, request.signature
     left_out = heading.unused.union(finder.option("--ignore", options.ignore))
-    labels = finder.option("--label", options.label)
+    targets, passed_label = _labelled(finder, request), None
+    if not signature.targets:
+        left_out = left_out.union(finder.option("--label", options.label))
     if stored.columns:
         inputs = finder.stored(stored.columns, "an input")
-        if request.target and labels:
-            _refuse_other_target([names[i] for i in labels], names, request)
-        elif request.target:
-            others = sorted(set(range(len(names))) - left_out - set(inputs))
-            labels = finder.stored(stored.labels, "the target") or _new_target(
-                names, others, request
-            )
-        if clash := left_out.union(labels).intersection(inputs):
+        _add_stored(targets, finder, request)
+        others = sorted(set(range(len(names))) - left_out - set(inputs))
+        for slot in _add_namesakes(targets, finder, others, request.targets, request):
+            targets[slot.name] = _new_target(slot, finder, _spare(others, targets), request)
+        if clash := left_out.union(*targets.values()).intersection(inputs):
             raise UserError(f"the model was trained with {names[min(clash)]!r} as an input")
     else:
-        others = [i for i in range(len(names)) if i not in left_out and i not in labels]
-        if not labels and signature.target:
-            labels = _last_columns(others, signature.target, request)
-            _refuse_misplaced_label(names, others, labels)
-        inputs = [i for i in others if i not in labels]
-        finder.refuse_repeats(inputs + labels)
+        others = [i for i in range(len(names)) if i not in left_out]
+        if lacking := _add_namesakes(targets, finder, others, signature.targets, request):
+            targets |= _last_columns(lacking, finder, _spare(others, targets), request)
+        inputs = _spare(others, targets)
+        if signature.loss and not signature.targets:
+            passed_label = _passed_label(names, inputs, request)
+            inputs = [i for i in inputs if i != passed_label]
+        finder.refuse_repeats(chain(inputs, *targets.values()))
 
     count = len(inputs)
     lengths = signature.lengths_for(signature.inputs, count)
     if lengths is None:
         wanted = sum(request.elements(slot) for slot in signature.inputs)
-        beside = f" beside the target {listed(names[i] for i in labels)}" if labels else ""
+        labels = [names[i] for i in chain(*targets.values())]
+        beside = f" beside the target {listed(labels)}" if labels else ""
         advice = "; leave columns out with --ignore" if count > wanted else ""
         raise UserError(
             f"the model takes {'up to ' * bool(signature.lengths)}{wanted} numbers a sample, and "
             f"the table has {count}{beside}: {listed(names[i] for i in inputs)}{advice}"
         )
-    if request.target is None:
-        return Columns(names, inputs, [], lengths)
-    if len(labels) != (wanted := prod(request.target.sized(lengths))):
-        raise UserError(f"the model's target takes {wanted} columns, not {len(labels)}")
-    return Columns(names, inputs, labels, lengths)
+    targets = {slot.name: targets[slot.name] for slot in request.targets}
+    lengths = _with_target_lengths(lengths, count, targets, request)
+    return Columns(names, inputs, targets, lengths, passed_label)
+
+
+def choose_targets(heading: Heading, request: Request) -> Columns:
+    """For a table that has no inputs."""
+    names, signature = heading.header or _numbered(heading.width), request.signature
+    finder, everything, targets = Finder(names), list(range(heading.width)), Targets()
+    stored = [name for slot in request.targets for name in request.about(slot).stored.columns]
+    if heading.header and heading.width > 1 and not _are_numbered(stored):
+        _add_stored(targets, finder, request)
+    for slot in _add_namesakes(targets, finder, everything, request.targets, request):
+        if len(request.targets) > 1:
+            raise _not_found(slot, finder, request)
+        targets[slot.name] = everything
+    return Columns(names, [], targets, _with_target_lengths(signature.longest, 0, targets, request))
+
+
+def _labelled(finder: Finder, request: Request) -> Targets:
+    sizes = {slot.name: request.elements(slot) for slot in request.signature.targets}
+    chosen = assigned(request.options.label, sizes, finder.names) if sizes else {}
+    return {target: finder.named("--label", names) for target, names in chosen.items()}
+
+
+def _add_stored(targets: Targets, finder: Finder, request: Request) -> None:
+    for slot in request.targets:
+        stored = request.reading.names_of(slot.name).columns
+        if stored and slot.name in targets:
+            given = [finder.names[i] for i in targets[slot.name]]
+            _refuse_other_target(given, finder.names, request.about(slot))
+        elif stored:
+            targets[slot.name] = finder.stored(stored, slot.title)
+
+
+def _add_namesakes(
+    targets: Targets, finder: Finder, others: list[int], slots: Sequence[Slot], request: Request
+) -> list[Slot]:
+    """Give declared targets the columns of their names. Return the targets that still have none."""
+    declared = [slot for slot in slots if slot.name not in (TARGET, *targets)]
+    # Single columns come first, so that `size_class` is not taken for a part of `size`.
+    for slot in sorted(declared, key=request.elements):
+        count = request.elements(slot)
+        found = own_columns(slot, finder.names) if count > 1 else finder.optional(slot.name)
+        free = _spare(others, targets)
+        found = [column for column in found if column in free]
+        if request.signature.lengths_for([slot], len(found)) is not None:
+            targets[slot.name] = found
+    return [slot for slot in slots if slot.name not in targets]
+
+
+def _spare(columns: list[int], targets: Targets) -> list[int]:
+    taken = set(chain(*targets.values()))
+    return [column for column in columns if column not in taken]
+
+
+def _not_found(target: Slot, finder: Finder, request: Request) -> UserError:
+    name, count = target.name, request.elements(target)
+    wanted = f"there is no column {name!r}{suggestion(name, finder.names)}"
+    if count > 1:
+        wanted = f"there are not {count} columns named like '{name}_0'"
+    return UserError(
+        f"{wanted}, for {target.title}; the columns are {listed(finder.names)}"
+        + remedy(target, "COLUMN,COLUMN" if count > 1 else "COLUMN")
+    )
+
+
+def _with_target_lengths(
+    lengths: dict[str, int], inputs: int, targets: Targets, request: Request
+) -> dict[str, int]:
+    """The targets' columns give any length that the inputs' columns do not."""
+    signature = request.signature
+    slots = (*(signature.inputs if inputs else ()), *request.targets)
+    lengths = signature.lengths_for(slots, inputs + sum(map(len, targets.values()))) or lengths
+    for slot in request.targets:
+        if (found := len(targets[slot.name])) != (wanted := prod(slot.sized(lengths))):
+            title = "the model's target" if slot.name == TARGET else slot.title
+            raise UserError(f"{title} takes {wanted} columns, not {found}")
+    return lengths
 
 
 def _refuse_other_target(given: Sequence[str], names: Sequence[str], request: Request) -> None:
     """To score a table, --label may name a column that takes the place of the stored one."""
-    stored = [name.casefold() for name in request.reading.labels]
-    if not stored or stored == [name.casefold() for name in given]:
+    stored = [name.casefold() for name in request.stored.columns]
+    if stored == [name.casefold() for name in given]:
         return
     if request.purpose == "train" or set(stored) <= {name.casefold() for name in names}:
         raise UserError(
-            f"the model's target is {listed(request.reading.labels)}, not {listed(given)}\n"
+            f"the model's target is {listed(request.stored.columns)}, not {listed(given)}\n"
             "help: if it is the same quantity, rename the column; for a new one, build with "
             "--reinit of the last layer"
         )
-
-
-def choose_target(heading: Heading, request: Request) -> Columns:
-    """For a table that has no inputs."""
-    names, signature = heading.header or _numbered(heading.width), request.signature
-    stored = request.reading.labels
-    labels = list(range(heading.width))
-    if heading.header and heading.width > 1 and stored and not _are_numbered(stored):
-        labels = _Finder(names).stored(stored, "the target")
-    lengths = signature.lengths_for([signature.require_target()], len(labels))
-    if lengths is None:
-        wanted = request.elements(signature.require_target())
-        raise UserError(f"the model's target takes {wanted} columns, not {len(labels)}")
-    return Columns(names, [], labels, lengths)
 
 
 def numbered(index: int) -> str:
@@ -121,12 +190,8 @@ def _names(heading: Heading, request: Request) -> Sequence[str]:
     for names in (stored.header, unlabelled, stored.columns):
         if len(names) == heading.width:
             return names
-    target = request.signature.target
-    if (
-        target
-        and not stored.labels
-        and heading.width - request.elements(target) == len(stored.columns)
-    ):
+    wanted = sum(map(request.elements, request.signature.targets))
+    if wanted and not stored.labels and heading.width - wanted == len(stored.columns):
         return (*stored.columns, *by_number[len(stored.columns) :])
     raise UserError(
         f"the table has {heading.width} columns that cannot be matched by name, and the model was "
@@ -138,21 +203,45 @@ def _numbered(count: int) -> tuple[str, ...]:
     return tuple(map(numbered, range(count)))
 
 
-def _new_target(names: Sequence[str], others: list[int], request: Request) -> list[int]:
+def _new_target(target: Slot, finder: Finder, others: list[int], request: Request) -> list[int]:
     """For a model that knows its inputs, and has a new head."""
-    if len(others) > request.elements(request.signature.require_target()):
+    if len(request.targets) > 1:
+        raise _not_found(target, finder, request)
+    if len(others) > request.elements(target):
         raise UserError(
-            f"the target could be among {listed(names[i] for i in others)}; name it with --label"
+            f"the target could be among {listed(finder.names[i] for i in others)}; "
+            "name it with --label"
         )
     return others
 
 
-def _last_columns(others: list[int], target: Slot, request: Request) -> list[int]:
+def _last_columns(
+    lacking: list[Slot], finder: Finder, others: list[int], request: Request
+) -> Targets:
+    """For a lone target, or for several in their order if the table names no column."""
+    signature, targets = request.signature, Targets()
+    if not request.targets and signature.lengths_for(signature.inputs, len(others)) is not None:
+        return targets
+    if len(signature.targets) > 1 and not _are_numbered(finder.names):
+        raise _not_found(lacking[0], finder, request)
+    lengths = signature.lengths_for((*signature.inputs, *lacking), len(others)) or signature.longest
+    for slot in reversed(lacking):
+        targets[slot.name] = _spare(others, targets)[-prod(slot.sized(lengths)) :]
+    _refuse_misplaced_label(finder.names, others, list(chain(*targets.values())))
+    return targets
+
+
+def _passed_label(names: Sequence[str], others: list[int], request: Request) -> int | None:
+    """For a model with no target: the one column too many, if that is the table's label."""
     signature = request.signature
-    if request.target is None and signature.lengths_for(signature.inputs, len(others)) is not None:
-        return []
-    lengths = signature.lengths_for((*signature.inputs, target), len(others)) or signature.longest
-    return others[-prod(target.sized(lengths)) :]
+    fits = (signature.lengths_for(signature.inputs, len(others) - n) is not None for n in (0, 1))
+    if tuple(fits) != (False, True):
+        return None
+    if named := [i for i in others if names[i].casefold() in _TARGET_NAMES]:
+        return named[0] if len(named) == 1 else None
+    first, before, last = (re.sub(r"\d+", "", names[others[i]]).casefold() for i in (0, -2, -1))
+    is_in_series = before == last and not _are_numbered(names)
+    return None if is_in_series or re.fullmatch(r"(.*[\W_])?(id|index)", first) else others[-1]
 
 
 def _refuse_misplaced_label(names: Sequence[str], others: list[int], labels: list[int]) -> None:
@@ -163,50 +252,3 @@ def _refuse_misplaced_label(names: Sequence[str], others: list[int], labels: lis
             f"the target is the last column, {names[labels[-1]]!r}, unless --label names it, "
             f"but another column is called {names[named[0]]!r}; say which with --label"
         )
-
-
-class _Finder:
-    """Finds a column by its exact name, or else in any letter case."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
-        self._exact: dict[str, list[int]] = {}
-        self._folded: dict[str, list[int]] = {}
-        for index, name in enumerate(names):
-            self._exact.setdefault(name, []).append(index)
-            self._folded.setdefault(name.casefold(), []).append(index)
-
-    def stored(self, names: Iterable[str], role: str) -> list[int]:
-        return [self._one(name, f"which was {role} in training") for name in names]
-
-    def refuse_repeats(self, columns: Iterable[int]) -> None:
-        for column in columns:
-            self._one(self._names[column], "")
-
-    def option(self, flag: str, value: str | None) -> list[int]:
-        """The columns that a flag lists, by name or by number from 1."""
-        if value is None:
-            return []
-        numbers = {str(index + 1): index for index in range(len(self._names))}
-        parts = [value] if self._matches(tidy(value)) else value.split(",")
-        return [
-            numbers[name]
-            if name in numbers and not self._matches(name)
-            else self._one(name, f"which {flag} names")
-            for name in map(tidy, parts)
-        ]
-
-    def _matches(self, name: str) -> list[int]:
-        return self._exact.get(name) or self._folded.get(name.casefold(), [])
-
-    def _one(self, name: str, reason: str) -> int:
-        matches = self._matches(name)
-        if not matches:
-            raise UserError(
-                f"there is no column {name!r}, {reason}{suggestion(name, self._names)}; "
-                f"the columns are {listed(self._names)}"
-            )
-        if len(matches) > 1:
-            first, second = (index + 1 for index in matches[:2])
-            raise UserError(f"columns {first} and {second} are both named {name!r}")
-        return matches[0]

@@ -21,8 +21,10 @@ def read(path: Path, request: Request) -> Samples:
     dialect = Dialect.detect(path, request)
     layout = detect(dialect, request)
     columns = choose(Heading(layout.header, layout.width, layout.unused), request)
-    is_named = request.takes_one_class and request.signature.require_target().is_integer
-    numeric = [*columns.inputs, *([] if is_named else columns.labels)]
+    numeric = [*columns.inputs]
+    for slot in request.targets:
+        is_named = slot.is_integer and request.about(slot).takes_one_class
+        numeric += [] if is_named else columns.targets[slot.name]
     decimal = decimal_mark(dialect, layout, numeric, request)
     with TemporaryFile("w", encoding="utf-8", newline="") as body:
         cells = TextCells(body, dialect, layout, decimal, columns.names, request)

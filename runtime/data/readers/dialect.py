@@ -140,7 +140,7 @@ def _evened(lines: Iterable[str], separator: str) -> Iterable[str]:
 def _separator(head: Sequence[str], request: Request) -> str:
     """The one that gives rows of numbers of one width. A column of text may hold the others."""
     takes_one_column = sum(map(request.elements, request.signature.inputs)) == 1
-    if takes_one_column and not request.target and "," not in "".join(head[:1]):
+    if takes_one_column and not request.targets and "," not in "".join(head[:1]):
         with_commas = [line for line in head if "," in line]
         if all(is_one_number(line.strip()) for line in with_commas) and with_commas:
             return ";"
@@ -148,7 +148,7 @@ def _separator(head: Sequence[str], request: Request) -> str:
     best = max(fits, key=fits.__getitem__, default=",")
     if (best not in fits or not fits[best][0]) and (blanks := _fit(head, BLANKS)) and blanks[0]:
         # A lone column may have spaces between its thousands.
-        return best if takes_one_column and not request.target else BLANKS
+        return best if takes_one_column and not request.targets else BLANKS
     return best
 
 

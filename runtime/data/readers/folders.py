@@ -123,7 +123,7 @@ def _are_parts(by_role: dict[Role, list[Path]], folders: list[Path], request: Re
         return has_held_out or bool(inner)
     if not inner:
         return has_held_out and not request.takes_one_class
-    room = request.signature.class_count if request.takes_one_class else len(inner)
+    room = request.target.class_count if request.takes_one_class else len(inner)
     if classes or has_held_out or len(inner) == room != len(named) + len(others):
         return True
     if len(inner) != room == len(named) + len(others):

@@ -20,21 +20,23 @@ from runtime.data.reading import Reading
 from runtime.data.request import Request
 from runtime.data.signature import Array
 from runtime.errors import UserError
-from runtime.executors.base import TARGET
 
 
-def with_target(frame: Any, label: str, request: Request) -> tuple[Feeds, Array, Reading]:
-    request = replace(request, options=replace(request.options, label=label))
+def with_targets(frame: Any, label: str, request: Request) -> tuple[Feeds, Feeds, Reading]:
+    """The inputs and the targets. `label` is as `--label` takes it, or empty."""
+    request = replace(request, options=replace(request.options, label=label or None))
     feeds, reading = _read(frame, request)
-    y = feeds.pop(TARGET)
-    return feeds, y, reading
+    return feeds, {slot.name: feeds.pop(slot.name) for slot in request.targets}, reading
 
 
 def inputs(frame: Any, y: Any, request: Request) -> tuple[Feeds, Reading]:
-    """The frame may also hold the columns that are given as `y`."""
-    targets = list(y.columns) if is_frame(y) else [getattr(y, "name", None)]
-    request = replace(request, signature=replace(request.signature, target=None))
-    has_spare = len(frame.columns) > sum(map(request.elements, request.signature.inputs))
+    """The frame may also hold the columns that are given as `y`, or named as targets."""
+    signature = request.signature
+    targets: list[Any] = [slot.name for slot in signature.targets]
+    for one in y.values() if isinstance(y, Mapping) else [y]:
+        targets += list(one.columns) if is_frame(one) else [getattr(one, "name", None)]
+    has_spare = len(frame.columns) > sum(map(request.elements, signature.inputs))
+    request = replace(request, signature=signature.without_loss())
     return _read(frame, request, targets if has_spare and not request.reading.columns else ())
 
 
@@ -45,7 +47,7 @@ def each_input(given: Mapping[str, Any], request: Request) -> tuple[dict[str, An
         last = first + request.elements(slot)
         names, first = tuple(frames.get(slot.name) or reading.columns[first:last]), last
         if is_frame(given.get(slot.name)):
-            signature = replace(request.signature, inputs=(slot,), target=None)
+            signature = replace(request.signature.without_loss(), inputs=(slot,))
             own = replace(reading, header=names, columns=names)
             feeds, own = _read(given[slot.name], Request(signature, own, request.options, "eval"))
             arrays |= feeds
@@ -54,11 +56,10 @@ def each_input(given: Mapping[str, Any], request: Request) -> tuple[dict[str, An
     return arrays, replace(reading, frames=frames)
 
 
-def target(frame: Any, request: Request) -> tuple[Array, Reading]:
-    heading = _heading(frame, request.reading.labels, ())
-    columns = naming.choose_target(heading, request)
-    feeds, reading = read_feeds(_Frame(frame, columns.names), columns, request)
-    return feeds[TARGET], reading
+def targets(frame: Any, request: Request) -> tuple[Feeds, Reading]:
+    stored = [name for slot in request.targets for name in request.about(slot).stored.columns]
+    columns = naming.choose_targets(_heading(frame, stored, ()), request)
+    return read_feeds(_Frame(frame, columns.names), columns, request)
 
 
 def _read(frame: Any, request: Request, unused: Sequence[Any] = ()) -> tuple[Feeds, Reading]:
@@ -103,7 +104,7 @@ class _Frame:
         problem = f"{cell[:60]!r} is not {wanted}" if cell else "the cell is empty"
         return UserError(f"{self.place(sample, column)}: {problem}")
 
-    def check_labels(self, labels: Sequence[str]) -> None:
+    def check_labels(self, labels: Sequence[str], known: Sequence[str]) -> None:
         """A frame's layout is never in doubt."""
 
     def _column(self, index: int) -> Any:

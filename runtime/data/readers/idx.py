@@ -34,6 +34,7 @@ def is_in(folder: Path) -> bool:
 def read(folder: Path, request: Request) -> Samples:
     files = _files(folder)
     slot = request.lone_input("IDX files")
+    target = request.lone_target("IDX files")
     pair = "train" if request.purpose == "train" else "t10k"
 
     def load(role: str) -> Array:
@@ -44,7 +45,7 @@ def read(folder: Path, request: Request) -> Samples:
 
     images = load("images")
     reconstruction = request.reconstruction(slot) if images.dtype == np.uint8 else None
-    labels = load("labels") if request.target and not reconstruction else None
+    labels = load("labels") if target and not reconstruction else None
     dataset = checked_arrays(request.signature, fitted_feeds(request.signature, images, labels))
     dataset = replace(dataset, reconstruction=reconstruction)
     has_test = ("t10k", "images") in files

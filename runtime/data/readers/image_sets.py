@@ -7,7 +7,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -20,7 +20,6 @@ from runtime.data.dataset import Feeds, Source
 from runtime.data.readers.decoding import Decoder
 from runtime.data.signature import Array
 from runtime.errors import UserError
-from runtime.executors.base import TARGET
 from runtime.executors.host import usable_cores
 
 # A set whose pixels come to no more than this is decoded once and kept.
@@ -47,7 +46,7 @@ class ImageSource:
     decoder: Decoder
     lengths: Mapping[str, int]
     labels: Mapping[str, Array]
-    mask: Callable[[int], Array] | None = None  # gives a sample's target, in place of labels
+    masks: Mapping[str, Callable[[int], Array]] = field(default_factory=dict)  # in place of labels
     mask_digest: bytes = b""
     deep_brightest: int = 1  # what 16-bit white becomes
     is_deep: bool = False  # some image has 16 bits, so all are float32
@@ -78,17 +77,17 @@ class ImageSource:
             np.broadcast_to(kept, (len(self), *self.decoder[:3])) if len(kept[0]) == 1 else kept
         )
         feeds = {self.input: images.reshape(len(self), *self.shape), **self.labels}
-        if self.mask:
-            first = self.mask(0)
-            feeds[TARGET] = np.empty((len(self), *first.shape), first.dtype)
-            for index, mask in each_file(self.mask, len(self)):
-                feeds[TARGET][index] = mask
+        for target, read_mask in self.masks.items():
+            first = read_mask(0)
+            feeds[target] = np.empty((len(self), *first.shape), first.dtype)
+            for index, mask in each_file(read_mask, len(self)):
+                feeds[target][index] = mask
         return Prepared(ArraySource(feeds, self.lengths), hashes, source.is_deep)
 
     def read(self, runs: Iterator[Array]) -> Iterator[Feeds]:
         pool = _pool()
         started: deque[tuple[Array, dict[str, Iterator[Array]]]] = deque()
-        readers = {self.input: self._sample, **({TARGET: self.mask} if self.mask else {})}
+        readers = {self.input: self._sample, **self.masks}
 
         def finish() -> Feeds:
             indices, coming = started.popleft()
@@ -132,7 +131,7 @@ class ImageSource:
         shape = (len(self), max(channels, kept.shape[1]), *kept.shape[2:])
         if (kept.shape, kept.dtype) == (shape, dtype):
             return kept
-        mask_bytes = 4 * prod(shape[2:]) if self.mask else 0
+        mask_bytes = 4 * prod(shape[2:]) * len(self.masks)
         if len(self) * (self.sample_bytes + mask_bytes) > KEPT_BYTES:
             return None
         wider = np.empty(shape, dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
+from math import isqrt, prod
 from pathlib import Path
 
 from runtime.data import classes
@@ -14,7 +14,6 @@ from runtime.data.readers.folders import Part, find_part, has_images, is_image, 
 from runtime.data.request import Request, Samples
 from runtime.data.signature import Array, Slot
 from runtime.errors import UserError
-from runtime.executors.base import TARGET
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 _MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "segmentations", "ground_truth", "gt")
@@ -24,6 +23,7 @@ def read(path: Path, request: Request) -> Samples:
     from runtime.data.readers.decoding import Decoder
     from runtime.data.readers.image_sets import ImageSource
 
+    target = request.lone_target("images")
     part, masks = _locate(path, request) if path.is_dir() else (Part(path.parent), None)
     root = part.folder
     found = sorted(walk(root)) if path.is_dir() else [path]
@@ -31,28 +31,32 @@ def read(path: Path, request: Request) -> Samples:
     if not files:
         raise UserError("found no images, IDX files or .npy files here")
     slot = request.lone_input("images")
-    shape = _image_shape(slot, request)
+    reading, labels, notes = request.reading, {}, []
+    shape = picture = slot.sized(request.signature.longest)
+    if len(slot.shape) == 1 and isinstance(slot.shape[0], int) and not slot.is_integer:
+        picture = reading.picture or _flat_picture(slot, files[0])
+        reading = replace(reading, picture=picture)
+        notes.append(f"as {list(picture)}, flattened")
+    _require_picture(slot, picture)
 
-    reading, labels = request.reading, {}
     reconstruction = None if masks else request.reconstruction(slot)
-    if request.target and not masks and not reconstruction:
+    if target and not masks and not reconstruction:
         files = [file for file in files if file.parent != root]
-        labels[TARGET], names = _folder_classes(files, root, request)
-        reading = replace(reading, classes=names)
+        labels[target.name], names = _folder_classes(files, root, request)
+        reading = reading.with_names(target.name, classes=names)
 
     paths = [file.relative_to(root).as_posix() for file in files]
-    lengths = {name: size for name, size in request.signature.longest.items() if name in slot.shape}
-    channels, height, width = (1, *shape)[-3:]
+    channels, height, width = (1, *picture)[-3:]
     decoder = Decoder(channels, height, width, reading.is_of_first_release)
-    images = ImageSource(root, paths, slot.name, shape, decoder, lengths, labels)
+    images = ImageSource(root, paths, slot.name, shape, decoder, request.signature.longest, labels)
     if reading.units.get(slot.name) == "numbers":
         images = replace(images, deep_brightest=65535)
-    if masks and request.target:
+    if masks and target:
         from runtime.data.readers.masks import paired
 
         mask, digest, names = paired(root, paths, masks, _mask_shape(request), request)
-        images = replace(images, mask=mask, mask_digest=digest)
-        reading = replace(reading, classes=names)
+        images = replace(images, masks={target.name: mask}, mask_digest=digest)
+        reading = reading.with_names(target.name, classes=names)
     source, hashes, is_deep = images.prepared()
     if not reading.is_of_first_release and slot.name not in reading.units:
         reading = replace(reading, units={slot.name: "16-bit" if is_deep else "8-bit"})
@@ -61,11 +65,12 @@ def read(path: Path, request: Request) -> Samples:
         Dataset.of(source),
         names=paths,
         hashes=hashes,
-        strata=strata(request.signature, labels.get(TARGET)),
+        strata=strata(request.signature, labels),
         reconstruction=reconstruction,
     )
-    notes = [f"{root.relative_to(path)}/"] if path in root.parents else []
-    if masks and request.target:
+    if path in root.parents:
+        notes.insert(0, f"{root.relative_to(path)}/")
+    if masks and target:
         notes.append("with their masks")
     if len(found) > len(files):
         notes.append(f"other files skipped: {len(found) - len(files)}")
@@ -93,7 +98,7 @@ def _locate(path: Path, request: Request) -> tuple[Part, Path | None]:
 def _beside_masks(folder: Path, request: Request) -> tuple[Path, Path] | None:
     """The folders of images and of masks, for a model whose output could be a mask."""
     signature = request.signature
-    target = signature.target or signature.output_slot
+    target = signature.lone_target or signature.output_slot
     has_plane = sum(size > 1 for size in target.sized(signature.longest)) >= 2
     if not (has_plane or _flat_mask_shape(target, request)):
         return None
@@ -108,7 +113,7 @@ def _beside_masks(folder: Path, request: Request) -> tuple[Path, Path] | None:
 
 
 def _mask_shape(request: Request) -> tuple[int, ...]:
-    target = request.signature.require_target()
+    target = request.target
     shape = target.sized(request.signature.longest)
     return (1, *(shape if len(shape) > 1 else _flat_mask_shape(target, request)))[-3:]
 
@@ -138,11 +143,22 @@ def _folder_classes(
     return targets, names
 
 
-def _image_shape(slot: Slot, request: Request) -> tuple[int, ...]:
-    shape = slot.sized(request.signature.longest)
+def _flat_picture(slot: Slot, first: Path) -> tuple[int, ...]:
+    """The first image's own shape if that fills the input, or else a square."""
+    from runtime.data.readers.decoding import upright_size
+
+    (count,) = slot.sized({})
+    width, height = upright_size(first.parent, first.name)
+    shapes = [(channels, height, width) for channels in (1, 3)]
+    shapes += [
+        (channels, isqrt(count // channels), isqrt(count // channels)) for channels in (1, 3)
+    ]
+    return next((shape for shape in shapes if prod(shape) == count), (count,))
+
+
+def _require_picture(slot: Slot, shape: tuple[int, ...]) -> None:
     if slot.is_integer or not (len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 3, 4))):
         raise UserError(
             "images need an f32 input of shape [channels, height, width] with 1, 3 or 4 channels, "
             f"and {slot.title} is {'i32' if slot.is_integer else 'f32'}{list(shape)}"
         )
-    return shape

@@ -37,13 +37,13 @@ def paired(
 ) -> Masks:
     """`size` is the target's channels, height and width."""
     names = _partners(images, folder)
-    root, target = folder.parent, request.signature.require_target()
+    root, target = folder.parent, request.target
     _refuse_turned(image_root, images, root, names)
     shape = target.sized(request.signature.longest)
     channels, height, width = size
     sizes = [(name, (root / name).stat().st_size) for name in names]
     digest = hashlib.sha256(ascii(sizes).encode()).digest()
-    if not request.signature.class_count:
+    if not request.target.class_count:
         if channels not in (1, 3, 4):
             raise UserError(f"a mask cannot give a target of shape {list(shape)}")
         decoder = Decoder(channels, height, width)
@@ -131,7 +131,7 @@ def _codes(root: Path, name: str, size: tuple[int, int]) -> tuple[Array, Array]:
 def _goes_by_colour(pairs: Sequence[tuple[int, int]], request: Request) -> bool:
     """A palette's indices are the classes, unless each file has a palette of its own."""
     indices, colours = ({*one} for one in zip(*pairs, strict=True))
-    if any(name.startswith("#") for name in request.reading.classes):
+    if any(name.startswith("#") for name in request.stored.classes):
         return True
     return len(pairs) > len(indices) or colours == {0, _WHITE}
 
@@ -139,8 +139,8 @@ def _goes_by_colour(pairs: Sequence[tuple[int, int]], request: Request) -> bool:
 def _numbering(
     codes: list[int], files: list[str], request: Request
 ) -> tuple[list[int], tuple[str, ...]]:
-    room, stored = request.signature.class_count, request.reading.classes
-    ignored = request.signature.require_target().ignored
+    room, stored = request.target.class_count, request.stored.classes
+    ignored = request.target.ignored
     is_grey, others = codes[-1] <= _WHITE, [code for code in codes if code != _WHITE]
     # With whatever greys JPEG or smoothing has put between the two.
     is_black_and_white = codes[-1] > _WHITE // 2 and (others in ([], [0]) or len(codes) > 16)

@@ -14,9 +14,11 @@ import numpy as np
 
 from runtime.data.arrays import checked_arrays, fitted_feeds
 from runtime.data.readers.folders import has_images
+from runtime.data.readers.labels import assigned, remedy
 from runtime.data.request import Request, Samples, listed
-from runtime.data.signature import Array
+from runtime.data.signature import Array, Slot
 from runtime.errors import UserError
+from runtime.executors.base import TARGET
 
 # The x in x.npy, X_train.npy or train-x.npy.
 _INPUT_MARK = re.compile(r"(?<![^\W_])x(?![^\W_])", re.IGNORECASE)
@@ -57,45 +59,61 @@ def read_folder(folder: Path, request: Request) -> Samples:
 
 
 def read_array(path: Path, request: Request) -> Samples:
-    """One input's samples. Their targets lie beside them, with a y for the x in the name."""
+    """One input's samples. Its targets lie beside it, each with its name or a y for the x."""
     name = request.lone_input("a .npy file").name
-    x = {name: _mapped(path)}
-    if request.target is None:
-        return _samples(x, None, request)
-    wanted = "y" if path.stem == name else _INPUT_MARK.sub("y", path.stem)
+    x, y = {name: _mapped(path)}, {}
     beside = {stem.lower(): file for stem, file in _files(path.parent).items()}
-    if wanted == path.stem or wanted.lower() not in beside:
-        raise UserError(
-            "found no targets beside it; name the two files like x.npy and y.npy, "
-            "or x_train.npy and y_train.npy"
-        )
-    return _samples(x, _mapped(beside[wanted.lower()]), request)
+    for slot in request.targets:
+        marks = _usual_names(slot, request)
+        stems = [mark if path.stem == name else _INPUT_MARK.sub(mark, path.stem) for mark in marks]
+        found = [stem.lower() for stem in stems if stem != path.stem and stem.lower() in beside]
+        if not found:
+            raise UserError(
+                f"found no targets beside it; name the two files like x.npy and {marks[0]}.npy, "
+                f"or x_train.npy and {marks[0]}_train.npy"
+            )
+        y[slot.name] = _mapped(beside[found[0]])
+    return _samples(x, y, request)
 
 
 def _read_named(names: Collection[str], load: Callable[[str], Array], request: Request) -> Samples:
-    def find(role: str, *choices: str) -> Array:
+    def find(slot: Slot, *choices: str) -> Array:
         for choice in choices:
             if choice in names:
                 return load(choice)
         wanted = " or ".join(repr(choice) for choice in dict.fromkeys(choices))
-        raise UserError(f"no array named {wanted}, for {role}; it has {listed(names)}")
+        advice = remedy(slot, "ARRAY") if slot.is_target else ""
+        raise UserError(
+            f"no array named {wanted}, for {slot.title}; it has {listed(names)}{advice}"
+        )
 
     inputs = request.signature.inputs
     also = ("x", "X") if len(inputs) == 1 else ()
-    x = {slot.name: find(slot.title, slot.name, *also) for slot in inputs}
-    if request.target is None:
-        return _samples(x, None, request)
-    label = request.options.label or "y"
-    if label in x:
-        raise UserError(f"{label!r} is an input; name the target's array with --label")
-    return _samples(x, find("the target", label), request)
+    x, y = {slot.name: find(slot, slot.name, *also) for slot in inputs}, {}
+    sizes = {slot.name: 1 for slot in request.targets}
+    chosen = assigned(request.options.label, sizes, names) if sizes else {}
+    for slot in request.targets:
+        if len(chosen.get(slot.name, ())) > 1:
+            raise UserError(f"{slot.title} takes one array, not {listed(chosen[slot.name])}")
+        choices = chosen.get(slot.name) or _usual_names(slot, request)
+        if not (others := [name for name in choices if name not in x]):
+            raise UserError(f"{choices[0]!r} is an input; name the target's array with --label")
+        y[slot.name] = find(slot, *others)
+    return _samples(x, y, request)
 
 
-def _samples(x: dict[str, Array], y: Array | None, request: Request) -> Samples:
+def _usual_names(target: Slot, request: Request) -> list[str]:
+    return [target.name] * (target.name != TARGET) + ["y"] * (len(request.targets) == 1)
+
+
+def _samples(x: dict[str, Array], y: dict[str, Array], request: Request) -> Samples:
     signature = request.signature
-    if y is not None and signature.require_target().is_integer:
-        y = _as_classes(y)
-    return Samples(checked_arrays(signature, fitted_feeds(signature, x, y)), request.reading)
+    y = {
+        name: _as_classes(one) if signature.slots[name].is_integer else one
+        for name, one in y.items()
+    }
+    feeds = fitted_feeds(signature, x, y or None)
+    return Samples(checked_arrays(signature, feeds), request.reading)
 
 
 def _as_classes(y: Array) -> Array:

@@ -1,9 +1,10 @@
-"""From a table's columns to a model's inputs and target, whatever format the table is in."""
+"""From a table's columns to a model's inputs and targets, whatever format the table is in."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from math import prod
 from typing import Protocol
@@ -12,7 +13,7 @@ import numpy as np
 
 from runtime.data import classes
 from runtime.data.dataset import Feeds
-from runtime.data.readers.columns import Columns
+from runtime.data.readers.columns import Columns, title
 from runtime.data.readers.numbers import is_number
 from runtime.data.reading import Reading
 from runtime.data.request import Request
@@ -38,8 +39,8 @@ class Cells(Protocol):
     def mistake(self, sample: int, column: int, wanted: str) -> UserError:
         """The error for a cell that is not the `wanted` kind of number."""
 
-    def check_labels(self, labels: Sequence[str]) -> None:
-        """Refuse what the class column shows to be wrong with the table's layout."""
+    def check_labels(self, labels: Sequence[str], known: Sequence[str]) -> None:
+        """Refuse what a class column shows to be wrong with the layout, unless it is `known`."""
 
 
 def read_feeds(cells: Cells, columns: Columns, request: Request) -> tuple[Feeds, Reading]:
@@ -49,47 +50,61 @@ def read_feeds(cells: Cells, columns: Columns, request: Request) -> tuple[Feeds,
         (slot, list(islice(remaining, prod(slot.sized(columns.lengths)))))
         for slot in (request.signature.inputs if columns.inputs else ())
     ]
-    target = request.target if columns.labels else None
-    is_named = bool(target) and _holds_classes(cells, columns.labels, request)
-    numbers, words = ([], columns.labels) if is_named else (columns.labels, [])
-    values = cells.read([*columns.inputs, *numbers], words)
+    targets = [(request.about(slot), columns.targets[slot.name]) for slot in request.targets]
+    words = [own[0] for about, own in targets if _holds_classes(cells, own[0], about)]
+    numbers = [column for _, own in targets if own[0] not in words for column in own]
+    passed = [] if columns.passed_label is None else [columns.passed_label]
+    values = cells.read([*columns.inputs, *numbers], [*words, *passed])
+    for column in passed:
+        _require_labels(values[column].tolist(), title(columns.names, column))
     feeds = {
         slot.name: _numbers(slot, its_columns, values, cells, columns, request)
         for slot, its_columns in numeric
     }
-    reading = _with_names(columns, request.reading)
-    if not target:
-        return feeds, reading
-
-    column = columns.labels[0]
-    could_name = request.takes_one_class and request.purpose == "train"
-    if not is_named and could_name and not request.reading.labels:
-        is_named = classes.are_two(values[column])
-        values |= cells.read([], [column]) if is_named else {}
-    if not is_named:
-        feeds[TARGET] = _numbers(target, columns.labels, values, cells, columns, request)
-        return feeds, reading
-    labels = values[column].tolist()
-    cells.check_labels(labels)
-    feeds[TARGET], names = classes.encode(labels, request, lambda i: cells.place(i, column))
-    return feeds, replace(reading, classes=names)
-
-
-def _with_names(columns: Columns, reading: Reading) -> Reading:
-    inputs = tuple(columns.names[i] for i in columns.inputs)
-    labels = tuple(columns.names[i] for i in columns.labels)
-    if inputs and not (reading.columns and (reading.labels or not labels)):
-        reading = replace(reading, header=tuple(columns.names))
-    return replace(reading, columns=reading.columns or inputs, labels=reading.labels or labels)
+    reading = _with_columns(columns, request.reading)
+    for about, own in targets:
+        slot, column = about.target, own[0]
+        could_name = about.takes_one_class and about.purpose == "train" and not about.stored.columns
+        if column not in words and could_name and classes.are_two(values[column]):
+            words.append(column)
+            values |= cells.read([], [column])
+        if column in words:
+            labels = values[column].tolist()
+            cells.check_labels(labels, about.stored.classes)
+            place = partial(cells.place, column=column)
+            feeds[slot.name], names = classes.encode(labels, about, place)
+            reading = reading.with_names(slot.name, classes=names)
+        else:
+            feeds[slot.name] = _numbers(slot, own, values, cells, columns, request)
+    return feeds, reading
 
 
-def _holds_classes(cells: Cells, labels: Sequence[int], request: Request) -> bool:
-    """Whether the label column names classes. For `bce` it may hold probabilities instead."""
+def _with_columns(columns: Columns, reading: Reading) -> Reading:
+    new = [target for target in columns.targets if not reading.names_of(target).columns]
+    if columns.inputs and (new or not reading.columns):
+        inputs = reading.columns or tuple(columns.names[i] for i in columns.inputs)
+        reading = replace(reading, header=tuple(columns.names), columns=inputs)
+    for target in new:
+        names = tuple(columns.names[i] for i in columns.targets[target])
+        reading = reading.with_names(target, columns=names)
+    return reading
+
+
+def _holds_classes(cells: Cells, column: int, request: Request) -> bool:
+    """Whether a target's column names classes. For `bce` it may hold probabilities instead."""
     if not request.takes_one_class:
         return False
-    if request.signature.require_target().is_integer or request.reading.classes:
+    if request.target.is_integer or request.stored.classes:
         return True
-    return not is_number(cells.first(labels[0]))
+    return not is_number(cells.first(column))
+
+
+def _require_labels(cells: Sequence[str], column: str) -> None:
+    if not classes.could_be_labels(cells):
+        raise UserError(
+            f"the model has no target, and the table has one column more than its inputs take. "
+            f"That could be labels, but {column} does not hold any; name it with --ignore"
+        )
 
 
 def _numbers(
@@ -121,6 +136,7 @@ def _allowed(slot: Slot, numbers: Array) -> tuple[Array, str]:
         right = (numbers == np.floor(numbers)) & (numbers >= low) & (numbers < high)
         right |= numbers == (np.nan if slot.ignored is None else slot.ignored)
         return right, f"a whole number from {low} to {high - 1}"
-    if slot.is_probability:
-        return (numbers >= 0) & (numbers <= 1), "a probability from 0 to 1, as bce needs"
+    if slot.is_bounded:
+        loss = "bce" if slot.name == TARGET else "the loss"
+        return (numbers >= 0) & (numbers <= 1), f"a probability from 0 to 1, as {loss} needs"
     return np.abs(numbers) <= np.finfo(np.float32).max, "a finite number"

@@ -16,7 +16,6 @@ from runtime.data.readers.text_files import open_text
 from runtime.data.request import Request, Samples
 from runtime.data.signature import Array, Slot
 from runtime.errors import UserError
-from runtime.executors.base import TARGET
 
 _VALID_FRACTION = 0.1
 _MARKING_CHARACTERS = 200
@@ -30,7 +29,7 @@ def read(path: Path, request: Request) -> Samples:
     if not text:
         raise UserError("the file is empty")
     tokens = reading.encode(text)
-    for checked in filter(None, (slot, request.target)):
+    for checked in (slot, *request.targets):
         checked.check_range(tokens[None])
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
 
@@ -73,7 +72,7 @@ def _end_of_training(text: str, digest: str, request: Request) -> int:
 
 
 def _token_input(request: Request) -> Slot:
-    slot, target = request.lone_input("text"), request.target
+    slot, target = request.lone_input("text"), request.lone_target("text")
     longest = request.signature.longest
     fits = slot.is_integer and len(slot.shape) == 1
     if target:
@@ -103,7 +102,7 @@ def _vocabulary(text: str, slot: Slot, request: Request) -> str:
 
 
 def _windows(tokens: Array, slot: Slot, request: Request, part: str, identity: str) -> Dataset:
-    target, (axis,) = request.target, slot.shape
+    target, (axis,) = request.lone_target("text"), slot.shape
     inputs = tokens[:-1] if target else tokens
     (longest,) = slot.sized(request.signature.longest)
     shortest = request.signature.lengths[axis][0] if isinstance(axis, str) else longest
@@ -117,10 +116,11 @@ def _windows(tokens: Array, slot: Slot, request: Request, part: str, identity: s
     feeds = {slot.name: sliding_window_view(inputs, length)}
     stride = length
     if target and target.shape:
-        feeds[TARGET] = sliding_window_view(tokens[1:], length)
+        feeds[target.name] = sliding_window_view(tokens[1:], length)
     elif target:
-        feeds[TARGET], stride = tokens[length:], 1
-    source = ArraySource(feeds, {axis: length} if isinstance(axis, str) else {}, identity.encode())
+        feeds[target.name], stride = tokens[length:], 1
+    # A target's length is the window's, even where it has a name of its own.
+    source = ArraySource(feeds, dict.fromkeys(request.signature.lengths, length), identity.encode())
 
     count = len(source)
     if request.purpose == "train":

@@ -1,0 +1,103 @@
+"""How much a batch counts beside others, and the tensors that the runtime gives compiled code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from runtime.artifact import Learned, Meta
+from runtime.data.signature import Array, Batch, Signature
+from runtime.data.terms import Term
+from runtime.errors import UserError
+from runtime.executors.base import RUN_LENGTH
+from runtime.parallel import Ranks
+
+
+class Weighing:
+    """A loss of one call weighs as much as its mean divides by, and a formula by samples."""
+
+    def __init__(self, signature: Signature, learned: Learned) -> None:
+        # Not by way of `Reading`, which is empty until the first step has been made.
+        balanced = (learned.data or {}).get("class_weights", {})
+        self.terms = [
+            replace(term, weights=tuple(balanced.get(term.target, ())))
+            if term.weights_tensor
+            else term
+            for term in signature.terms
+        ]
+        # By the tensor that can stand in for their divisor.
+        self.divided = {t.divisor_tensor: t for t in self.terms if t.divisor_tensor and t.target}
+        whole = signature.whole_loss
+        self._whole = self.terms[0] if whole and whole.target else None
+        self.most = most_targets(signature)
+        self._unbalanced = [
+            signature.slots[term.target]
+            for term in self.terms
+            if term.weights_tensor and term.target and not term.weights
+        ]
+
+    def require_class_weights(self) -> None:
+        if self._unbalanced:
+            raise UserError(
+                f"the class weights of {self._unbalanced[0].title} are balanced on the training "
+                "data, and the model has not been given any\n"
+                "help: train with `fit` or `tvmnet train` first, or list them as weight=[...]"
+            )
+
+    def of(self, batch: Batch) -> float:
+        samples = batch.sizes["batch"]
+        return _divisor(self._whole, batch.feeds) if self._whole and samples else samples
+
+    def divisors(self, batch: Batch, ranks: Ranks) -> dict[str, float]:
+        """Those that make a formula's class terms add up over the ranks to the whole batch's.
+
+        A term whose targets are all ignored then counts as 0, where its NaN would end a run.
+        """
+        samples = batch.sizes["batch"]
+        own = [_divisor(term, batch.feeds) if samples else 0 for term in self.divided.values()]
+        sums = np.array([samples, *own], np.float64)
+        ranks.add_up(sums)
+        all_samples, *totals = sums.tolist()
+        return {
+            name: total * samples / all_samples if total else 1.0
+            for name, total in zip(self.divided, totals, strict=True)
+            if samples < all_samples or not total
+        }
+
+    @property
+    def tensors(self) -> dict[str, Array]:
+        return {
+            term.weights_tensor: np.array(term.weights, np.float32)
+            for term in self.terms
+            if term.weights_tensor and term.weights
+        }
+
+
+def _divisor(term: Term, feeds: Mapping[str, Array]) -> float:
+    """What a term's mean divides by, but for a factor that is the same in every batch."""
+    assert term.target
+    target = feeds[term.target]
+    if term.is_soft or not term.chooses_class:
+        return target.size
+    is_kept = target != term.ignored
+    if term.weights:
+        return float(np.take(term.weights, target[is_kept].astype(np.intp)).sum())
+    return int(np.count_nonzero(is_kept))
+
+
+def most_targets(signature: Signature) -> int:
+    """What a full batch of the longest samples weighs, if its classes all weigh 1."""
+    term = signature.whole_loss
+    shape = signature.slots[term.target].sized(signature.longest) if term and term.target else ()
+    return signature.batch * prod(shape)
+
+
+def given_tensors(meta: Meta, learned: Learned) -> dict[str, Array]:
+    """Those that an artifact has values for. The others are zeros."""
+    tensors = Weighing(Signature.from_meta(meta), learned).tensors
+    if RUN_LENGTH in meta.get("given", ()):
+        tensors[RUN_LENGTH] = np.array(learned.counters.run_length, np.float32)
+    return tensors
