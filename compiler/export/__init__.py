@@ -63,6 +63,6 @@ def export(artifact: Location, out: Location | None = None) -> Path:
     if path.suffix.lower() != ".onnx":
         raise UserError(f"cannot export to {path}: end its name with .onnx")
     with replacing(path) as file:
-        file.write(to_onnx(network, learned.parameters, scales).SerializeToString())
+        file.write(to_onnx(network, learned.for_prediction, scales).SerializeToString())
     _log.info("exported %s to %s", network.name, path)
     return path
