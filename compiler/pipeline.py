@@ -15,12 +15,12 @@ from compiler.backends import backend_for
 from compiler.backends.capacity import within_capacity
 from compiler.lower.module import Lowered
 from compiler.network import Network
-from compiler.optimise.economise import economise
 from compiler.optimise.fuse import fuse
 from compiler.optimise.graph import read_function
 from compiler.optimise.kernel import Schedules
 from compiler.optimise.printing import show_kernels
 from compiler.optimise.recompute import recompute, runs_of
+from compiler.optimise.shrink_saved import shrink_saved
 from compiler.plan.budget import fit_budget, require_prediction_within
 from compiler.plan.describe import describe_optimizer_state, describe_step
 from compiler.plan.program import Entry, Program, Routines
@@ -50,7 +50,9 @@ class Pipeline:
     @cached_property
     def fused(self) -> Schedules:
         lowering, entries = self.lowered.lowering, self.lowered.entries
-        return {name: fuse(economise(read_function(lowering, entries[name]))) for name in entries}
+        return {
+            name: fuse(shrink_saved(read_function(lowering, entries[name]))) for name in entries
+        }
 
     @cached_property
     def scheduled(self) -> Schedules:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import gcd, prod
 from typing import Any, TypeAlias
@@ -129,3 +129,7 @@ def _describe(size: Varying | Length | Quotient) -> object:
             return {"dividend": _describe(size.dividend), "divisor": size.divisor}
     terms = [[weight, _describe(term)] for term, weight in size.terms]
     return {"constant": size.constant, "terms": terms}
+
+
+def with_axis(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:
+    return (*values[:axis], value, *values[axis + 1 :])

@@ -2,66 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from compiler.kernels.frame import Frame
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
-from compiler.primitives.base import Gather, Leaf, padded_to, with_axis
+from compiler.primitives.base import Gather, Leaf, padded_to
 from compiler.primitives.elementwise import Elementwise
-from compiler.sizes import Shape, Size
+from compiler.sizes import Shape
 from compiler.tir import builder
-from compiler.tir.builder import Index, both, ravel, unravel, when
-from compiler.tir.memory import Lanes, Variable
-from compiler.tir.summation import Sum
+from compiler.tir.builder import Index, ravel, unravel
+from compiler.tir.cursor import Cursor
+from compiler.tir.memory import Lanes
+from compiler.tir.scalars import compute
 from compiler.tir.vector import Vec, shuffle
-
-
-class Cursor:
-    """A place in a tensor of some shape, and the means for a primitive to define its element."""
-
-    grid = staticmethod(builder.grid)
-    blocks = staticmethod(builder.blocks)
-    ravel = staticmethod(builder.ravel)
-    divide = staticmethod(builder.divide)
-    number = staticmethod(Vec.index)
-    constant = staticmethod(Vec.constant)
-
-    def __init__(self, frame: Frame, shape: Shape, row: Index, lanes: Lanes) -> None:
-        self.frame, self.shape, self.row, self.lanes = frame, shape or (1,), row, lanes
-
-    def size(self, size: Size) -> Index:
-        return self.frame.size(size)
-
-    def count(self, shape: Shape) -> Index:
-        return self.frame.count(shape)
-
-    @property
-    def position(self) -> list[Index]:
-        """On each axis but the last."""
-        return unravel(self.row, [self.size(size) for size in self.shape[:-1]])
-
-    def moved(self, axis: int, distance: Index) -> tuple[Sequence[Index], Lanes]:
-        position = self.position
-        if axis == len(position):
-            return position, self.lanes + distance
-        return with_axis(position, axis, position[axis] + distance), self.lanes
-
-    def variable(self, initial: float, dtype: str = "float32") -> Variable:
-        return Variable(Vec.constant(initial, dtype, self.lanes.width))
-
-    def sum(self, most_terms: int) -> Sum:
-        return Sum(most_terms, self.lanes.width, "variable")
-
-    @staticmethod
-    def within(indices: Sequence[Index], extents: Sequence[Index]) -> Iterator[None]:
-        pairs = zip(indices, extents, strict=True)
-        return when(both(*(both(index >= 0, index < extent) for index, extent in pairs)))
 
 
 class Point(Cursor):
     """Gives any of the kernel's values at this place, computing or loading each once."""
+
+    frame: Frame
 
     def __init__(
         self,
@@ -93,9 +54,8 @@ class Point(Cursor):
             return
         match op.primitive:
             case Elementwise():
-                results = [
-                    self.frame.rounded(op.primitive.compute(*map(self.__getitem__, op.operands)))
-                ]
+                elements = [self[operand] for operand in op.operands]
+                results = [self.frame.rounded(compute(op.primitive.expression, elements))]
             case Leaf():
                 results = [op.primitive.element(self)]
             case Gather():
@@ -130,6 +90,7 @@ class Operand:
 
     def __init__(self, frame: Frame, value: Value) -> None:
         self.frame, self.value = frame, value
+        self.shape, self.dtype = value.shape, value.type.dtype
         self.extents = [frame.size(size) for size in value.shape]
 
     def row(self, row: Index, lanes: Lanes) -> Vec:
@@ -140,11 +101,9 @@ class Operand:
         return self.row(ravel(position, self.extents[:-1]), lanes)
 
     def flat(self, index: Index) -> Vec:
-        """One element of an operand that is in memory."""
         return (self.frame.pointer(self.value) + index).load()
 
     def along(self, axis: int, position: Sequence[Index], lanes: Lanes) -> Vec:
-        """Of an operand that is in memory, with the lanes running along any axis."""
         if axis == len(position) - 1:
             return self.at(position[:-1], lanes)
         first = builder.let(ravel(position, self.extents), "first")

@@ -5,20 +5,27 @@ from dataclasses import dataclass
 from compiler.layers.arguments import Fraction, Number
 from compiler.layers.base import Layer
 from compiler.layers.site import Arranged, Site
-from compiler.primitives import activation
+from compiler.primitives import dropout, elementwise
 from compiler.primitives.normalization import softmax
+from compiler.scalar import functions
+from compiler.scalar.expression import Function, Scalar, variable
 from compiler.sizes import Shape
 
 
 class Elementwise(Layer):
-    """Applies the primitive of its own name, with its arguments as the constants."""
+    def formula(self, x: Scalar) -> Scalar:
+        function: Function = getattr(functions, self.name)
+        return function(x, *vars(self).values())
 
     def infer(self, *sources: Shape) -> Shape:
         return sources[0]
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         (x,) = sources
-        return x.holding(getattr(activation, self.name)(x.tensor, **vars(self)))
+        primitive = elementwise.Elementwise(
+            self.formula(variable(0)), self.name, tuple(vars(self).items())
+        )
+        return x.holding(primitive(x.tensor))
 
 
 class Relu(Elementwise):
@@ -32,9 +39,15 @@ class Relu6(Elementwise):
 class Gelu(Elementwise):
     name = "gelu"
 
+    def formula(self, x: Scalar) -> Scalar:
+        return x * functions.normal_cdf(x)
+
 
 class Silu(Elementwise):
     name = "silu"
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x * functions.sigmoid(x)
 
 
 class Tanh(Elementwise):
@@ -47,6 +60,9 @@ class Sigmoid(Elementwise):
 
 class Hardswish(Elementwise):
     name = "hardswish"
+
+    def formula(self, x: Scalar) -> Scalar:
+        return x * functions.relu6(x + 3) * (1 / 6)
 
 
 @dataclass(frozen=True)
@@ -65,7 +81,7 @@ class Dropout(Elementwise):
         if not (site.is_training and self.p):
             return x
         keys = site.storage.control("seed"), site.storage.control("batches")
-        return x.holding(activation.dropout(x.tensor, self.p, *keys, layer=site.number))
+        return x.holding(dropout.dropout(x.tensor, self.p, *keys, layer=site.number))
 
 
 class Softmax(Layer):

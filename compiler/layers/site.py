@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from compiler.primitives.base import Tensor, TensorType
 from compiler.primitives.contraction import Filter
-from compiler.primitives.elementwise import add, mean_to
+from compiler.primitives.elementwise import add
 from compiler.primitives.movement import reshape, transpose
+from compiler.primitives.reduction import mean_to
 from compiler.primitives.window import Window, window_taps
 from compiler.sizes import Shape
 

@@ -31,6 +31,7 @@ class Lowering:
     """What the functions of one module share."""
 
     target: Target
+    trained: frozenset[str]
     dialect: Dialect = field(default_factory=Dialect)
     stored: dict[str, Stored] = field(default_factory=dict)
     constant_names: dict[Stored, str] = field(default_factory=dict)
@@ -61,7 +62,9 @@ class Trace:
         if name not in self.parameters:
             self.lowering.stored.setdefault(name, Stored(type, packing))
             variable = relax.Var(name, self.lowering.dialect.relax_type(type))
-            self.parameters[name] = Tensor(type, self.tracer, variable)
+            self.parameters[name] = Tensor(
+                type, self.tracer, variable, name in self.lowering.trained
+            )
         return self.parameters[name]
 
     def read_like(self, name: str, parameter: str) -> Tensor:

@@ -18,7 +18,7 @@ from compiler.targets import Target
 class Lowered:
     def __init__(self, network: Network, target: Target) -> None:
         self.network = network
-        self.lowering = Lowering(target)
+        self.lowering = Lowering(target, network.trained)
 
     @cached_property
     def forward(self) -> dict[str, Any]:

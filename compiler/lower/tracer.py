@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain, repeat
 from typing import Any, Literal, TypeAlias
 
 from tvm import ir, relax, tirx
 
-from compiler.primitives.base import Primitive, Tensor, TensorType
+from compiler.primitives.base import Partials, Primitive, Tensor, TensorType
+from compiler.primitives.reduction import sum_to
 from compiler.sizes import Length, evaluate
 
 Phase: TypeAlias = Literal["forward", "recompute", "backward", "update"]
@@ -26,6 +28,7 @@ class Application:
     results: tuple[TensorType, ...]
     layer: int | None
     phase: Phase
+    need_gradients: tuple[bool, ...] = ()  # of the operands
 
 
 @dataclass
@@ -81,7 +84,8 @@ class RelaxTracer:
         results = primitive.infer(*types)
         described = {name: _attribute(value) for name, value in primitive.attributes().items()}
         attributes = ir.make_node("ir.DictAttrs", **described)
-        application = Application(primitive, types, results, self.layer, self.phase)
+        needs = tuple(operand.needs_gradient for operand in operands)
+        application = Application(primitive, types, results, self.layer, self.phase, needs)
         self.dialect.applications[_key(attributes)] = application, attributes
         fields = [self.dialect.relax_type(result) for result in results]
         call = relax.Call(
@@ -90,13 +94,18 @@ class RelaxTracer:
             attributes,
             [fields[0] if len(fields) == 1 else relax.TupleType(fields)],
         )
-        return self.unpack(self.builder.emit(call, primitive.name), results)
+        return self.unpack(self.builder.emit(call, primitive.name), results, any(needs))
 
-    def unpack(self, handle: Any, types: Sequence[TensorType]) -> tuple[Tensor, ...]:
-        if len(types) == 1:
-            return (Tensor(types[0], self, handle),)
-        fields = (self.builder.emit(relax.TupleGetItem(handle, i)) for i in range(len(types)))
-        return tuple(Tensor(type, self, item) for type, item in zip(types, fields, strict=True))
+    def unpack(
+        self, handle: Any, types: Sequence[TensorType], needs_gradient: bool = False
+    ) -> tuple[Tensor, ...]:
+        fields = [handle]
+        if len(types) > 1:
+            fields = [self.builder.emit(relax.TupleGetItem(handle, i)) for i in range(len(types))]
+        return tuple(
+            Tensor(type, self, field, needs_gradient and type.dtype == "float32")
+            for type, field in zip(types, fields, strict=True)
+        )
 
 
 def _attribute(value: object) -> object:
@@ -119,14 +128,19 @@ def _differentiate(result: Any, call: Any, adjoint: Any, builder: Any) -> list[A
     forward = dialect.application(call)
     assert forward
     tracer = RelaxTracer(dialect, builder, forward.layer, "backward")
-    pairs = zip(forward.operands, call.args, strict=True)
-    partials = forward.primitive.gradient(
-        tracer.unpack(adjoint, forward.results)[0],
-        tracer.unpack(result, forward.results),
-        *(Tensor(type, tracer, argument) for type, argument in pairs),
-    )
-    padded = [*partials, *[None] * (len(call.args) - len(partials))]
+    operands = [
+        Tensor(type, tracer, argument, needs)
+        for type, argument, needs in zip(
+            forward.operands, call.args, forward.need_gradients, strict=True
+        )
+    ]
+    partials: Partials = ()
+    if any(forward.need_gradients):
+        own_adjoint, results = (tracer.unpack(it, forward.results) for it in (adjoint, result))
+        partials = forward.primitive.gradient(own_adjoint[0], results, *operands)
     return [
-        partial.handle if partial else relax.op.grad.no_grad(argument)
-        for partial, argument in zip(padded, call.args, strict=True)
+        sum_to(partial, operand.shape).handle
+        if partial and operand.needs_gradient
+        else relax.op.grad.no_grad(operand.handle)
+        for partial, operand in zip(chain(partials, repeat(None)), operands, strict=False)
     ]

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from compiler.lower.function import Trace
 from compiler.network import Network
 from compiler.primitives.base import Tensor
 from compiler.primitives.elementwise import Fill, Formula, add, multiply
 from compiler.primitives.reduction import Total
+from compiler.scalar.expression import Scalar
+from compiler.scalar.functions import at_most, sqrt
 from runtime.executors.base import gradient_name, optimizer_name
-
-if TYPE_CHECKING:
-    from compiler.tir.vector import Vec
 
 _RUN = 128
 
@@ -95,10 +94,10 @@ def _read_slot(trace: Trace, parameter: str, slot: str) -> Tensor:
 
 
 @Formula
-def _accumulate(total: Vec, gradient: Vec, weight: Vec) -> Vec:
+def _accumulate(total: Scalar, gradient: Scalar, weight: Scalar) -> Scalar:
     return gradient * weight + total
 
 
 @Formula
-def _clip_factor(squared_norm: Vec, *, limit: float) -> Vec:
-    return (limit / (squared_norm.sqrt() + 1e-6)).at_most(1)
+def _clip_factor(squared_norm: Scalar, *, limit: float) -> Scalar:
+    return at_most(limit / (sqrt(squared_norm) + 1e-6), 1)

@@ -3,7 +3,7 @@
 Each heavy primitive opens a kernel. An elementwise op or a reduction then goes one of three ways:
 
 - It *joins* the kernel that makes its latest operand, as an epilogue, if their domains agree.
-- Failing that it *floats*, if it is cheap and reads no more than its result would take to store:
+- Failing that it is *inlined*, if it is cheap and reads no more than its result would store:
   every reader computes it again. So a normalised, activated value never reaches memory.
 - Failing that it opens a kernel of its own. One without a batch axis, such as an update, runs as
   early as its operands allow, so that gradients do not pile up.
@@ -20,13 +20,14 @@ from compiler.lower.tracer import Phase
 from compiler.optimise.graph import Graph, Op, Value, needed
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.base import Leaf, TensorType
-from compiler.primitives.elementwise import Elementwise, copy
+from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.movement import Reshape
 from compiler.primitives.reduction import AxisSum, ColumnReduction, RowReduction
+from compiler.scalar.expression import variable
 from compiler.sizes import Shape
 
 MOST_OPS_IN_KERNEL = 48  # bounds compile time and register pressure
-MOST_OPS_FLOATING = 8
+MOST_OPS_INLINED = 8
 
 
 def fuse(graph: Graph) -> list[Kernel]:
@@ -55,7 +56,7 @@ class _Fuser:
         self.graph = graph
         self.groups: list[_Group] = []
         self.home: dict[Value, _Group] = {}
-        self.floating: set[Value] = set()
+        self.inlined: set[Value] = set()
         self.loaders: defaultdict[Value, list[_Group]] = defaultdict(list)
         self.siblings: dict[tuple[int | None, Shape], _Group] = {}
         self.clock = count(1)
@@ -66,7 +67,7 @@ class _Fuser:
         for op in self.graph.ops:
             match op.primitive:
                 case Leaf():
-                    self.floating.update(op.results)
+                    self.inlined.update(op.results)
                 case Reshape():
                     self._store(op.operands[0], op)
                 case Elementwise() | RowReduction() | ColumnReduction():
@@ -94,25 +95,25 @@ class _Fuser:
             if operand.shape != domain and self._leaves([operand]):
                 self._store(operand, op)
         result = op.results[0]
-        if result in self.only_reduced and len(self._inlined(op)) <= MOST_OPS_FLOATING:
-            self.floating.add(result)
+        if result in self.only_reduced and len(self._with_inlined(op)) <= MOST_OPS_INLINED:
+            self.inlined.add(result)
             return
         host = self._latest(op)
         if host and self._accepts(host, op):
             self._add(host, op)
-        elif self._should_float(op):
-            self.floating.add(result)
+        elif self._should_inline(op):
+            self.inlined.add(result)
         else:
             self._place_alone(op, op)
 
-    def _should_float(self, op: Op) -> bool:
+    def _should_inline(self, op: Op) -> bool:
         result = op.results[0]
-        if not isinstance(op.primitive, Elementwise) or op.primitive.formula.costly:
+        if not isinstance(op.primitive, Elementwise) or op.primitive.is_costly:
             return False
         if result.type.dtype != "float32":  # it exists to be smaller than its operand
             return False
         bulky = [leaf for leaf in self._leaves(op.operands) if leaf.shape == result.shape]
-        is_short = len(self._inlined(op)) <= MOST_OPS_FLOATING
+        is_short = len(self._with_inlined(op)) <= MOST_OPS_INLINED
         # Nothing would read an early start on an update, so it waits for its gradient.
         is_early = op.phase == "update" and bool(bulky) and all(leaf.stored_as for leaf in bulky)
         return (
@@ -122,9 +123,9 @@ class _Fuser:
         )
 
     def _store(self, value: Value, reader: Op) -> None:
-        if value in self.floating:
+        if value in self.inlined:
             assert value.op
-            self.floating.remove(value)
+            self.inlined.remove(value)
             self._place_alone(value.op, reader)
 
     def _place_alone(self, op: Op, reader: Op) -> None:
@@ -167,10 +168,10 @@ class _Fuser:
         latest = _last([*readers, home])
         origin = latest or value.op
         layer, phase = (origin.layer, origin.phase) if origin else (None, "forward")
-        op = Op(Elementwise(copy), [value], layer, phase)
+        op = Op(Elementwise(variable(0), "copy", ()), [value], layer, phase)
         op.results[0].stored_as = name
         group = self._open(op, value.shape)
-        if value not in self.floating:
+        if value not in self.inlined:
             group.order = self._just_after(latest)
         self._add(group, op)
 
@@ -187,7 +188,7 @@ class _Fuser:
         for leaf in self._leaves(op.operands):
             if self.home.get(leaf.root) is not group:
                 self.loaders[leaf.root].append(group)
-        group.ops |= dict.fromkeys(self._inlined(op))
+        group.ops |= dict.fromkeys(self._with_inlined(op))
         self.home |= dict.fromkeys(op.results, group)
 
     def _latest(self, op: Op) -> _Group | None:
@@ -196,18 +197,18 @@ class _Fuser:
         readers = (group for old in self.overwritten.get(op, ()) for group in self.loaders[old])
         return _last([*makers, *readers])
 
-    def _inlined(self, op: Op) -> list[Op]:
-        """The op, after the floating ones that it must compute for itself."""
-        floating = (value.op for value in op.operands if value.op and value in self.floating)
-        return [*dict.fromkeys(inner for own in floating for inner in self._inlined(own)), op]
+    def _with_inlined(self, op: Op) -> list[Op]:
+        """The op, after the inlined ones that it must compute for itself."""
+        inlined = (value.op for value in op.operands if value.op and value in self.inlined)
+        return [*dict.fromkeys(inner for own in inlined for inner in self._with_inlined(own)), op]
 
     def _leaves(self, values: Iterable[Value]) -> list[Value]:
-        """The values, with each floating one replaced by what it is computed from."""
+        """The values, with each inlined one replaced by what it is computed from."""
         leaves: dict[Value, None] = {}
         for value in values:
-            floats = value.op and value in self.floating
+            is_inlined = value.op and value in self.inlined
             leaves |= dict.fromkeys(
-                self._leaves(value.op.operands) if value.op and floats else [value]
+                self._leaves(value.op.operands) if value.op and is_inlined else [value]
             )
         return list(leaves)
 

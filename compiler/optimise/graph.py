@@ -11,8 +11,9 @@ from tvm import relax
 from compiler.lower.function import Lowering
 from compiler.lower.tracer import Phase
 from compiler.primitives.base import Primitive, TensorType
-from compiler.primitives.elementwise import Elementwise, Fill, add
+from compiler.primitives.elementwise import Elementwise, Fill
 from compiler.primitives.movement import Reshape
+from compiler.scalar.expression import variable
 from compiler.sizes import Shape
 
 
@@ -89,6 +90,8 @@ def read_function(lowering: Lowering, function: Any) -> Graph:
         if (primitive, operands) not in ops:
             ops[primitive, operands] = Op(primitive, operands, layer, phase)
         results = ops[primitive, operands].results
+        if isinstance(primitive, Elementwise) and (copied := primitive.copied) is not None:
+            return operands[copied] if operands[copied].type == results[0].type else results[0]
         return results if len(results) > 1 else results[0]
 
     for binding in function.body.blocks[0].bindings:
@@ -100,7 +103,7 @@ def read_function(lowering: Lowering, function: Any) -> Graph:
 
 # The ones are the loss's adjoint, and the zeros those of results that nothing differentiates.
 _INSERTED_BY_GRADIENT: dict[str, Primitive] = {
-    "relax.add": Elementwise(add),
+    "relax.add": Elementwise(variable(0) + variable(1), "add", ()),
     "relax.ones": Fill((), 1),
     "relax.zeros": Fill((), 0),
 }

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 from compiler.sizes import Shape, Size, Varying, most_elements
 
 if TYPE_CHECKING:
-    from compiler.kernels.point import Cursor, Operand
+    from compiler.tir.cursor import Cursor, Readable
     from compiler.tir.vector import Vec
 
 ITEM_BYTES = {"uint8": 1, "int32": 4, "uint32": 4, "float32": 4, "float64": 8}
@@ -57,6 +57,7 @@ class Tensor:
     type: TensorType
     tracer: Tracer
     handle: Any  # the tracer's own name for it
+    needs_gradient: bool = False  # it may depend on a trained parameter
 
     @property
     def shape(self) -> Shape:
@@ -83,8 +84,11 @@ class Primitive(ABC):
         """The types of the results. Only the first is differentiated."""
 
     def gradient(self, adjoint: Tensor, results: Sequence[Tensor], *operands: Tensor) -> Partials:
-        """The operands' adjoints, in order. Those that are None or left off have none."""
-        return ()
+        """The operands' adjoints, in order. Those that are None or left off have none.
+
+        Each is then summed over the axes along which its operand was broadcast.
+        """
+        raise NotImplementedError(f"`{self.name}` has no gradient rule")
 
     def flops(self, *operands: TensorType) -> int:
         return self.infer(*operands)[0].elements
@@ -125,7 +129,7 @@ class Gather(Primitive):
     takes_epilogue: ClassVar[bool] = True
 
     @abstractmethod
-    def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]: ...
+    def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]: ...
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
@@ -137,7 +141,3 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 def padded_to(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
-
-
-def with_axis(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:
-    return (*values[:axis], value, *values[axis + 1 :])

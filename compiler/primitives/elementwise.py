@@ -1,72 +1,100 @@
-"""Elementwise primitives, each a formula on vectors, and the tensors that need no storage."""
+"""Elementwise primitives, each a scalar expression, and the tensors that need no storage."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from compiler.primitives.base import Leaf, Partials, Primitive, Tensor, TensorType, broadcast_shape
-from compiler.primitives.reduction import sum_to
+from compiler.scalar.derivative import adjoints
+from compiler.scalar.expression import VARIABLE, Scalar, variable
 from compiler.sizes import Shape, largest
 
 if TYPE_CHECKING:
-    from compiler.kernels.point import Cursor
+    from compiler.tir.cursor import Cursor
     from compiler.tir.vector import Vec
-
-
-class Formula:
-    """A function of vectors and keyword constants that can be applied to whole tensors.
-
-    Operands broadcast. A `costly` formula is stored rather than computed again by each reader.
-    """
-
-    def __init__(
-        self, body: Callable[..., Vec], costly: bool = False, dtype: str = "float32"
-    ) -> None:
-        self.body, self.costly, self.dtype = body, costly, dtype
-        self.rule: Callable[..., Partials] = lambda *tensors, **constants: ()
-
-    def gradient(self, rule: Callable[..., Partials]) -> None:
-        """Register `rule(adjoint, result, *operands, **constants)`. Broadcasts are undone after."""
-        self.rule = rule
-
-    def __call__(self, *operands: Tensor, **constants: Any) -> Tensor:
-        return Elementwise(self, tuple(constants.items()))(*operands)
-
-
-def costly_formula(body: Callable[..., Vec]) -> Formula:
-    return Formula(body, costly=True)
 
 
 @dataclass(frozen=True)
 class Elementwise(Primitive):
-    formula: Formula
-    constants: tuple[tuple[str, Any], ...] = ()
+    """Variable n of the expression is operand n's element. Operands broadcast."""
+
+    expression: Scalar
+    title: str = field(default="formula", compare=False)
+    constants: tuple[tuple[str, Any], ...] | None = field(default=None, compare=False)  # to show
+    rule: Callable[..., Partials] | None = None  # in place of the expression's own derivative
+    is_adjoint: bool = field(default=False, compare=False)  # and so linear in operand 0
 
     @property
     def name(self) -> str:
-        return self.formula.body.__name__.lstrip("_")
+        return self.title
+
+    @cached_property
+    def is_costly(self) -> bool:
+        """Then it is stored, rather than computed again by each reader."""
+        forms = self.expression, self.expression.expanded
+        return any(part.function.is_costly for form in forms for part in (*form.parts, form))
+
+    @property
+    def copied(self) -> int | None:
+        """The operand whose elements it gives unchanged, if any."""
+        expanded = self.expression.expanded
+        return expanded.value if expanded.function is VARIABLE else None
 
     def attributes(self) -> dict[str, object]:
-        return dict(self.constants)
+        return {"formula": self.expression} if self.constants is None else dict(self.constants)
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        return (
-            TensorType(
-                broadcast_shape(*(operand.shape for operand in operands)), self.formula.dtype
-            ),
-        )
-
-    def compute(self, *operands: Vec) -> Vec:
-        return self.formula.body(*operands, **dict(self.constants))
+        shape = broadcast_shape(*(operand.shape for operand in operands))
+        return (TensorType(shape, self.expression.dtype),)
 
     def gradient(self, adjoint: Tensor, results: Sequence[Tensor], *operands: Tensor) -> Partials:
-        partials = self.formula.rule(adjoint, results[0], *operands, **dict(self.constants))
-        return [
-            None if partial is None else sum_to(partial, operand.shape)
-            for partial, operand in zip(partials, operands, strict=False)
-        ]
+        if self.rule:
+            return self.rule(adjoint, results[0], *operands, **dict(self.constants or ()))
+        known = (adjoint, results[0], *operands)
+        partials: list[Tensor | None] = [None] * len(operands)
+        for number, (expression, used) in _derivatives(self.expression).items():
+            if operands[number].needs_gradient:
+                back = Elementwise(expression, f"{self.title}_back", self.constants, None, True)
+                partials[number] = adjoint if back.copied == 0 else back(*(known[n] for n in used))
+        return partials
+
+
+@lru_cache(maxsize=4096)
+def _derivatives(expression: Scalar) -> dict[int, tuple[Scalar, list[int]]]:
+    """For each operand: its adjoint, and which of (adjoint, result, *operands) that reads."""
+    adjoint, result = variable(-2), variable(-1)
+    found = {}
+    for operand, partial in adjoints(expression, adjoint).items():
+        partial = partial.replacing({expression: result})
+        used = partial.variables
+        renumbered = {old: variable(number, old.dtype) for number, old in enumerate(used)}
+        found[operand.value] = partial.replacing(renumbered), [old.value + 2 for old in used]
+    return found
+
+
+class Formula:
+    """A function of scalars and keyword constants, which can be applied to whole tensors."""
+
+    def __init__(self, body: Callable[..., Scalar]) -> None:
+        self.body = body
+        self._rule: Callable[..., Partials] | None = None
+        self._primitive = lru_cache(maxsize=256)(self._trace)
+
+    def gradient(self, rule: Callable[..., Partials]) -> None:
+        """Replace its derivative by `rule(adjoint, result, *operands, **constants)`."""
+        self._rule = rule
+
+    def __call__(self, *operands: Tensor, **constants: Any) -> Tensor:
+        dtypes = tuple(operand.type.dtype for operand in operands)
+        return self._primitive(dtypes, **constants)(*operands)
+
+    def _trace(self, dtypes: Sequence[str], **constants: Any) -> Elementwise:
+        expression = self.body(*map(variable, range(len(dtypes)), dtypes), **constants)
+        title = self.body.__name__.lstrip("_")
+        return Elementwise(expression, title, tuple(constants.items()), self._rule)
 
 
 @dataclass(frozen=True)
@@ -109,52 +137,32 @@ class Position(Leaf):
 
 
 @Formula
-def copy(x: Vec) -> Vec:
-    return x
-
-
-@Formula
-def add(left: Vec, right: Vec) -> Vec:
+def add(left: Scalar, right: Scalar) -> Scalar:
     return left + right
 
 
 @Formula
-def multiply(left: Vec, right: Vec) -> Vec:
+def multiply(left: Scalar, right: Scalar) -> Scalar:
     return left * right
 
 
 @Formula
-def divide(dividend: Vec, divisor: Vec) -> Vec:
-    """Differentiates the dividend only: divisors are counts."""
+def divide(dividend: Scalar, divisor: Scalar) -> Scalar:
     return dividend / divisor
 
 
 @Formula
-def affine(x: Vec, *, factor: float, offset: float = 0) -> Vec:
+def affine(x: Scalar, *, factor: float, offset: float = 0) -> Scalar:
     return x * factor + offset if offset else x * factor
 
 
 @Formula
-def _spread(x: Vec, shaped: Vec) -> Vec:
+def _spread(x: Scalar, shaped: Scalar) -> Scalar:
     return x
-
-
-add.gradient(lambda adjoint, result, left, right: (adjoint, adjoint))
-multiply.gradient(
-    lambda adjoint, result, left, right: (multiply(adjoint, right), multiply(adjoint, left))
-)
-divide.gradient(lambda adjoint, result, dividend, divisor: (divide(adjoint, divisor),))
-affine.gradient(lambda adjoint, result, x, factor, offset=0: (affine(adjoint, factor=factor),))
-_spread.gradient(lambda adjoint, result, x, shaped: (adjoint,))
 
 
 def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
     return x if x.shape == shape else _spread(x, x.beside(Fill(shape, 0)))
-
-
-def mean_to(x: Tensor, shape: Shape) -> Tensor:
-    """Average over the axes that `shape` would broadcast along."""
-    return divide(sum_to(x, shape), count_between(x, shape))
 
 
 def count_between(x: Tensor, shape: Shape) -> Tensor:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
-from compiler.primitives.base import Gather, Partials, Primitive, Tensor, TensorType, with_axis
-from compiler.sizes import Shape, Size
+from compiler.primitives.base import Gather, Partials, Primitive, Tensor, TensorType
+from compiler.sizes import Shape, Size, with_axis
 
 if TYPE_CHECKING:
-    from compiler.kernels.point import Cursor, Operand
+    from compiler.tir.cursor import Cursor, Readable
     from compiler.tir.vector import Vec
 
 _MOST_PIECES = 32  # that one kernel joins: it tries each piece for each element
@@ -45,7 +45,7 @@ class Transpose(Gather):
     def gradient(self, adjoint: Tensor, results: Sequence[Tensor], *operands: Tensor) -> Partials:
         return (transpose(adjoint, [self.axes.index(axis) for axis in range(len(self.axes))]),)
 
-    def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
+    def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]:
         (x,) = operands
         position = (*at.position, 0)
         source = [position[self.axes.index(axis)] for axis in range(len(self.axes))]
@@ -71,7 +71,7 @@ class Slice(Gather):
     def gradient(self, adjoint: Tensor, results: Sequence[Tensor], *operands: Tensor) -> Partials:
         return (Place(self.axis, (self.start,), operands[0].shape[self.axis])(adjoint),)
 
-    def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
+    def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]:
         return (operands[0].at(*at.moved(self.axis, at.size(self.start))),)
 
 
@@ -92,8 +92,8 @@ class Place(Gather):
         pieces = zip(self.starts, operands, strict=True)
         return [Slice(self.axis, start, x.shape[self.axis])(adjoint) for start, x in pieces]
 
-    def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
-        placed = at.variable(0, operands[0].value.type.dtype)
+    def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]:
+        placed = at.variable(0, operands[0].dtype)
         for start, x in zip(self.starts, operands, strict=True):
             position, lanes = at.moved(self.axis, 0 - at.size(start))
             extent = x.extents[self.axis]
@@ -131,7 +131,7 @@ class TakeRows(Gather):
         table, indices = operands
         return (AddRows(table.shape[0])(adjoint, indices),)
 
-    def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
+    def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]:
         table, indices = operands
         return (table.at([indices.flat(at.row).expr], at.lanes),)
 

@@ -6,68 +6,60 @@ small tensors, never the normalised values.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from compiler.primitives.base import Partials, Tensor
 from compiler.primitives.elementwise import (
     Fill,
     Formula,
     broadcast_to,
-    costly_formula,
     count_between,
     divide,
-    mean_to,
     multiply,
 )
 from compiler.primitives.movement import reshape
-from compiler.primitives.reduction import Moments, RowMax, RowSum, sum_to
+from compiler.primitives.reduction import Moments, RowMax, RowSum, exp_below, mean_to, sum_to
+from compiler.scalar.expression import Scalar
+from compiler.scalar.functions import bounded_exp, detach, log, rsqrt
 from compiler.sizes import Shape
-
-if TYPE_CHECKING:
-    from compiler.tir.vector import Vec
-
-
-@costly_formula
-def inverse_deviation(variance: Vec, *, eps: float) -> Vec:
-    return 1 / (variance + eps).sqrt()
 
 
 @Formula
-def _squared_distance(x: Vec, mean: Vec) -> Vec:
+def inverse_deviation(variance: Scalar, *, eps: float) -> Scalar:
+    return rsqrt(detach(variance) + eps)
+
+
+@Formula
+def _squared_distance(x: Scalar, mean: Scalar) -> Scalar:
     return (x - mean) * (x - mean)
 
 
 @Formula
-def _centred_product(factor: Vec, x: Vec, mean: Vec) -> Vec:
+def _centred_product(factor: Scalar, x: Scalar, mean: Scalar) -> Scalar:
     return factor * (x - mean)
 
 
 @Formula
-def rescale(x: Vec, mean: Vec, scale: Vec, bias: Vec) -> Vec:
+def rescale(x: Scalar, mean: Scalar, scale: Scalar, bias: Scalar) -> Scalar:
     """Normalisation by statistics that do not depend on x."""
     return (x - mean) * scale + bias
 
 
-@rescale.gradient
-def _(
-    adjoint: Tensor, result: Tensor, x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor
-) -> Partials:
-    return multiply(adjoint, scale), None, _centred_product(adjoint, x, mean), adjoint
-
-
 @Formula
-def _standardise(x: Vec, mean: Vec, scale: Vec, bias: Vec, inverse: Vec, *, groups: int) -> Vec:
+def _standardise(
+    x: Scalar, mean: Scalar, scale: Scalar, bias: Scalar, inverse: Scalar, *, groups: int
+) -> Scalar:
     """Normalisation by x's own statistics, shared by `groups` of channels, or by none if 0."""
     return rescale.body(x, mean, scale, bias)
 
 
 @Formula
-def _slope(weighted: Vec, inverse: Vec) -> Vec:
+def _slope(weighted: Scalar, inverse: Scalar) -> Scalar:
     return weighted * inverse * inverse
 
 
 @Formula
-def _standardise_back(adjoint: Vec, x: Vec, mean: Vec, scale: Vec, shift: Vec, slope: Vec) -> Vec:
+def _standardise_back(
+    adjoint: Scalar, x: Scalar, mean: Scalar, scale: Scalar, shift: Scalar, slope: Scalar
+) -> Scalar:
     return adjoint * scale - ((x - mean) * slope + shift)
 
 
@@ -103,12 +95,12 @@ def batch_norm(
 
 
 @Formula
-def moving_mean(running: Vec, current: Vec, *, momentum: float) -> Vec:
+def moving_mean(running: Scalar, current: Scalar, *, momentum: float) -> Scalar:
     return running * (1 - momentum) + current * momentum
 
 
 @Formula
-def moving_variance(running: Vec, biased: Vec, count: Vec, *, momentum: float) -> Vec:
+def moving_variance(running: Scalar, biased: Scalar, count: Scalar, *, momentum: float) -> Scalar:
     return moving_mean.body(running, biased * (count / (count - 1)), momentum=momentum)
 
 
@@ -122,20 +114,26 @@ def group_norm(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float)
 
 @Formula
 def _standardise_row(
-    x: Vec, mean: Vec, inverse: Vec, weight: Vec, bias: Vec, *, centred: bool
-) -> Vec:
+    x: Scalar, mean: Scalar, inverse: Scalar, weight: Scalar, bias: Scalar, *, centred: bool
+) -> Scalar:
     return (x - mean) * inverse * weight + bias
 
 
 @Formula
-def _standardised_product(factor: Vec, x: Vec, mean: Vec, inverse: Vec) -> Vec:
+def _standardised_product(factor: Scalar, x: Scalar, mean: Scalar, inverse: Scalar) -> Scalar:
     return factor * ((x - mean) * inverse)
 
 
 @Formula
 def _standardise_row_back(
-    adjoint: Vec, weight: Vec, x: Vec, mean: Vec, inverse: Vec, shift: Vec, spread: Vec
-) -> Vec:
+    adjoint: Scalar,
+    weight: Scalar,
+    x: Scalar,
+    mean: Scalar,
+    inverse: Scalar,
+    shift: Scalar,
+    spread: Scalar,
+) -> Scalar:
     return (adjoint * weight - ((x - mean) * inverse * spread + shift)) * inverse
 
 
@@ -161,29 +159,24 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: fl
     return _standardise_row(x, mean, inverse, weight, bias or zero, centred=bool(bias))
 
 
-@costly_formula
-def _exp_below(x: Vec, peak: Vec) -> Vec:
-    return (x - peak).exp()
-
-
-@costly_formula
-def _log(x: Vec) -> Vec:
-    return x.intrinsic("log")
-
-
-@costly_formula
-def _softmax(x: Vec, peak: Vec, total: Vec) -> Vec:
-    return (x - peak).exp() * (1 / total)
+@Formula
+def _log(x: Scalar) -> Scalar:
+    return log(x)
 
 
 @Formula
-def _log_softmax(x: Vec, peak: Vec, log_total: Vec) -> Vec:
+def _softmax(x: Scalar, peak: Scalar, total: Scalar) -> Scalar:
+    return bounded_exp(x - peak) * (1 / total)
+
+
+@Formula
+def _log_softmax(x: Scalar, peak: Scalar, log_total: Scalar) -> Scalar:
     return (x - peak) - log_total
 
 
-@costly_formula
-def _log_softmax_back(adjoint: Vec, result: Vec, total: Vec) -> Vec:
-    return adjoint - result.exp() * total
+@Formula
+def _log_softmax_back(adjoint: Scalar, result: Scalar, total: Scalar) -> Scalar:
+    return adjoint - bounded_exp(result) * total
 
 
 _softmax.gradient(
@@ -198,5 +191,5 @@ _log_softmax.gradient(
 
 def softmax(x: Tensor, logarithm: bool = False) -> Tensor:
     peak = RowMax()(x)
-    total = RowSum()(_exp_below(x, peak))
+    total = RowSum()(exp_below(x, peak))
     return _log_softmax(x, peak, _log(total)) if logarithm else _softmax(x, peak, total)

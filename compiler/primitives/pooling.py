@@ -12,8 +12,8 @@ from compiler.primitives.window import Window, window_outputs, window_taps
 from compiler.sizes import Shape
 
 if TYPE_CHECKING:
-    from compiler.kernels.point import Cursor, Operand
     from compiler.tir.builder import Index
+    from compiler.tir.cursor import Cursor, Readable
     from compiler.tir.vector import Vec
 
 
@@ -27,7 +27,7 @@ class _Pool(Gather):
     def flops(self, *operands: TensorType) -> int:
         return TensorType(self.pooled(operands[0])).elements * window_taps(self.window)
 
-    def covered(self, at: Cursor, x: Operand) -> Iterator[tuple[Index, Vec]]:
+    def covered(self, at: Cursor, x: Readable) -> Iterator[tuple[Index, Vec]]:
         """Loop over the window's taps that are not padding, giving each one's number and value."""
         sample, *place = at.position
         sizes = [slide.taps for slide in self.window]
@@ -52,7 +52,7 @@ class _Unpool(Gather):
         """The most windows that hold one element, along each axis."""
         return [-(-slide.taps // slide.stride) for slide in self.window]
 
-    def covering(self, at: Cursor, pooled: Operand) -> Iterator[tuple[Index, list[Index]]]:
+    def covering(self, at: Cursor, pooled: Readable) -> Iterator[tuple[Index, list[Index]]]:
         """Loop over the windows that hold this element, giving its tap and each one's position."""
         sample, *place = at.position
         sizes = [slide.taps for slide in self.window]
@@ -79,7 +79,7 @@ class MaxPool(_Pool):
     def gradient(self, adjoint: Tensor, results: Sequence[Tensor], *operands: Tensor) -> Partials:
         return (MaxUnpool(self.window, operands[0].shape)(adjoint, results[1]),)
 
-    def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
+    def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]:
         best, winner = at.variable(-math.inf), at.variable(0, "int32")
         for tap, value in self.covered(at, operands[0]):
             wins = (value > best.current) | value.is_nan()
@@ -92,7 +92,7 @@ class MaxPool(_Pool):
 class MaxUnpool(_Unpool):
     fused_operands: ClassVar[int] = 0
 
-    def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
+    def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]:
         adjoint, winners = operands
         total = at.sum(math.prod(self.overlaps))
         for tap, position in self.covering(at, adjoint):
@@ -111,7 +111,7 @@ class AveragePool(_Pool):
     def gradient(self, adjoint: Tensor, results: Sequence[Tensor], *operands: Tensor) -> Partials:
         return (AverageUnpool(self.window, operands[0].shape)(adjoint),)
 
-    def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
+    def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]:
         total = at.sum(window_taps(self.window))
         for _, value in self.covered(at, operands[0]):
             total.add(value)
@@ -120,7 +120,7 @@ class AveragePool(_Pool):
 
 @dataclass(frozen=True)
 class AverageUnpool(_Unpool):
-    def element(self, at: Cursor, *operands: Operand) -> tuple[Vec, ...]:
+    def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]:
         total = at.sum(math.prod(self.overlaps))
         for _, position in self.covering(at, operands[0]):
             total.add(operands[0].at(position, at.lanes))

@@ -38,7 +38,7 @@ class Vec:
 
     @staticmethod
     def constant(value: float, dtype: str = "float32", width: int = 1) -> Vec:
-        if dtype == "float32" and abs(value) > 3.4028234e38:
+        if dtype == "float32" and abs(value) > 3.4028235e38:
             value = math.copysign(math.inf, value)
         is_float = dtype.startswith("float")
         scalar = tirx.FloatImm(dtype, value) if is_float else tirx.IntImm(dtype, int(value))
@@ -162,19 +162,52 @@ class Vec:
         return 1 / (1 + (-self).exp())
 
     def log1p_of_fraction(self) -> Vec:
-        """log(1 + x) for x from 0 to 1, as 2 artanh(x / (2 + x))."""
+        """log(1 + x) for x from -1/2 to 1, as 2 artanh(x / (2 + x))."""
         value = self.shared()
         ratio = (value / (value + 2)).shared()
         return ratio * (ratio * ratio)._approximate(_twice_artanh_over_root, 0, 1 / 9, degree=4)
 
-    def normal(self) -> tuple[Vec, Vec]:
-        """The standard normal distribution's cumulative probability and density."""
+    def log(self) -> Vec:
         value = self.shared()
-        bell = (value * value * -0.5).exp().shared()
-        inverse = (1 / (value.abs() * _TAIL_RATE + 1)).shared()
+        bits = value.bits_as("int32").shared()
+        # Split off the power of two that leaves a number between the roots of 1/2 and of 2.
+        exponent = ((bits - _BITS_OF_ROOT_OF_HALF) >> 23).shared()
+        rest = (bits - (exponent << 23)).bits_as("float32")
+        regular = exponent.astype("float32") * math.log(2) + (rest - 1).log1p_of_fraction()
+        irregular = value.equals(0).select(-math.inf, (value < 0).select(math.nan, value))
+        return ((value > 0) & (value < math.inf)).select(regular, irregular)
+
+    def sin(self, quarter_turns: int = 0) -> Vec:
+        """Half turns are taken off in float64, which keeps it accurate up to about 1e9."""
+        half_turns = (self.astype("float64") * (1 / math.pi) + quarter_turns / 2).shared()
+        whole = (half_turns + 0.5).intrinsic("floor").shared()
+        rest = (half_turns - whole).astype("float32").shared()
+        parity = (whole - (whole * 0.5).intrinsic("floor") * 2).astype("float32")
+        return (
+            rest * (rest * rest)._approximate(_sine_over_root, 0, 0.25, degree=5) * (1 - parity * 2)
+        )
+
+    def cos(self) -> Vec:
+        return self.intrinsic("cos") if self.dtype == "float64" else self.sin(quarter_turns=1)
+
+    def normal_cdf(self, bell: Vec) -> Vec:
+        """`bell` is exp(-x^2 / 2)."""
+        value = self.shared()
+        tail = value._normal_tail(bell)
+        return (value < 0).select(tail, 1 - tail)
+
+    def erf(self, bell: Vec) -> Vec:
+        """`bell` is exp(-x^2). Near 0 the tail would lose its relative accuracy."""
+        value = self.shared()
+        near = value * (value * value)._approximate(_erf_over_root, 0, 1 / 16, degree=3)
+        far = ((value * math.sqrt(2))._normal_tail(bell) * -2 + 1).shared()
+        return (value.abs() < 0.25).select(near, (value < 0).select(-far, far))
+
+    def _normal_tail(self, bell: Vec) -> Vec:
+        """The standard normal distribution's probability beyond |x|."""
+        inverse = (1 / (self.abs() * _TAIL_RATE + 1)).shared()
         series = inverse._approximate(_tail_over_bell, 1 / (1 + 9 * _TAIL_RATE), 1, degree=6)
-        tail = (series * inverse * bell).shared()
-        return (value < 0).select(tail, 1 - tail), bell * (2 * math.pi) ** -0.5
+        return (series * inverse * bell).shared()
 
     def _exp_parts(self) -> tuple[Vec, Vec]:
         """A power of two p and a small f, such that exp(x) = p * (1 + f)."""
@@ -217,6 +250,15 @@ def _twice_artanh_over_root(square: float) -> float:
     return 2 * math.atanh(math.sqrt(square)) / math.sqrt(square)
 
 
+def _sine_over_root(square: float) -> float:
+    return math.sin(math.pi * math.sqrt(square)) / math.sqrt(square)
+
+
+def _erf_over_root(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+_BITS_OF_ROOT_OF_HALF = 0x3F3504F3
 _TAIL_RATE = 0.26  # any value works; this one lets a short polynomial fit
 
 

@@ -8,8 +8,11 @@ from compiler.layers.base import axis_within, fixed_size
 from compiler.layers.site import Arranged
 from compiler.primitives import losses
 from compiler.primitives.base import Tensor
-from compiler.primitives.elementwise import mean_to
+from compiler.primitives.elementwise import Elementwise, divide
 from compiler.primitives.normalization import softmax
+from compiler.primitives.reduction import mean_to
+from compiler.scalar.expression import Scalar, variable, where
+from compiler.scalar.functions import softplus
 from compiler.sizes import Shape
 
 Target = tuple[Literal["float32", "int32"], Shape]
@@ -28,12 +31,12 @@ class Loss(Configured):
         """The same loss, given the scores before the model's last `sigmoid` or `softmax`."""
         return self
 
+    def element(self, x: Scalar, target: Scalar) -> Scalar:
+        raise NotImplementedError
+
     def lower(self, output: Arranged, target: Arranged) -> Tensor:
-        """The mean of the primitive of its own name, with its arguments as the constants."""
-        formula = getattr(losses, self.name)
-        return mean_to(
-            formula(output.tensor, target.in_order(output.order).tensor, **vars(self)), ()
-        )
+        formula = Elementwise(self.element(variable(0), variable(1)), self.name, ())
+        return mean_to(formula(output.tensor, target.in_order(output.order).tensor), ())
 
 
 class ClassLoss(Loss):
@@ -55,7 +58,7 @@ class ClassLoss(Loss):
         return self._lower_rows(scores.tensor, labels)
 
     def _lower_rows(self, scores: Tensor, labels: Tensor) -> Tensor:
-        return losses.negative_log_likelihood(scores, labels, self.ignore_index)
+        return divide(*losses.negative_log_likelihood(scores, labels, self.ignore_index, 0, None))
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,11 @@ class CrossEntropy(ClassLoss):
 
     def _lower_rows(self, scores: Tensor, labels: Tensor) -> Tensor:
         logs = softmax(scores, logarithm=True)
-        return losses.negative_log_likelihood(logs, labels, self.ignore_index, self.label_smoothing)
+        return divide(
+            *losses.negative_log_likelihood(
+                logs, labels, self.ignore_index, self.label_smoothing, None
+            )
+        )
 
 
 @dataclass(frozen=True)
@@ -83,9 +90,15 @@ class Nll(ClassLoss):
 class Mse(Loss):
     name = "mse"
 
+    def element(self, x: Scalar, target: Scalar) -> Scalar:
+        return (x - target) * (x - target)
+
 
 class L1(Loss):
     name = "l1"
+
+    def element(self, x: Scalar, target: Scalar) -> Scalar:
+        return abs(x - target)
 
 
 @dataclass(frozen=True)
@@ -93,8 +106,15 @@ class Huber(Loss):
     name = "huber"
     delta: Positive = 1.0
 
+    def element(self, x: Scalar, target: Scalar) -> Scalar:
+        error, delta = abs(x - target), self.delta
+        return where(error < delta, error * error * 0.5, (error - delta / 2) * delta)
+
 
 class Bce(Loss):
     """Takes logits."""
 
     name = "bce"
+
+    def element(self, x: Scalar, target: Scalar) -> Scalar:
+        return (1 - target) * softplus(x) + target * softplus(-x)

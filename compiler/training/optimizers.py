@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from compiler.layers.arguments import (
     Configured,
@@ -17,9 +17,8 @@ from compiler.layers.arguments import (
 )
 from compiler.primitives.base import Tensor
 from compiler.primitives.elementwise import Fill, Formula, affine, multiply
-
-if TYPE_CHECKING:
-    from compiler.tir.vector import Vec
+from compiler.scalar.expression import Scalar, constant
+from compiler.scalar.functions import power, sqrt
 
 # Gives one of a parameter's optimizer tensors by name. They start as zeros.
 Slots = Callable[[str], Tensor]
@@ -86,8 +85,8 @@ class Adam(Optimizer):
         first, second = self.betas
         mean = _blend(slots("exp_avg"), gradient, kept=first)
         square = _blend_square(slots("exp_avg_sq"), gradient, kept=second, added=1 - second)
-        stride = _unbiased(rate, updates, beta=first, power=1)
-        spread = _unbiased(rate.beside(Fill((), 1)), updates, beta=second, power=0.5)
+        stride = _unbiased(rate, updates, beta=first, is_root=False)
+        spread = _unbiased(rate.beside(Fill((), 1)), updates, beta=second, is_root=True)
         direction = _over_root(mean, square, spread, eps=self.eps)
         return _descend(weights, direction, stride), {"exp_avg": mean, "exp_avg_sq": square}
 
@@ -138,32 +137,32 @@ def _plus(base: Tensor, term: Tensor, factor: float) -> Tensor:
 
 
 @Formula
-def _add_scaled(base: "Vec", term: "Vec", *, factor: float) -> "Vec":
+def _add_scaled(base: Scalar, term: Scalar, *, factor: float) -> Scalar:
     return term * factor + base
 
 
 @Formula
-def _blend(average: "Vec", gradient: "Vec", *, kept: float) -> "Vec":
+def _blend(average: Scalar, gradient: Scalar, *, kept: float) -> Scalar:
     return (gradient - average) * (1 - kept) + average
 
 
 @Formula
-def _blend_square(average: "Vec", gradient: "Vec", *, kept: float, added: float) -> "Vec":
+def _blend_square(average: Scalar, gradient: Scalar, *, kept: float, added: float) -> Scalar:
     return gradient * added * gradient + average * kept
 
 
 @Formula
-def _unbiased(value: "Vec", updates: "Vec", *, beta: float, power: float) -> "Vec":
-    """value / (1 - beta^t)^power, in float64 because beta^t starts close to 1."""
-    remaining = 1 - value.constant(beta, "float64").intrinsic("pow", updates.astype("float64") + 1)
-    return (value.astype("float64") / remaining.intrinsic("pow", power)).astype("float32")
+def _unbiased(value: Scalar, updates: Scalar, *, beta: float, is_root: bool) -> Scalar:
+    """value / (1 - beta^t), or over its root, in float64 because beta^t starts close to 1."""
+    remaining = 1 - power(constant(beta, "float64"), updates.astype("float64") + 1)
+    return (value.astype("float64") / (sqrt(remaining) if is_root else remaining)).astype("float32")
 
 
 @Formula
-def _over_root(x: "Vec", square: "Vec", spread: "Vec", *, eps: float) -> "Vec":
-    return x / (square.sqrt() * spread + eps)
+def _over_root(x: Scalar, square: Scalar, spread: Scalar, *, eps: float) -> Scalar:
+    return x / (sqrt(square) * spread + eps)
 
 
 @Formula
-def _descend(weights: "Vec", direction: "Vec", rate: "Vec") -> "Vec":
+def _descend(weights: Scalar, direction: Scalar, rate: Scalar) -> Scalar:
     return direction * -rate + weights

@@ -3,21 +3,19 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from math import pi
-from typing import TYPE_CHECKING
 
 from compiler.layers.arguments import Configured, Count, Natural, NonNegative, Refusal
 from compiler.primitives.base import Tensor
 from compiler.primitives.elementwise import Formula
-
-if TYPE_CHECKING:
-    from compiler.tir.vector import Vec
+from compiler.scalar.expression import Scalar, constant, where
+from compiler.scalar.functions import cos, floor, power
 
 
 class Schedule(Configured, ABC):
     """How the learning rate changes from one update to the next."""
 
     @abstractmethod
-    def rate(self, base: "Vec", updates: "Vec") -> "Vec":
+    def rate(self, base: Scalar, updates: Scalar) -> Scalar:
         """In float64."""
 
     def lower(self, base: Tensor, updates: Tensor) -> Tensor:
@@ -25,7 +23,7 @@ class Schedule(Configured, ABC):
 
 
 @Formula
-def _scheduled_rate(base: "Vec", updates: "Vec", *, schedule: Schedule) -> "Vec":
+def _scheduled_rate(base: Scalar, updates: Scalar, *, schedule: Schedule) -> Scalar:
     return schedule.rate(base.astype("float64"), updates.astype("float64")).astype("float32")
 
 
@@ -35,9 +33,8 @@ class Step(Schedule):
     every: Count
     factor: NonNegative = 0.1
 
-    def rate(self, base: "Vec", updates: "Vec") -> "Vec":
-        drops = (updates / self.every).intrinsic("floor")
-        return base * base.constant(self.factor, "float64").intrinsic("pow", drops)
+    def rate(self, base: Scalar, updates: Scalar) -> Scalar:
+        return base * power(constant(self.factor, "float64"), floor(updates / self.every))
 
 
 @dataclass(frozen=True)
@@ -52,10 +49,10 @@ class Cosine(Schedule):
             message = f"`warmup` is {self.warmup}, more than all {self.steps} `steps`"
             raise Refusal(message, argument="warmup")
 
-    def rate(self, base: "Vec", updates: "Vec") -> "Vec":
+    def rate(self, base: Scalar, updates: Scalar) -> Scalar:
         progress = (updates - self.warmup) / max(self.steps - self.warmup, 1)
-        falling = (base - self.min_lr) * ((progress * pi).intrinsic("cos") + 1) * 0.5 + self.min_lr
+        falling = (base - self.min_lr) * (cos(progress * pi) + 1) * 0.5 + self.min_lr
         rising = base * (updates + 1) / max(self.warmup, 1)
-        return (updates < self.warmup).select(
-            rising, (updates < self.steps).select(falling, self.min_lr)
+        return where(
+            updates < self.warmup, rising, where(updates < self.steps, falling, self.min_lr)
         )

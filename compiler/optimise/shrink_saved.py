@@ -6,18 +6,21 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from compiler.optimise.graph import Graph, Op, Value, needed
-from compiler.primitives.activation import GATES, RESULT_SLOPES, gated
-from compiler.primitives.elementwise import Elementwise, Formula
+from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.pooling import MaxUnpool
+from compiler.scalar.expression import Scalar, constant, variable, where
+
+_ADJOINT, _SAVED = variable(0), variable(1)
+_GATED = Elementwise(where(variable(1, "uint8").equals(0), 0, _ADJOINT), "gated", ())
 
 
-def economise(graph: Graph) -> Graph:
+def shrink_saved(graph: Graph) -> Graph:
     return _keep_gates_only(_rewritten(graph, _before_unpooling))
 
 
 def _before_unpooling(op: Op) -> Sequence[Op]:
     """Only a window's winner gets an adjoint, and its value is the pooled one, which is smaller."""
-    if _formula(op) not in RESULT_SLOPES:
+    if not _slope(op):
         return [op]
     adjoint, activated = op.operands
     unpool = adjoint.op
@@ -40,31 +43,43 @@ def _keep_gates_only(graph: Graph) -> Graph:
 
     def is_at_hand(value: Value) -> bool:
         """For the backward pass: kept anyway, or cheap to compute from something that is."""
-        while not readers[value] and value.op and _formula(value.op):
+        while not readers[value] and value.op and isinstance(value.op.primitive, Elementwise):
             value = value.op.operands[0]
         return bool(readers[value] or value.stored_as)
 
     gates: dict[Op, Op] = {}  # by the op whose result it stands for, and by the op that reads it
     for value, (reader, *others) in [item for item in readers.items() if item[1]]:
-        gate = GATES.get(_formula(reader))
+        gate = _gate(reader)
         is_alone = gate and not others and reader.operands[1] is value
-        if gate and is_alone and value.op and not is_at_hand(value.op.operands[0]):
-            gates[value.op] = gates[reader] = Op(
-                Elementwise(gate), [value], value.op.layer, "forward"
-            )
+        maker = value.op if value.op and value.op.phase == "forward" else None
+        if gate and is_alone and maker and maker.operands and not is_at_hand(maker.operands[0]):
+            gates[maker] = gates[reader] = Op(gate, [value], maker.layer, "forward")
 
     def rewrite(op: Op) -> Sequence[Op]:
         if op not in gates:
             return [op]
         if op.phase == "forward":
             return [op, gates[op]]
-        return [Op(Elementwise(gated), [op.operands[0], *gates[op].results], op.layer, op.phase)]
+        return [Op(_GATED, [op.operands[0], *gates[op].results], op.layer, op.phase)]
 
     return _rewritten(graph, rewrite)
 
 
-def _formula(op: Op) -> Formula | None:
-    return op.primitive.formula if isinstance(op.primitive, Elementwise) else None
+def _slope(op: Op) -> Scalar | None:
+    """The op's expression, if it scales an adjoint by a function of one like value."""
+    match op.primitive, op.operands:
+        case Elementwise(expression, is_adjoint=True), (adjoint, saved):
+            return expression if adjoint.type == saved.type else None
+    return None
+
+
+def _gate(op: Op) -> Elementwise | None:
+    """If the op only passes or blocks an adjoint: what says which, in one byte."""
+    slope = _slope(op)
+    if not slope or slope.function is not where or slope.operands[1:] != (_ADJOINT, constant(0)):
+        return None
+    is_open = slope.operands[0].replacing({_SAVED: variable(0)})
+    return Elementwise(where(is_open, constant(1, "uint8"), 0), "gate", ())
 
 
 def _rewritten(graph: Graph, rewrite: Callable[[Op], Sequence[Op]]) -> Graph:

@@ -1,0 +1,1 @@
+"""The arithmetic of one element, as data: the derivative, TIR and ONNX all read it."""
