@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class Engine:
 
     ranks = Ranks()
     counters: Counters
+    needs_run: bool  # to measure its schedule's length or its class weights, before any lone step
     records: Learned  # the state that compiled code never sees; its other fields are not kept up
 
     def __init__(self, executor: Executor, meta: Meta, learned: Learned, directory: Path) -> None:
@@ -78,14 +79,13 @@ class Engine:
             self._warn_of_ended_schedule()
         return self.train(batch, lr)
 
-    def require_steppable(self) -> None:
-        """Refuse a lone step of a model that needs what only a run can measure."""
+    def refuse_step(self) -> NoReturn:
+        """For a model that `needs_run`."""
         self._weighing.require_class_weights()
-        if self.settings.takes_run_length and not self.counters.run_length:
-            raise UserError(
-                "the schedule takes its length from a run, and there has been none\n"
-                "help: train with `fit`, or give the schedule its `steps` in the spec"
-            )
+        raise UserError(
+            "the schedule takes its length from a run, and there has been none\n"
+            "help: train with `fit`, or give the schedule its `steps` in the spec"
+        )
 
     def train(self, batch: Batch, lr: float) -> float:
         """What `learn` and `step` share. Every `accumulate`-th batch ends in an update."""
@@ -148,9 +148,11 @@ class Engine:
 
     def predict(self, batch: Batch) -> dict[str, Array]:
         """The outputs by name, which are valid until the next call."""
-        executor = self.executor
+        executor, outputs = self.executor, {}
         executor.run("predict", batch.feeds, batch.sizes, _NO_CONTROLS)
-        return {output.name: executor.output(output.name) for output in self.signature.outputs}
+        for output in self.signature.outputs:
+            outputs[output.name] = executor.output(output.name)
+        return outputs
 
     def predictions(self, dataset: Dataset) -> Iterator[dict[str, Array]]:
         return map(self.predict, dataset.batches(self.signature.batch))
@@ -195,11 +197,11 @@ class Engine:
 
     def set_run_length(self, updates: int) -> None:
         self.counters.run_length = updates
-        self._give_schedule()
+        self._give()
 
     def adopt(self, reading: Reading) -> None:
         self.note(data=reading.to_json(), data_files=reading.files)
-        self._give_class_weights()
+        self._give()
 
     def note(self, **changes: Any) -> None:
         """Change fields of `records`."""
@@ -232,8 +234,7 @@ class Engine:
         self._state.set(dict.fromkeys((*self._slots, *self._gradients)) | held)
         self.counters = replace(snapshot.counters)
         self.records = replace(snapshot, parameters={}, averages={}, optimizer={}, gradients={})
-        self._give_schedule()
-        self._give_class_weights()
+        self._give()
 
     def _with_averages(self, weights: dict[str, Stream]) -> dict[str, Stream]:
         """A parameter that comes with no average is its own."""
@@ -243,17 +244,16 @@ class Engine:
     def _add(self, tally: Tally, batch: Batch, loss: float) -> None:
         tally.add(self.signature, batch, loss, self._weighing.of(batch), self.executor.output)
 
-    def _give_schedule(self) -> None:
-        end, length = self.settings.schedule_end, self.counters.run_length
-        self._warning_due = (
-            (length if self.settings.takes_run_length else end.updates) if end.is_zero else inf
-        )
-        if self.settings.takes_run_length:
-            self.executor.write(RUN_LENGTH, np.array(length, np.float32))
-
-    def _give_class_weights(self) -> None:
+    def _give(self) -> None:
+        """Follow the run's length and the class weights, and pass them to the compiled code."""
         self._weighing = Weighing(self.signature, self.records)
-        for name, tensor in self._weighing.tensors.items():
+        tensors, (updates, is_zero) = self._weighing.tensors, self.settings.schedule_end
+        if self.settings.takes_run_length:
+            updates = self.counters.run_length
+            tensors[RUN_LENGTH] = np.array(updates, np.float32)
+        self._warning_due = updates if is_zero else inf
+        self.needs_run = not updates or bool(self._weighing.unbalanced)
+        for name, tensor in tensors.items():
             self.executor.write(name, tensor)
 
     def _give_divisors(self, batch: Batch) -> None:

@@ -52,7 +52,8 @@ class Model:
         rate = self._engine.settings.lr if lr is None else require_amount("lr", lr)
         with self._lock:
             batch, reading = self._training_batch(x, y)
-            self._engine.require_steppable()
+            if self._engine.needs_run:
+                self._engine.refuse_step()
             known = self._request.reading
             if reading.redrawn or (reading is not known and reading != known):
                 self._keep(reading.as_stepped())
@@ -206,8 +207,10 @@ class Model:
             )
         if samples == 1:
             self._engine.settings.refuse_single_sample(batch.sizes)
-        batch = Conversion.of(batch.feeds, self._signature, reading).batch(batch)
-        self._signature.check_probabilities(batch.feeds)
+        if reading.units or reading.scales:
+            batch = Conversion.of(batch.feeds, self._signature, reading).batch(batch)
+        if self._signature.probability_inputs:
+            self._signature.check_probabilities(batch.feeds)
         return batch, reading
 
     def _predict(self, x: Any) -> dict[str, Array]:

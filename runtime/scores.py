@@ -91,7 +91,9 @@ def _judge(output: Output, term: Term, values: Array, target: Array) -> tuple[in
     elif term.is_soft:
         hits = values.argmax(term.batch_axis) == target.argmax(term.batch_axis)
     else:
-        hits = (values.argmax(term.batch_axis) == target)[target != term.ignored]
+        hits = values.argmax(term.batch_axis) == target
+        if ignored := np.count_nonzero(target == term.ignored):
+            return int(np.count_nonzero(hits & (target != term.ignored))), hits.size - int(ignored)
     return int(np.count_nonzero(hits)), hits.size
 
 

@@ -33,16 +33,16 @@ class Weighing:
         whole = signature.whole_loss
         self._whole = self.terms[0] if whole and whole.target else None
         self.most = most_targets(signature)
-        self._unbalanced = [
+        self.unbalanced = [
             signature.slots[term.target]
             for term in self.terms
             if term.weights_tensor and term.target and not term.weights
         ]
 
     def require_class_weights(self) -> None:
-        if self._unbalanced:
+        if self.unbalanced:
             raise UserError(
-                f"the class weights of {self._unbalanced[0].title} are balanced on the training "
+                f"the class weights of {self.unbalanced[0].title} are balanced on the training "
                 "data, and the model has not been given any\n"
                 "help: train with `fit` or `tvmnet train` first, or list them as weight=[...]"
             )

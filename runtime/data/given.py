@@ -47,7 +47,9 @@ def read_given(given: Given, request: Request) -> Samples:
 def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
     """What `Signature.check` takes, and the request's reading with the names that these add."""
     reading = request.reading
-    if _is_plain(x) and (y is None or (_is_plain(y) and not reading.classes)):
+    if (type(x) is np.ndarray or _is_plain(x)) and (
+        y is None or (_is_plain(y) and not reading.classes)
+    ):
         return x, y, reading
     if y is not None:
         request.signature.require_loss()

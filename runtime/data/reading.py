@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -123,13 +124,10 @@ class Reading:
         """The columns of all the targets."""
         return tuple(column for one in self.targets.values() for column in one.columns)
 
-    @property
+    @cached_property
     def classes(self) -> tuple[str, ...]:
         """Those of the first target whose classes have names."""
-        for one in self.targets.values():
-            if one.classes:
-                return one.classes
-        return ()
+        return next((one.classes for one in self.targets.values() if one.classes), ())
 
     def names_of(self, target: str | None) -> TargetNames:
         return self.targets.get(target or "", TargetNames())

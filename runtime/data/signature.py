@@ -106,6 +106,10 @@ class Signature:
         )
 
     @cached_property
+    def _bounded(self) -> tuple[Slot, ...]:
+        return tuple(slot for slot in self.slots.values() if slot.is_bounded)
+
+    @cached_property
     def probability_inputs(self) -> tuple[Slot, ...]:
         return tuple(slot for slot in self.inputs if slot.is_probability)
 
@@ -132,11 +136,11 @@ class Signature:
 
     def check(self, x: Any, y: Any = None) -> Batch:
         """Check arrays of one sample or more. `x` and `y` are each an array, or a dict by name."""
-        feeds, slots = self.feeds(x, y), self.slots
+        feeds = self.feeds(x, y)
         sizes = self.sizes(feeds)
-        for name, array in feeds.items():
-            if slots[name].is_bounded:
-                slots[name].check_range(array)
+        for slot in self._bounded:
+            if slot.name in feeds:
+                slot.check_range(feeds[slot.name])
         return Batch(feeds, sizes)
 
     def check_probabilities(self, feeds: Mapping[str, Array], first_sample: int = 0) -> None:
@@ -147,15 +151,11 @@ class Signature:
 
     def feeds(self, x: Any, y: Any = None) -> dict[str, Array]:
         """NumPy views of a caller's arrays, by feed name, each of a dtype that its slot takes."""
-        feeds: dict[str, Array] = {}
+        feeds = _accepted(self.inputs, x)
         if y is not None:
-            self.require_loss()
-        for slots, given in ((self.inputs, x), (self.targets, y))[: 1 if y is None else 2]:
-            if type(given) is np.ndarray and len(slots) == 1:
-                feeds[slots[0].name] = slots[0].accept(given)
-            else:
-                named = by_name(slots, given)
-                feeds |= {slot.name: slot.accept(named[slot.name]) for slot in slots}
+            if not self.targets:
+                self.require_loss()
+            feeds |= _accepted(self.targets, y)
         return feeds
 
     def sizes(self, feeds: Mapping[str, Array]) -> dict[str, int]:
@@ -209,10 +209,20 @@ class Signature:
         return UserError(message)
 
 
+def _accepted(slots: Sequence[Slot], given: Any) -> dict[str, Array]:
+    if type(given) is np.ndarray and len(slots) == 1:
+        return {slots[0].name: slots[0].accept(given)}
+    named = by_name(slots, given)
+    return {slot.name: slot.accept(named[slot.name]) for slot in slots}
+
+
 def by_name(slots: Sequence[Slot], given: Any) -> Mapping[str, Any]:
     """What a caller gave for the inputs, or for the targets. A lone one needs no dict."""
-    names, is_dict = [slot.name for slot in slots], isinstance(given, Mapping)
-    if is_dict and set(given) == set(names):
+    names, is_dict = (
+        [slot.name for slot in slots],
+        type(given) is dict or isinstance(given, Mapping),
+    )
+    if is_dict and given.keys() == set(names):
         return dict(given)
     if len(names) == 1 and not is_dict:
         return {names[0]: given}

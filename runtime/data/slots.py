@@ -64,7 +64,7 @@ class Slot:
     def _range(self) -> tuple[int, int]:
         return (self.bounds[0], self.bounds[1] - 1) if self.is_integer else (0, 1)
 
-    @cached_property
+    @property
     def is_bounded(self) -> bool:
         """As a caller gives it. An input of probabilities may come as pixels, yet to divide."""
         return self.is_integer or (self.is_probability and self.is_target)
@@ -81,7 +81,7 @@ class Slot:
             if self.is_target and not self.is_integer and array.dtype == np.uint8:
                 # Only inputs are pixels. An executor would divide these by 255.
                 array = array.astype(np.float32)
-        is_column = self.is_target and self.shape == (1,) and array.ndim == 1
+        is_column = self.is_target and array.ndim == 1 and self.shape == (1,)
         return array[:, None] if is_column else array
 
     def check_range(self, array: Array, first_sample: int = 0) -> None:

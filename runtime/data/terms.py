@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from runtime.data.slots import Axis
@@ -51,11 +52,11 @@ class Term:
             described.get("divisor"),
         )
 
-    @property
+    @cached_property
     def chooses_class(self) -> bool:
         return self.loss in CLASS_LOSSES
 
-    @property
+    @cached_property
     def batch_axis(self) -> int:
         """`axis`, in an array of many samples."""
         return self.axis if self.axis < 0 else self.axis + 1
