@@ -61,7 +61,8 @@ class Slot:
         return (-(2**31), 2**31) if self.limit is None else (0, self.limit)
 
     @cached_property
-    def _range(self) -> tuple[int, int]:
+    def allowed(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer, or of a probability."""
         return (self.bounds[0], self.bounds[1] - 1) if self.is_integer else (0, 1)
 
     @property
@@ -86,7 +87,7 @@ class Slot:
 
     def check_range(self, array: Array, first_sample: int = 0) -> None:
         """Refuse integers that compiled code would read out of bounds with, or false chances."""
-        low, high = self._range
+        low, high = self.allowed
         # On a small batch these take a fraction of the time of `min` and `max`.
         if low <= array.item(array.argmin()) and array.item(array.argmax()) <= high:
             return
