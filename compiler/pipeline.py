@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -95,10 +95,13 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def compile_network(network: Network, target: Target, executor: str = "static") -> Compiled:
+def compile_network(
+    network: Network, description: Mapping[str, Any], target: Target, executor: str
+) -> Compiled:
+    """`description` is the part of meta.json that the spec alone decides."""
     pipeline = Pipeline(network, target, executor)
     program = pipeline.program
-    files, described = pipeline.backend.build(program)
+    files, described = pipeline.backend.build(program, description)
     modules = {"forward": pipeline.lowered.forward_module}
     if network.training:
         modules["training"] = pipeline.lowered.training_module

@@ -38,4 +38,5 @@ class Backend(ABC):
         """For the stages "tir", "llvm" and "asm"."""
 
     @abstractmethod
-    def build(self, program: Program) -> Code: ...
+    def build(self, program: Program, description: Mapping[str, Any]) -> Code:
+        """`description` is the part of meta.json that the spec alone decides."""

@@ -31,11 +31,11 @@ class PlainC(Backend):
         kernels, entries = _functions(_trimmed(program))
         return str(tvm.IRModule(kernels | entries).script())
 
-    def build(self, program: Program) -> Code:
+    def build(self, program: Program, description: Mapping[str, Any]) -> Code:
         program = _trimmed(program)
-        interface = Interface(program)
+        interface = Interface(program, description)
         files = write_folder(interface, *_functions(program))
-        return Code(files, {"state": [tensor.name for tensor in interface.state]})
+        return Code(files, {"state": list(interface.state)})
 
 
 def _trimmed(program: Program) -> Program:

@@ -50,7 +50,7 @@ class Cuda(Backend):
         source = self.source(functions)
         return compile_source(source, self.target.cpu, "ptx").decode() if stage == "asm" else source
 
-    def build(self, program: Program) -> Code:
+    def build(self, program: Program, description: Mapping[str, Any]) -> Code:
         shared = describe_tensors(program)
         program = with_sequels(program)
         symbols = Symbols(program)

@@ -42,7 +42,7 @@ class Native(Backend):
             llvm.llvm_module(module, target).inspect_source(form) for module in modules
         )
 
-    def build(self, program: Program) -> Code:
+    def build(self, program: Program, description: Mapping[str, Any]) -> Code:
         library = llvm.build_library(self.modules(program), llvm_target(self.target))
         # The loader knows a library by its path, so a rebuilt one must have another.
         name = f"step-{sha256(library).hexdigest()[:16]}.so"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from tvm import relax
 
@@ -21,9 +23,11 @@ from compiler.targets.llvm import llvm_target
 class VirtualMachine(Native):
     is_kernel_by_kernel = True
 
-    def build(self, program: Program) -> Code:
+    def build(self, program: Program, description: Mapping[str, Any]) -> Code:
         target = llvm_target(self.target)
-        executable = relax.build(relax_module(Interface(program)), target.with_host(target))
+        executable = relax.build(
+            relax_module(Interface(program, description)), target.with_host(target)
+        )
 
         def link(_: str, objects: list[str]) -> bytes:
             return llvm.build_library(self.modules(program), target, objects)

@@ -1,28 +1,58 @@
-"""A program's arguments and state, for back ends whose code is called without the runtime."""
+"""A program's arguments and state, for back ends whose code is called without the runtime.
+
+It is read from the description that the runtime reads, so all of them check and copy alike.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from functools import reduce
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from compiler.layers.normalization import BatchNorm
+from tvm import tirx
+
+from compiler.plan.describe import describe_optimizer_state, describe_tensor
 from compiler.plan.program import WORD_BYTES, Program
-from compiler.sizes import Shape, evaluate, largest
-from runtime.executors.base import LOSS, OUTPUT, TARGET, input_name
+from compiler.tir.builder import Expr, Index
+from runtime.data.signature import Signature
+from runtime.data.slots import Axis, Slot, axis_size
+from runtime.executors.base import (
+    LOSS,
+    OUTPUT,
+    RUN_LENGTH,
+    TARGET,
+    average_name,
+    input_name,
+    output_name,
+)
+from runtime.executors.layout import pytorch_shapes
+from runtime.executors.panels import Panels
 
 _INT32 = range(-(2**31), 2**31)
 
 
 class Port(NamedTuple):
-    """An input, the target or the output."""
+    """An input, a target or an output."""
 
-    name: str
+    name: str  # input_x, target_y or output_z; only target or output for one that has no name
     word: int  # where it starts in memory
     dtype: str
-    shape: Shape  # of one sample
-    limit: int | None = None  # its values lie in range(limit)
-    ignored: int | None = None  # or are this
+    shape: tuple[Axis, ...]  # of one sample
+    bounds: tuple[int, int] | None = None  # the least and the greatest value, if it has any
+    ignored: int | None = None  # is allowed too
+
+    def count(self, lengths: Mapping[str, Index]) -> Index:
+        """The elements in one sample."""
+        return count_elements(self.shape, lengths)
+
+    def refuses(self, value: Expr) -> Expr:
+        assert self.bounds
+        least, greatest = (tirx.const(bound, self.dtype) for bound in self.bounds)
+        tests = [tirx.Or(value < least, value > greatest)]
+        if self.ignored is not None:
+            tests.append(tirx.NE(value, tirx.const(self.ignored, self.dtype)))
+        return reduce(tirx.And, tests)
 
 
 class Range(NamedTuple):
@@ -35,17 +65,34 @@ class Range(NamedTuple):
 
 
 class State(NamedTuple):
-    """A parameter, a statistic, optimizer state or an accumulated gradient."""
+    """A tensor that lasts from call to call, and that a caller may read and write."""
 
     name: str
     word: int
     shape: tuple[int, ...]  # PyTorch's
-    panels: tuple[int, int, int, int]  # outputs and inputs in a group, taps, and a panel's width
+    panels: Panels
 
 
-@dataclass(frozen=True)
 class Interface:
-    program: Program
+    def __init__(self, program: Program, description: Mapping[str, Any]) -> None:
+        """`description` is the part of meta.json that the spec alone decides."""
+        self.program, self.description = program, description
+        self.training = description["training"]
+        self.signature = signature = Signature.from_meta(description)
+        self.batch = Range("batch", self.word("length/batch"), 1, signature.batch)
+        self.lengths = [
+            Range(name, self.word(f"length/{name}"), *span)
+            for name, span in signature.lengths.items()
+        ]
+        self.feeds = {name: self._feed(slot) for name, slot in signature.slots.items()}
+        self.inputs = [self.feeds[slot.name] for slot in signature.inputs]
+        self.targets = [self.feeds[slot.name] for slot in signature.targets]
+        self.outputs = [
+            self._port("output", one.name, output_name(one.name), one.shape)
+            for one in signature.outputs
+        ]
+        self.state = self._state()
+        self.parameters = [self.state[one["name"]] for one in description["parameters"]]
 
     def word(self, name: str) -> int:
         return self.program.offsets[name] // WORD_BYTES
@@ -61,68 +108,36 @@ class Interface:
         return self.word(LOSS)
 
     @property
-    def batch(self) -> Range:
-        most = largest(self.program.stored[OUTPUT].type.shape[0])
-        return Range("batch", self.word("length/batch"), 1, most)
+    def run_length(self) -> State | None:
+        return self.state.get(RUN_LENGTH)
 
     @property
-    def lengths(self) -> list[Range]:
-        network = self.program.network
-        limits: dict[str, int] = {}
-        for size in (size for one in network.inputs for size in one.shape):
-            evaluate(size, lambda length: limits.setdefault(length.name, length.limit))
-        return [
-            Range(name, self.word(f"length/{name}"), least, limits[name])
-            for name, least in network.least_lengths.items()
-        ]
+    def class_weights(self) -> list[State]:
+        """Those that are balanced on the training data. Until then they are zeros."""
+        names = dict.fromkeys(term.weights_tensor for term in self.signature.terms)
+        return [self.state[name] for name in names if name]
+
+    def average(self, parameter: State) -> State | None:
+        return self.state.get(average_name(parameter.name))
+
+    def lengths_of(self, ports: Iterable[Port]) -> list[Range]:
+        """Those that the ports' shapes give."""
+        named = {axis for port in ports for axis in port.shape if isinstance(axis, str)}
+        return [length for length in self.lengths if length.name in named]
+
+    def checked(self, feeds: Iterable[Port], with_loss: bool) -> list[Port]:
+        """Those whose values a call must check. Only the loss needs a float within bounds."""
+        return [port for port in feeds if port.bounds and (with_loss or port.dtype == "int32")]
 
     @property
-    def inputs(self) -> list[Port]:
-        return [
-            self._port(f"input_{one.name}", input_name(one.name), one.shape, one.index_limit)
-            for one in self.program.network.inputs
-        ]
-
-    @property
-    def target(self) -> Port | None:
-        network = self.program.network
-        if not network.training:
-            return None
-        loss, output = network.training.loss, network.output.shape
-        port = self._port("target", TARGET, loss.target(output)[1], loss.classes(output))
-        ignored = getattr(loss, "ignore_index", None)
-        return port._replace(ignored=ignored) if (ignored or 0) in _INT32 else port
-
-    @property
-    def output(self) -> Port:
-        return self._port("output", OUTPUT, self.program.network.output.shape)
-
-    @property
-    def batch_norm_shapes(self) -> list[Shape]:
+    def batch_norm_shapes(self) -> list[list[Axis]]:
         """One sample's values for each channel, where a batch might have one and so not train."""
-        network = self.program.network
-        shapes = (
-            node.shape[1:]
-            for node in network.nodes
-            if isinstance(node.layer, BatchNorm) and f"{node.path}.weight" in network.trained
-        )
+        shapes = {str(shape): shape for shape in self.training["batch_norm_shapes"].values()}
         return [
             shape
-            for shape in dict.fromkeys(shapes)
+            for shape in shapes.values()
             if not any(isinstance(size, int) and size > 1 for size in shape)
         ]
-
-    @property
-    def state(self) -> list[State]:
-        """Parameters and statistics come first."""
-        stored, parameters = self.program.stored, self.program.network.parameters
-        others = (name for name in stored if name.startswith(("optimizer/", "gradient/")))
-        tensors = []
-        for name in (*parameters, *others):
-            shape, packed = parameters[name.split("/")[-1]].shape, stored[name].packing
-            panels = (packed.outputs, packed.inputs, packed.taps, packed.panel) if packed else None
-            tensors.append(State(name, self.word(name), shape, panels or (1, prod(shape), 1, 1)))
-        return tensors
 
     @property
     def constants(self) -> list[tuple[int, tuple[float, ...]]]:
@@ -130,6 +145,30 @@ class Interface:
         tensors = self.program.stored.items()
         return [(self.word(name), tensor.values) for name, tensor in tensors if tensor.values]
 
-    def _port(self, name: str, stored_as: str, shape: Shape, limit: int | None = None) -> Port:
-        dtype = self.program.stored[stored_as].type.dtype
-        return Port(name, self.word(stored_as), dtype, shape, limit)
+    def _state(self) -> dict[str, State]:
+        """Parameters and statistics come first. Only several ranks have a use for a divisor."""
+        slots = {"optimizer_state": describe_optimizer_state(self.program)}
+        divisors = {term.divisor_tensor for term in self.signature.terms}
+        return {
+            name: State(
+                name, self.word(name), shape, Panels.of(describe_tensor(self.program, name))
+            )
+            for name, shape in pytorch_shapes({**self.description, **slots}).items()
+            if name in self.program.stored and name not in divisors
+        }
+
+    def _feed(self, slot: Slot) -> Port:
+        kind = "target" if slot.is_target else "input"
+        port = self._port(kind, slot.name, input_name(slot.name), slot.shape)
+        return port._replace(
+            bounds=slot.allowed if slot.class_count else None,
+            ignored=slot.ignored if (slot.ignored or 0) in _INT32 else None,
+        )
+
+    def _port(self, kind: str, name: str, tensor: str, shape: tuple[Axis, ...]) -> Port:
+        title = kind if name in (TARGET, OUTPUT) else f"{kind}_{name}"
+        return Port(title, self.word(tensor), self.program.stored[tensor].type.dtype, shape)
+
+
+def count_elements(shape: Iterable[Axis], lengths: Mapping[str, Index]) -> Index:
+    return prod(axis_size(axis, lengths) for axis in shape)

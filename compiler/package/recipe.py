@@ -49,9 +49,10 @@ class Recipe:
         # This loads TVM, which an unchanged spec never waits for.
         from compiler.pipeline import compile_network
 
-        compiled = compile_network(self.network, self.target, self.executor)
+        description = describe(self.network)
+        compiled = compile_network(self.network, description, self.target, self.executor)
         meta = {
-            **describe(self.network),
+            **description,
             **self._options(),
             "fingerprint": self.fingerprint,
             "optimizer_state": compiled.optimizer_state,

@@ -9,6 +9,7 @@ import runtime
 from compiler.diagnostics import SpecError
 from compiler.elaborate import read_network
 from compiler.optimise.printing import show_kernels
+from compiler.package.metadata import describe
 from compiler.pipeline import compile_network
 from compiler.targets import resolve
 from tests.backend.support import MIB, pipeline
@@ -71,7 +72,7 @@ def test_compiling_allocates_nothing_for_the_parameters():
     network = read_network(spec("x: f32[46000]", "dense(46000)"))
     tracemalloc.start()
     try:
-        compiled = compile_network(network, resolve("x86-64-v3"))
+        compiled = compile_network(network, describe(network), resolve("x86-64-v3"), "static")
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -37,7 +37,9 @@ def build_library(artifact, path):
 def write_samples(path, batches):
     with path.open("wb") as file:
         for inputs, target in batches:
-            for sample in zip(*map(as_words, (*inputs.values(), target)), strict=True):
+            for sample in zip(
+                *map(as_words, (*inputs.values(), *_targets(target).values())), strict=True
+            ):
                 file.writelines(part.tobytes() for part in sample)
     return path
 
@@ -48,6 +50,13 @@ def epoch_losses(printed):
 
 def as_words(array):
     return np.ascontiguousarray(array, np.float32 if array.dtype.kind == "f" else np.int32)
+
+
+def _targets(target):
+    """By their fields."""
+    if isinstance(target, dict):
+        return {f"target_{name}": array for name, array in target.items()}
+    return {} if target is None else {"target": target}
 
 
 class RefusedError(Exception):
@@ -86,6 +95,16 @@ class Library:
         self.call("predict", self._batch(batch, fields), *_counted(output))
         return output
 
+    def predict_several(self, batch, shapes, **fields):
+        """`shapes` has each output's, in order, or None to leave it out."""
+        outputs = {name: np.empty(one, np.float32) for name, one in shapes.items() if one}
+        places = [
+            (outputs[n].ctypes.data, outputs[n].size) if shapes[n] else (0, 0) for n in shapes
+        ]
+        struct = np.array(places, np.uintp)
+        self.call("predict", self._batch(batch, fields), _counted(struct)[0])
+        return outputs
+
     def loss(self, entry, batch, **fields):
         loss = ctypes.c_float()
         self.call(entry, self._batch(batch, fields), ctypes.byref(loss))
@@ -111,10 +130,12 @@ class Library:
 
     def _batch(self, batch, fields):
         arrays = {f"input_{name}": array for name, array in batch.inputs.items()}
-        self._arrays = {name: as_words(array) for name, array in arrays.items()}
-        self._arrays["target"] = as_words(batch.target)
+        self._arrays = {
+            name: as_words(one) for name, one in (arrays | _targets(batch.target)).items()
+        }
         pointers = {name: array.ctypes.data for name, array in self._arrays.items()}
-        return ctypes.byref(self._batch_type(**{"samples": len(batch.target)} | pointers | fields))
+        samples = len(next(iter(arrays.values())))
+        return ctypes.byref(self._batch_type(**{"samples": samples} | pointers | fields))
 
 
 def _counted(array):

@@ -22,6 +22,7 @@ _INFIX = {
     "LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "EQ": "==", "NE": "!=", "And": "&&", "Or": "||",
     "BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^", "LShift": "<<", "RShift": ">>",
 }  # fmt: skip
+_UNSIGNED_INFIX = _INFIX | {"FloorDiv": "/", "FloorMod": "%"}
 _INDEX_HELPERS = {"Min": "least", "Max": "greatest", "FloorDiv": "floor_divide"}
 _LIBM = {"cos", "exp", "fabs", "floor", "log", "pow", "sqrt"}
 
@@ -46,15 +47,15 @@ class Expressions:
         if kind == "LShift" and dtype_of(expression) == "int32":
             # Shifting bits out of a signed number is undefined.
             return "(int32_t)((uint32_t){} << {})".format(*map(self.operand, parts))
-        if kind in _INFIX:
-            return f" {_INFIX[kind]} ".join(map(self.operand, parts))
+        if infix := _infix(expression):
+            return f" {infix} ".join(map(self.operand, parts))
         if _is_choice(expression):
             return "{} ? {} : {}".format(*map(self.operand, parts))
         return self.operand(expression)
 
     def operand(self, expression: Expr) -> str:
         kind = type(expression).__name__
-        if kind in _INFIX or _is_choice(expression):
+        if _infix(expression) or _is_choice(expression):
             return f"({self.whole(expression)})"
         if kind in _INDEX_HELPERS and dtype_of(expression) == "int32":
             return self._invoke(_INDEX_HELPERS[kind], *operands(expression))
@@ -65,6 +66,8 @@ class Expressions:
                 return _integer(expression.value, dtype_of(expression))
             case tirx.FloatImm():
                 return _real(expression.value, dtype_of(expression))
+            case tirx.Cast() if dtype_of(expression) == "bool":
+                return f"({self.operand(expression.value)} != 0)"
             case tirx.Cast():
                 return f"({c_type(dtype_of(expression))}){self.operand(expression.value)}"
             case tirx.Not():
@@ -98,13 +101,21 @@ class Expressions:
                 source, result = WORD_MEMBERS[dtype_of(first)], WORD_MEMBERS[dtype_of(call)]
                 return f"(word){{.{source} = {self.whole(first)}}}.{result}"
             case "isnan":
-                return self._invoke(name, first)
+                # It may give any number but 0 for a NaN.
+                return f"({self._invoke(name, first)} != 0)"
             case _ if name in _LIBM:
                 return self._invoke(name + "f" * (dtype_of(call) == "float32"), *call.args)
         raise NotImplementedError(f"no C for {call}")
 
     def _invoke(self, function: str, *arguments: Expr) -> str:
         return f"{function}({', '.join(map(self.whole, arguments))})"
+
+
+def _infix(expression: Expr) -> str | None:
+    """C's own division rounds down only where nothing is negative."""
+    kind = type(expression).__name__
+    is_unsigned = kind in _UNSIGNED_INFIX and dtype_of(expression) == "uint32"
+    return (_UNSIGNED_INFIX if is_unsigned else _INFIX).get(kind)
 
 
 def _is_choice(expression: Expr) -> bool:

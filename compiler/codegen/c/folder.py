@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -12,13 +12,15 @@ from tvm import tirx
 
 from compiler.codegen.c.expressions import Expressions, c_type
 from compiler.codegen.c.printer import print_function
-from compiler.codegen.c.rendering import render
-from compiler.codegen.interface import Interface
-from compiler.layers.arguments import show
-from compiler.network import Network
+from compiler.codegen.c.rendering import prefix, render
+from compiler.codegen.interface import Interface, Port, State, count_elements
 from compiler.plan.program import WORD_BYTES
-from compiler.sizes import Shape, evaluate, most_elements
-from compiler.tir.builder import expression
+from compiler.tir.builder import Expr, expression
+from runtime.data.slots import Axis, axis_size
+from runtime.data.terms import REGRESSION_LOSSES, Term
+from runtime.executors.base import TARGET
+from runtime.executors.panels import Panels
+from runtime.weighing import most_targets
 
 _FILES = (
     *("model.h", "model.c", "kernels.h", "kernels.c", "example.c"),
@@ -29,25 +31,42 @@ _FILES = (
 def write_folder(
     interface: Interface, kernels: Mapping[str, Any], entries: Mapping[str, Any]
 ) -> dict[str, bytes]:
-    network = interface.program.network
-    helpers = (
-        c_type,
-        count_in_batch,
-        count_in_sample,
-        length_field,
-        most_elements,
-        print_function,
-        show,
-    )
+    network, longest = interface.program.network, interface.signature.longest
+    fields = {name: _variable(f"batch->{length_field(name)}") for name in longest}
+    panels = Panels(*(_variable(f"t->{name}", "uint32") for name in Panels._fields))
+    scaled = [*(port.name for port in interface.inputs), "target"]
+
+    def count_in_sample(shape: Iterable[Axis]) -> Expr:
+        return expression(count_elements(shape, fields))
+
+    def show_shape(shape: Iterable[Axis]) -> str:
+        sizes = (".." * (not isinstance(one, int)) + str(axis_size(one, longest)) for one in shape)
+        return f"[{', '.join(sizes)}]"
+
     context = {
         "interface": interface,
-        "training": network.training,
-        "seed": _folded(network.training.seed) if network.training else None,
-        "parameters": len(network.parameters),
-        "header": _safetensors_header(network),
+        "training": interface.training,
+        "regression": _scalable_regression(interface),
+        "most_targets": most_targets(interface.signature),
+        "has_averages": bool(network.averaged),
+        "seed": _folded(network.seed),
+        "header": _safetensors_header(interface.parameters),
         "kernels": kernels,
         "entries": entries,
-        **{helper.__name__: helper for helper in helpers},
+        "state_numbers": {name: number for number, name in enumerate(interface.state)},
+        "scales": {
+            name: f"{prefix(network.name)}_scales + {number}" for number, name in enumerate(scaled)
+        },
+        "panel_fields": Panels._fields,
+        "place_in_panels": _in_c(panels.place_of(_variable("index", "uint32"))),
+        "is_refused": lambda port: _in_c(port.refuses(_variable("value", port.dtype))),
+        "count_in_sample": lambda shape: _in_c(count_in_sample(shape)),
+        "count_in_batch": lambda shape: _in_c(_variable("batch->samples") * count_in_sample(shape)),
+        "most_elements": lambda shape: count_elements(shape, longest),
+        **{
+            helper.__name__: helper
+            for helper in (c_type, length_field, print_function, room_field, show_shape)
+        },
     }
     files: dict[str, bytes] = {}
     for name in _FILES:
@@ -61,26 +80,22 @@ def length_field(name: str) -> str:
     return f"{axis}_{input}"
 
 
-def count_in_batch(shape: Shape) -> str:
-    """C for the elements that `batch` has, given one sample's shape."""
-    return _in_c(_field("samples") * _count(shape))
+def room_field(output: Port) -> str:
+    return "room" + output.name.removeprefix("output")
 
 
-def count_in_sample(shape: Shape) -> str:
-    return _in_c(_count(shape))
+def _scalable_regression(interface: Interface) -> Term | None:
+    """The loss, if training may have scaled its target."""
+    loss = interface.signature.whole_loss
+    return loss if loss and loss.target == TARGET and loss.loss in REGRESSION_LOSSES else None
 
 
-def _count(shape: Shape) -> Any:
-    sizes = (evaluate(size, lambda length: _field(length_field(length.name))) for size in shape)
-    return expression(prod(sizes))
+def _in_c(value: Expr) -> str:
+    return Expressions(lambda variable: variable.name).whole(value)
 
 
-def _in_c(count: Any) -> str:
-    return Expressions(lambda field: field.name).whole(count)
-
-
-def _field(name: str) -> Any:
-    return tirx.Var(f"batch->{name}", "int32")
+def _variable(name: str, dtype: str = "int32") -> Expr:
+    return tirx.Var(name, dtype)
 
 
 def _folded(seed: int) -> int:
@@ -88,12 +103,12 @@ def _folded(seed: int) -> int:
     return (seed ^ seed >> 32) % 2**32
 
 
-def _safetensors_header(network: Network) -> str:
-    sizes = (WORD_BYTES * prod(parameter.shape) for parameter in network.parameters.values())
+def _safetensors_header(parameters: Sequence[State]) -> str:
+    sizes = (WORD_BYTES * prod(parameter.shape) for parameter in parameters)
     edges = list(accumulate(sizes, initial=0))
     entries = {
-        name: {"dtype": "F32", "shape": one.shape, "data_offsets": edges[number : number + 2]}
-        for number, (name, one) in enumerate(network.parameters.items())
+        one.name: {"dtype": "F32", "shape": one.shape, "data_offsets": edges[number : number + 2]}
+        for number, one in enumerate(parameters)
     }
     text = json.dumps(entries, separators=(",", ":"))
     return text + " " * (-len(text) % 8)

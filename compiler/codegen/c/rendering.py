@@ -13,14 +13,15 @@ FOLDER = "c"
 _WORDS_IN_LINE = 8
 
 
-def render(name: str, model: str, **context: Any) -> dict[str, bytes]:
-    """One file, by its path in the artifact.
+def prefix(model: str) -> str:
+    """A user's names reach C identifiers only behind a prefix, so none is a keyword or a macro."""
+    return f"tvmnet_{model}"
 
-    A user's names reach C identifiers only behind a prefix, so none can be a keyword or a macro.
-    """
-    prefix = f"tvmnet_{model}"
+
+def render(name: str, model: str, **context: Any) -> dict[str, bytes]:
+    """One file, by its path in the artifact."""
     template = _environment().get_template(f"{name}.jinja")
-    text = template.render(model=model, net=prefix, NET=prefix.upper(), **context)
+    text = template.render(model=model, net=prefix(model), NET=prefix(model).upper(), **context)
     return {f"{FOLDER}/{name}": text.encode()}
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from runtime.artifact import Learned, Meta
 from runtime.data import Reading, Signature
-from runtime.executors.base import TARGET
-from runtime.weighing import most_targets
+from runtime.executors.base import TARGET, average_name
+from runtime.weighing import given_tensors, most_targets
 
 
 def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
@@ -15,18 +15,22 @@ def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
     # This loads Jinja, which other targets never wait for.
     from compiler.codegen.c.rendering import render
 
-    tensors = {**learned.parameters, **learned.optimizer, **learned.gradients}
-    # A tensor of zeros takes no flash.
-    state = [
-        tensors[name] if name in tensors and tensors[name].any() else None
+    tensors = {**learned.parameters, **learned.averages, **learned.optimizer, **learned.gradients}
+    tensors |= given_tensors(meta, learned)
+    # A parameter that has no average yet is its own, and a tensor of zeros takes no flash.
+    sources = [
+        name if name in tensors else name.removeprefix(average_name(""))
         for name in meta["program"]["state"]
     ]
+    tensors = {name: tensors[name] for name in sources if name in tensors and tensors[name].any()}
+    numbers = {name: number for number, name in enumerate(tensors)}
     stored = Reading.of_learned(learned, meta).scales
     scales = [stored.get(name) for name in (*(one["name"] for one in meta["inputs"]), TARGET)]
     return render(
         "weights.c",
         meta["name"],
-        state=state,
+        tensors=tensors,
+        state=[numbers.get(name) for name in sources],
         scales=scales,
         counters=learned.counters,
         waiting_targets=_waiting_targets(meta, learned),

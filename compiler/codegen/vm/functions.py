@@ -9,19 +9,15 @@ from typing import Any
 
 from tvm import ir, relax, tirx
 
-from compiler.codegen.interface import Interface, Port, State
+from compiler.codegen.interface import Interface, State, count_elements
 from compiler.codegen.vm.helpers import helper_functions
 from compiler.plan.program import WORD_BYTES
-from compiler.sizes import Shape, evaluate
 from compiler.tir.builder import Expr
-from runtime.executors.base import Controls
+from runtime.data.slots import Axis, axis_size
+from runtime.executors.base import LOSS, Controls
+from runtime.executors.panels import Panels
 
-_PLAIN = (1, 1, 1, 1)  # as panels, PyTorch's own layout
-_CONTROLS = {
-    "step": ("lr", "updates", "batches", "seed"),
-    "backward": ("batches", "seed", "loss_weight"),
-    "apply": ("lr", "updates"),
-}
+_PLAIN = Panels()
 
 
 def relax_module(interface: Interface) -> Any:
@@ -33,7 +29,7 @@ def relax_module(interface: Interface) -> Any:
         module.define_entry(name, launches)
         first = launches.stop
     module.define_create()
-    for tensor in interface.state:
+    for tensor in interface.state.values():
         module.define_access(tensor)
     return module.functions
 
@@ -53,42 +49,48 @@ class _Module:
                 self._call("launch", memory, number, threads)
 
     def define_entry(self, entry: str, launches: range) -> None:
-        """Checks and copies its arguments, runs on one thread, and gives the output or the loss."""
+        """Checks and copies its arguments, runs on one thread, and gives the loss or outputs."""
         interface, memory = self.interface, relax.Var("memory", self.memory_type)
-        ranges = [interface.batch, *interface.lengths] if entry != "apply" else []
+        fed, returned, changes = interface.program.entry_tensors[entry]
+        is_training = bool(fed and changes)
+        is_updating = not interface.program.network.trained.isdisjoint(changes)
+        ports = [interface.feeds[name] for name in fed]
+        ranges = [interface.batch, *interface.lengths_of(ports)] if ports else []
         lengths = {one.name: tirx.Var(one.name, "int64") for one in ranges}
 
-        def sized(shape: Shape) -> list[Expr]:
-            sizes = (evaluate(size, lambda length: lengths[length.name]) for size in shape)
-            return [lengths["batch"], *sizes]
+        def sized(shape: Sequence[Axis]) -> list[Expr]:
+            return [lengths["batch"], *(axis_size(axis, lengths) for axis in shape)]
 
-        ports: list[Port] = interface.inputs if entry != "apply" else []
-        if interface.target and entry not in ("predict", "apply"):
-            ports.append(interface.target)
-        feeds = [
-            relax.Var(one.name, relax.TensorType(sized(one.shape), one.dtype)) for one in ports
-        ]
-        controls = {name: _scalar(name, _control_type(name)) for name in _CONTROLS.get(entry, ())}
-        with self._function(entry, memory, *feeds, *controls.values()) as results:
+        feeds = {
+            one.name: relax.Var(one.name, relax.TensorType(sized(one.shape), one.dtype))
+            for one in ports
+        }
+        controls = {
+            name: _scalar(name, _control_type(name)) for name in _controls(is_training, is_updating)
+        }
+        with self._function(entry, memory, *feeds.values(), *controls.values()) as results:
             for name, length in lengths.items():
                 self._call(f"set_length_{name}", memory, length)
-            for shape in interface.batch_norm_shapes if entry in ("step", "backward") else ():
-                self._call("require_two_values", prod(sized(shape)))
-            for port, feed in zip(ports, feeds, strict=True):
-                flat = self._flat(feed)
-                if port.limit:
-                    self._call(f"check_{port.name}", flat)
-                self._call(f"write_{port.dtype}", memory, port.word, *_PLAIN, flat)
+            for shape in interface.batch_norm_shapes if is_training else ():
+                self._call("require_two_values", lengths["batch"] * count_elements(shape, lengths))
+            for tensor in interface.class_weights if LOSS in returned else ():
+                self._call(f"require_given_{tensor.word}", memory)
+            if is_updating and interface.run_length:
+                self._call(f"require_given_{interface.run_length.word}", memory)
+            for port in interface.checked(ports, LOSS in returned):
+                self._call(f"check_{port.name}", self._flat(feeds[port.name]))
+            for port in ports:
+                self._write(memory, port.word, feeds[port.name])
             for name, value in controls.items():
                 setter = f"set_word_{_control_type(name).replace('64', '32')}"
                 self._call(setter, memory, interface.word(f"control/{name}"), value)
             for number in launches:
                 self._call("launch", memory, number, 1)
-            if entry == "predict":
-                output = interface.output
-                results.append(self._read(memory, output.word, sized(output.shape)))
-            elif entry != "apply":
+            if LOSS in returned:
                 results.append(self._read(memory, interface.loss, []))
+            elif returned:
+                for port in interface.outputs:
+                    results.append(self._read(memory, port.word, sized(port.shape), port.dtype))
 
     def define_create(self) -> None:
         with self._function("create") as results:
@@ -102,17 +104,19 @@ class _Module:
         memory = relax.Var("memory", self.memory_type)
         values = relax.Var("values", relax.TensorType(tensor.shape, "float32"))
         with self._function(f"set/{tensor.name}", memory, values):
-            self._call("write_float32", memory, tensor.word, *tensor.panels, self._flat(values))
+            # Predictions read the average, so it starts again from a parameter's new value.
+            for one in filter(None, (tensor, self.interface.average(tensor))):
+                self._write(memory, one.word, values, one.panels)
 
     @contextmanager
     def _function(self, name: str, *parameters: Expr) -> Iterator[list[Expr]]:
-        """It returns what the body puts in the list, if anything."""
+        """It returns what the body puts in the list: one tensor, or else a tuple."""
         results: list[Expr] = []
         # A builder would turn the dots of a parameter's name into underscores.
         self.builder = relax.BlockBuilder()
         with self.builder.function("main", list(parameters), pure=False):
             yield results
-            self.builder.emit_func_output(results[0] if results else relax.Tuple([]))
+            self.builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
         function, symbol = self.builder.get()["main"], ir.GlobalVar(name)
         self.functions[symbol] = function.with_attr("global_symbol", name)
 
@@ -130,16 +134,29 @@ class _Module:
         result = relax.TensorType(shape, tensor.ty.dtype)
         return self._call("vm.builtin.reshape", tensor, shape, result=result)
 
+    def _write(self, memory: Expr, word: int, tensor: Expr, panels: Panels = _PLAIN) -> None:
+        self._call(f"write_{tensor.ty.dtype}", memory, word, *panels, self._flat(tensor))
+
     def _read(
         self,
         memory: Expr,
         word: int,
         shape: Sequence[Expr],
-        panels: Sequence[int] = _PLAIN,
+        dtype: str = "float32",
+        panels: Panels = _PLAIN,
     ) -> Expr:
-        tensor = self._allocate(relax.ShapeExpr(list(shape)), "float32")
-        self._call("read_float32", memory, word, *panels, self._flat(tensor))
+        tensor = self._allocate(relax.ShapeExpr(list(shape)), dtype)
+        self._call(f"read_{dtype}", memory, word, *panels, self._flat(tensor))
         return tensor
+
+
+def _controls(is_training: bool, is_updating: bool) -> list[str]:
+    """Those that an entry takes, whether or not this model's kernels read them."""
+    return [
+        *(("lr", "updates") if is_updating else ()),
+        *(("batches", "seed") if is_training else ()),
+        *(("loss_weight",) if is_training and not is_updating else ()),
+    ]
 
 
 def _control_type(name: str) -> str:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import Any
 
 from tvm import ir, tirx
 
-from compiler.codegen.interface import Interface, Port
+from compiler.codegen.interface import Interface, Port, State
 from compiler.plan.program import WORD_BYTES
-from compiler.tir.builder import Expr, Function, Index, both, call, divide, emit, loop, unravel
+from compiler.tir.builder import Expr, Function, Index, both, call, emit, loop
 from compiler.tir.memory import Pointer
+from runtime.executors.panels import Panels
 
 _WORD_TYPES = ("float32", "int32")
 
@@ -53,18 +55,20 @@ def helper_functions(interface: Interface) -> dict[str, Any]:
             is_allowed = both(value >= length.least, value <= length.most)
             _require(is_allowed, f"{length.name} must be {length.least} to {length.most}")
             _store(words + length.word, value)
-    for port in (*interface.inputs, interface.target):
-        if port and port.limit:
-            with define(f"check_{port.name}") as function:
-                _check_range(function, port)
+    for port in interface.checked(interface.feeds.values(), with_loss=True):
+        with define(f"check_{port.name}") as function:
+            _check_range(function, port)
+    for tensor in filter(None, (interface.run_length, *interface.class_weights)):
+        with define(f"require_given_{tensor.word}") as function:
+            _require_given(function, tensor)
     for dtype in _WORD_TYPES:
         with define(f"set_word_{dtype}") as function:
             words, word = function.memory(dtype), function.scalar("word")
             _store(words + word, function.scalar("value", dtype.replace("32", "64")))
         with define(f"write_{dtype}") as function:
             _copy(function, dtype, is_write=True)
-    with define("read_float32") as function:
-        _copy(function, "float32", is_write=False)
+        with define(f"read_{dtype}") as function:
+            _copy(function, dtype, is_write=False)
     return functions
 
 
@@ -87,26 +91,27 @@ def _initialise(function: _Packed, interface: Interface) -> None:
 
 
 def _check_range(function: _Packed, port: Port) -> None:
-    assert port.limit
-    values, count = function.tensor("values", "int32")
+    assert port.bounds
+    values, count = function.tensor("values", port.dtype)
     for index in loop(tirx.Cast("int32", count)):
-        value = (values + index).load().expr
-        is_allowed = both(value >= 0, value < port.limit)
-        if port.ignored is not None:
-            is_allowed = tirx.Or(is_allowed, tirx.EQ(value, tirx.IntImm("int32", port.ignored)))
-        _require(is_allowed, f"{port.name} takes 0 to {port.limit - 1}")
+        is_allowed = tirx.Not(port.refuses((values + index).load().expr))
+        _require(is_allowed, "{} takes {} to {}".format(port.name, *port.bounds))
+
+
+def _require_given(function: _Packed, tensor: State) -> None:
+    values = function.memory("float32") + tirx.IntImm("int64", tensor.word)
+    for index in loop(prod(tensor.shape)):
+        message = f"{tensor.name} must be above 0: call set/{tensor.name} first"
+        _require(((values + index).load() > 0).expr, message)
 
 
 def _copy(function: _Packed, dtype: str, is_write: bool) -> None:
     """Between a tensor in PyTorch's layout and its panels in memory."""
     words = function.memory(dtype) + function.scalar("word")
-    outputs, inputs, taps, width = map(function.integer, ("outputs", "inputs", "taps", "width"))
+    panels = Panels(*map(function.integer, Panels._fields))
     values, count = function.tensor("values", dtype)
     for index in loop(tirx.Cast("int32", count)):
-        group, output, input, tap = unravel(index, [0, outputs, inputs, taps])
-        panel, lane = divide(output, width)
-        panel += group * divide(outputs + width - 1, width)[0]
-        stored = words + tirx.Cast("int64", ((panel * taps + tap) * inputs + input) * width + lane)
+        stored = words + tirx.Cast("int64", panels.place_of(index))
         source, destination = (values + index, stored) if is_write else (stored, values + index)
         destination.store(source.load())
 
