@@ -169,7 +169,7 @@ class Vec:
 
     def log(self) -> Vec:
         value = self.shared()
-        bits = value.bits_as("int32").shared()
+        bits = value.abs().bits_as("int32").shared()  # with its sign, C's int32 could overflow
         # Split off the power of two that leaves a number between the roots of 1/2 and of 2.
         exponent = ((bits - _BITS_OF_ROOT_OF_HALF) >> 23).shared()
         rest = (bits - (exponent << 23)).bits_as("float32")
