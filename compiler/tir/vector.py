@@ -30,6 +30,21 @@ def _operator(node: Any, reflected: bool = False, result: str | None = None) -> 
     return apply
 
 
+def _wrapping(node: Any, reflected: bool = False) -> Any:
+    """TVM tells LLVM that unsigned arithmetic never overflows, which a hash's does all the time.
+
+    So it is done in 64 bits, where that is true, and compilers then narrow it again.
+    """
+    plain = _operator(node, reflected)
+
+    def apply(self: Vec, other: Number) -> Any:
+        if self.dtype != "uint32":
+            return plain(self, other)
+        return plain(*(side.astype("uint64") for side in self.matched(other))).astype("uint32")
+
+    return apply
+
+
 class Vec:
     __slots__ = ("dtype", "expr", "width")
 
@@ -66,12 +81,12 @@ class Vec:
         """The same value, computed here once however often it is used."""
         return Vec(expression(let(self.expr)), self.dtype, self.width)
 
-    __add__: ClassVar[_Binary] = _operator(tirx.Add)
-    __radd__: ClassVar[_Binary] = _operator(tirx.Add, reflected=True)
+    __add__: ClassVar[_Binary] = _wrapping(tirx.Add)
+    __radd__: ClassVar[_Binary] = _wrapping(tirx.Add, reflected=True)
     __sub__: ClassVar[_Binary] = _operator(tirx.Sub)
     __rsub__: ClassVar[_Binary] = _operator(tirx.Sub, reflected=True)
-    __mul__: ClassVar[_Binary] = _operator(tirx.Mul)
-    __rmul__: ClassVar[_Binary] = _operator(tirx.Mul, reflected=True)
+    __mul__: ClassVar[_Binary] = _wrapping(tirx.Mul)
+    __rmul__: ClassVar[_Binary] = _wrapping(tirx.Mul, reflected=True)
     __truediv__: ClassVar[_Binary] = _operator(tirx.Div)
     __rtruediv__: ClassVar[_Binary] = _operator(tirx.Div, reflected=True)
     __xor__: ClassVar[_Binary] = _operator(tirx.bitwise_xor)

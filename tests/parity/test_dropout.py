@@ -100,3 +100,12 @@ def test_rates_of_none_and_all():
         weight = model.get_params()["p.weight"]
         x, y = np.zeros((2, 3, 5), np.float32), np.zeros((2, 6, 5), np.float32)
         np.testing.assert_allclose(model.gradients(x, y)["p.weight"], weight / 15, rtol=1e-6)
+
+
+@pytest.mark.parametrize("p", [0.125, 0.25, 0.75])
+def test_a_rate_that_tests_few_bits_of_the_hash(p):
+    """LLVM folds such a comparison away if it believes that the hash cannot overflow."""
+    x = np.ones((1, ROWS, CHANNELS), np.float32)
+    text = spec(f"x: f32[{ROWS}, {CHANNELS}]", f"first: position_embedding; dropout({p})")
+    with built(text) as artifact, loaded(artifact) as model:
+        assert_rate(model.gradients(x, 0 * x)["first.weight"] == 0, p)
