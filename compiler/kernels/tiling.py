@@ -1,4 +1,8 @@
-"""Register tile shapes, from a target's vector width, register count and caches."""
+"""Register tile shapes, from a target's vector width, register count and caches.
+
+The model of a tile's cost counts multiplications and loads. A few empirical constants adjust it.
+They follow from no property of a target, and no measurement of them is on record.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +17,23 @@ from compiler.tir.memory import vector_width
 FLOAT_BYTES = 4
 _FMA_LATENCY = 4  # cycles; two start in each, as do two loads
 
+# Empirical.
+_MOST_ROWS = 25  # only a tile of one vector, with 32 registers, has room for more
+_LOOP_CYCLES = 0.3  # to count a step and move the pointers
+_L2_CYCLES = 0.2  # for each vector of weights, which mostly come from L2
+_SPILL_PENALTY = 1.5  # for a wide panel that takes more than half of L2
+_NARROW_PENALTY = 0.2  # tiles of few vectors need many rows, which small batches cannot fill
+
 
 def most_rows(target: Target, vectors: int) -> int:
     """Besides its sums, a tile holds one row of weights and one broadcast input."""
-    return min((target.registers - vectors - 1) // vectors, 25)
+    return min((target.registers - vectors - 1) // vectors, _MOST_ROWS)
 
 
 def _cycles(rows: int, vectors: int) -> float:
-    """For one step of a tile's reduction. The weights mostly come from L2, at some cost."""
-    return max(rows * vectors / 2, (rows + vectors) / 2, _FMA_LATENCY) + 0.3 + vectors * 0.2
+    """For one step of a tile's reduction."""
+    busy = max(rows * vectors / 2, (rows + vectors) / 2, _FMA_LATENCY)
+    return busy + _LOOP_CYCLES + vectors * _L2_CYCLES
 
 
 def panel_width(target: Target, outputs: int, depth: int) -> int:
@@ -34,11 +46,15 @@ def panel_width(target: Target, outputs: int, depth: int) -> int:
     def cost(vectors: int) -> float:
         rows = most_rows(target, vectors)
         spills_cache = depth * vectors * width * FLOAT_BYTES > target.l2 // 2
-        # Tiles of few vectors need many rows, which small batches and images cannot always fill.
-        penalty = (1.5 if spills_cache and vectors > 2 else 1) * (1 + 0.2 / vectors)
+        spill = _SPILL_PENALTY if spills_cache and vectors > 2 else 1
+        penalty = spill * (1 + _NARROW_PENALTY / vectors)
         return -(-total // vectors) * _cycles(rows, vectors) / rows * penalty
 
-    widest = 5 if total == 5 and target.registers >= 32 else 4 if target.registers >= 32 else 3
+    # Any wider, and a tile would have no more rows than vectors, and reuse its weights less.
+    widest = 4 if target.registers >= 32 else 3
+    # Five vectors are the count that narrower panels pad most, to six or eight. Whole, they fit.
+    if total == 5 and target.registers >= 32:
+        widest = 5
     return width * min(range(min(total, widest), 0, -1), key=cost)
 
 
@@ -61,7 +77,10 @@ def row_tile(
 
 
 def shares_cache_sets(stride: int) -> bool:
-    """Whether rows this many floats apart crowd into a few sets of the cache."""
+    """Whether rows this many floats apart crowd into a few sets of the cache.
+
+    The sets of a usual L1 repeat every 4 KiB, so rows a multiple of 1 KiB apart meet at most four.
+    """
     return stride * FLOAT_BYTES % 1024 == 0
 
 

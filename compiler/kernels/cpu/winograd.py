@@ -33,6 +33,12 @@ Matrix = Sequence[Sequence[float]]
 # By the number of products. These are exact in binary and err far less than the usual 1 and 2.
 _POSITIVE_POINTS = {4: (1.0,), 6: (0.6875, 1.5)}
 
+# Empirical, and no measurement of them is on record. Costs are counted in multiplications.
+_TRANSFORM_COST = 4  # to load, combine and store one vector of a source or result line
+_PACKING_COST = 8  # the same for a vector of weights, which comes from further away
+_MOST_OF_L2 = 0.6  # that one panel of transformed weights may take
+_MARGIN = 0.85  # of the plain sum's cost, which a variant must stay under since these are rough
+
 
 @dataclass(frozen=True)
 class Winograd:
@@ -53,19 +59,19 @@ class Winograd:
         line = along.taps * channels.inputs * results  # vector instructions for one pixel
 
         def cost(variant: Winograd) -> float:
-            transforms = 4 * (along.stride * sources + results)
-            packing = 8 * line / pixels
+            transforms = _TRANSFORM_COST * (along.stride * sources + results)
+            packing = _PACKING_COST * line / pixels
             return variant.products * (
                 -(-height // variant.outputs) * (line + transforms) + packing
             )
 
         def fits(products: int) -> bool:
             panel = products * along.taps * channels.inputs * min(channels.outputs, filter.panel)
-            return products > down.taps and panel * FLOAT_BYTES <= target.l2 * 0.6
+            return products > down.taps and panel * FLOAT_BYTES <= target.l2 * _MOST_OF_L2
 
         variants = [Winograd(n - down.taps + 1, down.taps) for n in _POSITIVE_POINTS if fits(n)]
         best = min(variants, key=cost, default=None)
-        return best if best and cost(best) < 0.85 * height * down.taps * line else None
+        return best if best and cost(best) < _MARGIN * height * down.taps * line else None
 
     @property
     def products(self) -> int:
