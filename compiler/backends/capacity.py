@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from compiler import limits
 from compiler.diagnostics import error
 from compiler.kernels.frame import ScratchTooLarge
-from compiler.layers.attention import Attention
+from compiler.layers.attention import Attending
 from compiler.network import Network
 from compiler.sizes import most_elements
 from compiler.targets import Target
@@ -34,13 +34,13 @@ def within_capacity(network: Network, target: Target) -> Iterator[None]:
 
 def _require_storable_scores(network: Network) -> None:
     for node in network.nodes:
-        if isinstance(node.layer, Attention):
-            steps = node.shape[0]
-            scores = most_elements((network.batch, node.layer.heads, steps, steps))
+        if isinstance(node.layer, Attending):
+            shapes = (source.shape for source in node.sources)
+            scores = most_elements((network.batch, *node.layer.scores(*shapes)))
             if scores > limits.ELEMENTS:
                 raise error(
                     node.span,
-                    f"on a GPU, `attention` stores its scores: {scores:,} in a batch of "
+                    f"on a GPU, `{node.layer.name}` stores its scores: {scores:,} in a batch of "
                     f"{network.batch}, and the limit is {limits.ELEMENTS:,}",
                     "lower `batch` (`accumulate` makes up for it), or build for a CPU",
                 )

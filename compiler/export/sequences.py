@@ -1,13 +1,16 @@
-"""Attention and recurrence as ONNX operators."""
+"""Attention, rotary positions and recurrence as ONNX operators."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
+import onnx
 
 from compiler.export.graph import Graph
-from compiler.layers.attention import Attention
+from compiler.layers.attention import Attending, Attention, Rotary
 from compiler.layers.recurrent import Recurrent
-from compiler.sizes import Shape, largest
+from compiler.sizes import Shape
 from runtime.artifact.learned import Tensors
 
 # Which of PyTorch's gates ONNX wants in each place, and the attributes that give PyTorch's sums.
@@ -18,24 +21,48 @@ _CELLS = {
 
 
 def attention(layer: Attention, graph: Graph, x: str, weights: Tensors, shape: Shape) -> str:
-    length, width = shape[0], largest(shape[1])
-    depth = width // layer.heads
     matrices, biases = (np.split(weights[f"in_proj_{kind}"], 3) for kind in ("weight", "bias"))
+    projected = [graph.affine(x, *pair) for pair in zip(matrices, biases, strict=True)]
+    mixed = attend(layer, graph, projected, [shape])
+    return graph.affine(mixed, weights["out_proj.weight"], weights["out_proj.bias"])
 
-    def heads(part: int, axes: list[int], scale: float = 1.0) -> str:
-        projected = graph.affine(x, matrices[part] * scale, biases[part] * scale)
-        return graph.apply(
-            "Transpose", graph.reshape(projected, [0, layer.heads, depth]), perm=axes
-        )
 
-    queries = heads(0, [0, 2, 1, 3], depth**-0.5)
-    scores = graph.apply("MatMul", queries, heads(1, [0, 2, 3, 1]))
-    if layer.causal:
-        blocked = graph.apply("Expand", graph.floats(-np.inf), graph.sizes([length, length]))
+def attend(layer: Attending, graph: Graph, sources: Sequence[str], shapes: Sequence[Shape]) -> str:
+    primitive, (q, k, v) = layer.primitive(*shapes), sources
+
+    def by_head(x: str, group: int, last_axes: list[int]) -> str:
+        """As [batch, kv_heads, group, ...], so that keys and values broadcast over their group."""
+        split = graph.reshape(x, [0, primitive.kv_heads, group, primitive.head_size])
+        return graph.apply("Transpose", split, perm=[0, 2, 3, *last_axes])
+
+    scaled = graph.apply("Mul", q, graph.floats(primitive.scale))
+    queries = by_head(scaled, primitive.heads // primitive.kv_heads, [1, 4])
+    scores = graph.apply("MatMul", queries, by_head(k, 1, [4, 1]))
+    if primitive.causal:
+        square = graph.sizes(layer.scores(*shapes)[1:])
+        blocked = graph.apply("Expand", graph.floats(-np.inf), square)
         scores = graph.apply("Add", scores, graph.apply("Trilu", blocked, graph.integers(1)))
-    mixed = graph.apply("MatMul", graph.apply("Softmax", scores), heads(2, [0, 2, 1, 3]))
-    joined = graph.reshape(graph.apply("Transpose", mixed, perm=[0, 2, 1, 3]), [0, width])
-    return graph.affine(joined, weights["out_proj.weight"], weights["out_proj.bias"])
+        if primitive.window:
+            too_early = graph.apply("Trilu", blocked, graph.integers(-primitive.window), upper=0)
+            scores = graph.apply("Add", scores, too_early)
+    mixed = graph.apply("MatMul", graph.apply("Softmax", scores), by_head(v, 1, [1, 4]))
+    return graph.reshape(graph.apply("Transpose", mixed, perm=[0, 3, 1, 2, 4]), [0, shapes[0][1]])
+
+
+def rotary(layer: Rotary, graph: Graph, x: str, shape: Shape) -> str:
+    frequencies = layer.frequencies(shape)
+    length = graph.apply("Squeeze", graph.sizes(shape[:1]))
+    times = graph.apply("Range", graph.integers(0), length, graph.integers(1))
+    times = graph.apply("Cast", times, to=onnx.TensorProto.FLOAT)
+    column = graph.apply("Unsqueeze", times, graph.integers([1, 2, 3]))
+    angles = graph.apply("Mul", column, graph.floats(frequencies))
+    pairs = graph.reshape(x, [0, layer.heads, 2, len(frequencies)])
+    partners = graph.apply("Gather", pairs, graph.integers([1, 0]), axis=3)
+    sines = graph.apply("Mul", graph.apply("Sin", angles), graph.floats([[-1], [1]]))
+    kept = graph.apply("Mul", pairs, graph.apply("Cos", angles))
+    return graph.reshape(
+        graph.apply("Add", kept, graph.apply("Mul", partners, sines)), [0, shape[1]]
+    )
 
 
 def recurrence(layer: Recurrent, graph: Graph, x: str, weights: Tensors) -> str:

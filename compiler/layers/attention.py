@@ -1,26 +1,59 @@
-"""Multi-head self-attention."""
+"""Attention, with its projections or without, and rotary positions."""
 
-from dataclasses import dataclass
+from abc import abstractmethod
+from dataclasses import dataclass, replace
 from math import sqrt
+from typing import Annotated
 
-from compiler.layers.arguments import Count, Flag, show
+import numpy as np
+from numpy.typing import NDArray
+
+from compiler.layers.arguments import (
+    Count,
+    Flag,
+    Fraction,
+    Natural,
+    Positive,
+    Refusal,
+    real,
+    show,
+)
 from compiler.layers.base import Constant, Layer, Parameter, Uniform
 from compiler.layers.dense import project
+from compiler.layers.joining import Mismatch
 from compiler.layers.site import Arranged, Site
-from compiler.primitives.contraction import Attend
-from compiler.sizes import Shape
+from compiler.primitives import attention
+from compiler.sizes import Shape, largest
 
 
 @dataclass(frozen=True)
-class Attention(Layer):
-    name = "attention"
+class Headed(Layer):
     heads: Count
+
+    def head_size(self, source: Shape) -> int:
+        self.require_axes(source, "T, C")
+        width = self.fixed(source, 1)
+        self.require_divisor("heads", width, f"channels of {show(source)}")
+        return width // self.heads
+
+
+class Attending(Headed):
+    @abstractmethod
+    def primitive(self, *sources: Shape) -> attention.Attend:
+        """As it is in evaluation."""
+
+    def scores(self, *sources: Shape) -> Shape:
+        return self.heads, sources[0][0], sources[-1][0]
+
+
+@dataclass(frozen=True)
+class Attention(Attending):
+    name = "attention"
     causal: Flag = False
 
     def infer(self, *sources: Shape) -> Shape:
         (source,) = sources
-        self.require_axes(source, "T, C")
-        self.require_divisor("heads", self.fixed(source, 1), f"channels of {show(source)}")
+        self.head_size(source)
         return source
 
     def working_shapes(self, *sources: Shape) -> tuple[Shape, ...]:
@@ -37,7 +70,98 @@ class Attention(Layer):
             "out_proj.bias": Parameter((width,), Constant(0.0)),
         }
 
+    def primitive(self, *sources: Shape) -> attention.Attend:
+        heads, size = self.heads, self.head_size(sources[0])
+        return attention.Attend(heads, heads, size, size**-0.5, self.causal, is_packed=True)
+
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         packed = project(site, sources[0].row_major().tensor, "in_proj_weight", "in_proj_bias")
-        mixed = Attend(self.heads, self.causal)(packed)
+        mixed = self.primitive(sources[0].shape)(packed)
         return Arranged.plain(project(site, mixed, "out_proj.weight", "out_proj.bias"))
+
+
+@dataclass(frozen=True)
+class Attend(Attending):
+    name = "attend"
+    arity = 3
+    kv_heads: Count = 0  # `heads`, unless given
+    causal: Flag = False
+    window: Natural = 0
+    scale: Positive = 0.0  # one over the root of a head's size, unless given
+    dropout: Fraction = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
+        self.require_divisor("kv_heads", self.heads, "heads")
+        if self.window and not self.causal:
+            message = "`window` counts back from a query, so it needs `causal=true`"
+            raise Refusal(message, argument="window")
+
+    def infer(self, *sources: Shape) -> Shape:
+        queries, keys, values = sources
+        size, kv_heads = self.head_size(queries), self.kv_heads
+        for kind, source in ("keys", keys), ("values", values):
+            self.require_axes(source, "S, C")
+            if self.fixed(source, 1) != kv_heads * size:
+                raise Refusal(
+                    f"`attend` cannot pair queries {show(queries)} with {kind} {show(source)}",
+                    help=f"a head has {size} channels and `kv_heads` is {kv_heads}, "
+                    f"so keys and values need {kv_heads * size}",
+                )
+        if keys[0] != values[0]:
+            message = f"`attend` cannot pair keys {show(keys)} with values {show(values)}"
+            raise Mismatch(message, (keys[0], values[0]), "there must be one value for each key")
+        if self.window:
+            self._require_key_in_window(queries, keys)
+        return queries
+
+    def _require_key_in_window(self, queries: Shape, keys: Shape) -> None:
+        surplus = queries[0] + keys[0] * -1
+        if not isinstance(surplus, int):
+            surplus = largest(queries[0]) - (keys[0] if isinstance(keys[0], int) else 1)
+        if surplus >= self.window:
+            raise Mismatch(
+                f"`window={self.window}` may leave the last of the queries {show(queries)} "
+                f"with none of the keys {show(keys)}",
+                (queries[0], keys[0]),
+                f"query t sees keys t - {self.window - 1} to t, counting both from their start",
+            )
+
+    def primitive(self, *sources: Shape) -> attention.Attend:
+        size = self.head_size(sources[0])
+        window = self.window if self.window < largest(sources[0][0]) else 0
+        scale = self.scale or size**-0.5
+        return attention.Attend(self.heads, self.kv_heads, size, scale, self.causal, window)
+
+    def lower(self, site: Site, *sources: Arranged) -> Arranged:
+        attend = self.primitive(*(source.shape for source in sources))
+        operands = [source.row_major().tensor for source in sources]
+        if site.is_training and self.dropout:
+            attend = replace(attend, dropout=self.dropout, layer=site.number)
+            operands += [site.storage.control("seed"), site.storage.control("batches")]
+        return Arranged.plain(attend(*operands))
+
+
+@dataclass(frozen=True)
+class Rotary(Headed):
+    name = "rotary"
+    base: Annotated[float, real("at least 1", lambda number: number >= 1)] = 10000.0
+
+    def infer(self, *sources: Shape) -> Shape:
+        (source,) = sources
+        if (size := self.head_size(source)) % 2:
+            message = f"`rotary` turns pairs of channels, but a head of {show(source)} has {size}"
+            raise Refusal(message, argument="heads")
+        return source
+
+    def frequencies(self, source: Shape) -> NDArray[np.float32]:
+        """Rounded at each step as in Transformers, since a position multiplies any error."""
+        size = self.head_size(source)
+        exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+        periods = np.float64(np.float32(self.base)) ** exponents.astype(np.float64)
+        return np.reciprocal(periods.astype(np.float32))
+
+    def lower(self, site: Site, *sources: Arranged) -> Arranged:
+        (x,) = sources
+        frequencies = site.storage.constant(self.frequencies(x.shape).tolist())
+        return Arranged.plain(attention.rotate(x.row_major().tensor, frequencies))

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from compiler.primitives.base import Partials, Primitive, Tensor, TensorType
 from compiler.primitives.window import Window, window_outputs, window_taps
-from compiler.sizes import Shape, largest
+from compiler.sizes import Shape
 
 
 @dataclass(frozen=True)
@@ -130,35 +130,3 @@ class WeightGradient(Primitive):
 
     def flops(self, *operands: TensorType) -> int:
         return self.filter.flops(operands[1])
-
-
-@dataclass(frozen=True)
-class Attend(Primitive):
-    """Scaled dot-product attention, from [batch, time, query key value] to [batch, time, width]."""
-
-    heads: int
-    causal: bool
-
-    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        *rows, packed = operands[0].shape
-        return (TensorType((*rows, packed // 3)),)
-
-    def gradient(self, adjoint: Tensor, results: Sequence[Tensor], *operands: Tensor) -> Partials:
-        return (AttendBack(self.heads, self.causal)(operands[0], adjoint),)
-
-    def flops(self, *operands: TensorType) -> int:
-        return 4 * operands[0].elements // 3 * largest(operands[0].shape[1])
-
-
-@dataclass(frozen=True)
-class AttendBack(Primitive):
-    """(queries keys values, adjoint). It computes the probabilities again, so none are kept."""
-
-    heads: int
-    causal: bool
-
-    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        return (operands[0],)
-
-    def flops(self, *operands: TensorType) -> int:
-        return 10 * operands[1].elements * largest(operands[0].shape[1])

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import reduce
 from itertools import pairwise
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from tvm import ir, tirx
 
@@ -20,6 +20,11 @@ Index: TypeAlias = Any  # a Python int, or an int32 expression
 Condition: TypeAlias = Any  # a Python bool, or a scalar boolean expression
 
 _SHORT_TABLE = 16
+
+
+class Interval(NamedTuple):
+    first: Index
+    last: Index  # which is not included
 
 
 class Function:

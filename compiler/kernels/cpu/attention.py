@@ -1,179 +1,239 @@
 """Attention, one head of one sample at a time, for a block of queries at a time.
 
-Scores exist only in scratch memory, and a causal block skips the keys that come after it.
+Scores exist only in scratch memory, and a block skips the keys that none of its queries sees.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from compiler.kernels.attention import Heads, Part
 from compiler.kernels.cpu.matrix import Matrix, Product, copy_rows, copy_transposed
-from compiler.kernels.cpu.team import Team, Worker
-from compiler.kernels.tiling import FLOAT_BYTES, even_block
-from compiler.optimise.graph import Value
-from compiler.sizes import largest
-from compiler.tir.builder import Index, between, blocks, ceil_divide, divide, let, loop, round_up
+from compiler.kernels.cpu.team import Team, Worker, bands
+from compiler.kernels.tiling import FLOAT_BYTES, even_block, shares_cache_sets
+from compiler.tir.builder import (
+    Index,
+    Interval,
+    between,
+    ceil_divide,
+    divide,
+    let,
+    loop,
+    minimum,
+    round_up,
+)
 from compiler.tir.memory import Lanes, Variable, vector_width
 from compiler.tir.summation import Sum
 from compiler.tir.vector import Vec
 
 
-class _Heads:
+class _Queries(NamedTuple):
+    """A block of one head's queries. Column 0 of its scores is for the first key that it sees."""
+
+    sample: Index
+    head: Index
+    first: Index
+    rows: Index
+    first_key: Index
+    keys: Index
+
+
+class _Blocks(Heads):
     """What the forward and backward kernels share."""
 
     def __init__(self, worker: Worker) -> None:
-        self.worker, attention = worker, worker.team.primitive
-        self.packed = worker.team.anchor.operands[0]
-        batch, time, columns = self.packed.shape
-        self.heads, self.is_causal = attention.heads, attention.causal
-        self.width = largest(columns) // 3
-        self.size = self.width // self.heads
-        self.scale = self.size**-0.5
-        self.batch, self.time, self.most_time = worker.size(batch), worker.size(time), largest(time)
-        most_queries = min(max(worker.target.l1 // 2 // (self.most_time * FLOAT_BYTES), 12), 36)
-        self.block = even_block(self.most_time, most_queries, min(4, self.most_time))
-        step = 2 * worker.lanes if self.is_causal else None
-        self.by_key = Product(worker, self.block, self.size, self.most_time, step)
-        self.by_feature = Product(worker, self.block, self.most_time, self.size)
+        super().__init__(worker)
+        self.worker = worker
+        # A block's scores take half of L1, within sizes that fill one to three tall tiles.
+        fitting = worker.target.l1 // 2 // (self.most_seen(1, 1) * FLOAT_BYTES)
+        most = min(max(fitting, 12), 36)
+        self.block = even_block(self.most_queries, most, min(4, self.most_queries))
+        self.widest = self.most_seen(self.block, worker.lanes)
+        step = 2 * worker.lanes if self.attention.causal else None
+        self.by_key = Product(worker, self.block, self.size, self.widest, step)
+        self.by_feature = Product(worker, self.block, self.widest, self.size)
         self.key_lanes = self.by_key.lanes[0].width
+        self.per_row = worker.scratch("per_row", self.block)
+        self.q, self.k, self.v = self.parts(self.operands)
+        self.count = let(ceil_divide(self.queries, self.block) * self.group)  # for one key head
         worker.team.may_overread(
-            12 * max(3 * self.width, self.by_key.columns) + self.by_feature.columns
+            12 * max(self.q.pitch, self.by_key.columns) + self.by_feature.columns
         )
 
-    def each(self) -> Iterator[tuple[Index, Index]]:
-        for task in between(*self.worker.share(self.batch * self.heads), "head"):
-            yield divide(task, self.heads)
+    def matrix(self, part: Part, sample: Index, head: Index) -> Matrix:
+        return Matrix(self.start(part, sample, head), part.pitch)
 
-    def head(self, value: Value, sample: Index, head: Index, part: int = 0) -> Matrix:
-        columns = largest(value.type.columns)
-        start = sample * self.time * columns + part * self.width + head * self.size
-        return Matrix((self.worker.pointer(value) + start).shared(), columns)
+    def rows_of(self, part: Part, block: _Queries) -> Matrix:
+        return self.matrix(part, block.sample, block.head).below(block.first)
 
     def transposed(self, name: str, source: Matrix) -> Matrix:
+        """Keys or values as [D, S]."""
         width = vector_width(self.size, self.worker.lanes)
-        out = self.by_key.matrix(name, round_up(self.size, width))
-        copy_transposed(source, out, self.time, self.size, (self.key_lanes, width))
+        pitch = round_up(self.most_keys, self.by_key.panel)
+        pitch += self.worker.lanes * shares_cache_sets(pitch)
+        out = Matrix(self.worker.scratch(name, round_up(self.size, width) * pitch), pitch)
+        copy_transposed(source, out, self.keys, self.size, (self.key_lanes, width))
         return out
 
-    def query_blocks(self) -> Iterator[tuple[Index, Index, Index]]:
-        """The first query, how many there are, and how many keys they see."""
-        for first, count in blocks(0, self.time, self.block):
-            yield first, count, let(first + count if self.is_causal else self.time, "keys")
+    def each(self, sample: Index, kv_head: Index, numbers: Interval) -> Iterator[_Queries]:
+        """Loop over blocks that share a head of keys, all heads' earlier queries first."""
+        is_even = isinstance(self.queries, int) and self.queries % self.block == 0
+        for number in between(*numbers, "block"):
+            block, member = divide(number, self.group)
+            first = let(block * self.block, "first")
+            rows = self.block if is_even else let(minimum(self.block, self.queries - first), "rows")
+            seen = self.keys_seen(first, rows, self.key_lanes)
+            head, keys = let(kv_head * self.group + member), let(seen.last - seen.first, "keys")
+            yield _Queries(sample, head, first, rows, seen.first, keys)
 
-    def key_vectors(self, keys: Index) -> Iterator[Lanes]:
-        for vector in loop(ceil_divide(keys, self.key_lanes), "vector"):
+    def key_vectors(self, block: _Queries) -> Iterator[Lanes]:
+        for vector in loop(ceil_divide(block.keys, self.key_lanes), "vector"):
             yield Lanes(vector * self.key_lanes, self.key_lanes)
 
     def sum_over_keys(self) -> Sum:
-        return Sum(self.most_time // self.key_lanes, self.key_lanes)
+        return Sum(self.widest // self.key_lanes, self.key_lanes)
 
-    def probabilities(
-        self, queries: Matrix, keys: Matrix, first: Index, count: Index, seen: Index
-    ) -> Matrix:
-        scores = self.by_key.matrix("scores")
-        per_row = self.worker.scratch("per_row", self.block)
-        self.by_key(queries.below(first), keys, scores, (count, self.size, seen))
+    def kept(self, block: _Queries, row: Index, lanes: Lanes) -> Vec:
+        query, keys = block.first + row, lanes + block.first_key
+        return self.dropout_factor(block.sample, block.head, query, keys)
+
+    def compare(self, block: _Queries, left: Part, right: Matrix, name: str) -> Matrix:
+        """The block's rows of `left`, times the columns of [D, S] that it sees."""
+        out, size = self.by_key.matrix(name), (block.rows, self.size, block.keys)
+        self.by_key(self.rows_of(left, block), right.from_corner(0, block.first_key), out, size)
+        return out
+
+    def probabilities(self, block: _Queries, keys: Matrix, drops: bool = False) -> Matrix:
+        scores, per_row = self.compare(block, self.q, keys, "scores"), self.per_row
         # Each pass takes all rows before the next begins, so that their latencies overlap.
-        for row in loop(count, "row"):
-            visible = Vec.index(first + row + 1 if self.is_causal else seen)
+        for row in loop(block.rows, "row"):
+            visible = self.keys_seen(block.first + row)
             peak = Variable(Vec.constant(-math.inf, width=self.key_lanes), "peak")
-            for lanes in self.key_vectors(seen):
-                score = (
-                    (lanes.columns < visible).select(scores.at(row).load(lanes), -math.inf).shared()
-                )
+            for lanes in self.key_vectors(block):
+                is_seen = self.is_among(lanes + block.first_key, visible)
+                score = is_seen.select(scores.at(row).load(lanes), -math.inf).shared()
                 scores.at(row).store(score, lanes)
                 peak.set(peak.current.at_least(score))
             (per_row + row).store(peak.current.fold(Vec.at_least))
-        for row in loop(count, "row"):
+        for row in loop(block.rows, "row"):
             highest = (per_row + row).load()
             total = self.sum_over_keys()
-            for lanes in self.key_vectors(seen):
-                weight = ((scores.at(row).load(lanes) - highest) * self.scale).exp().shared()
+            for lanes in self.key_vectors(block):
+                exponent = (scores.at(row).load(lanes) - highest) * self.attention.scale
+                weight = exponent.exp().shared()
                 scores.at(row).store(weight, lanes)
                 total.add(weight)
             (per_row + row).store(1 / total.across_lanes())
-        for row in loop(count, "row"):
+        for row in loop(block.rows, "row"):
             share = (per_row + row).load()
-            for lanes in self.key_vectors(seen):
-                scores.at(row).store(scores.at(row).load(lanes) * share, lanes)
+            for lanes in self.key_vectors(block):
+                weight = scores.at(row).load(lanes) * share
+                scores.at(row).store(
+                    weight * self.kept(block, row, lanes) if drops else weight, lanes
+                )
         return scores
 
-    def mix(self, weights: Matrix, source: Matrix, out: Matrix, count: Index, seen: Index) -> None:
-        mixed = self.by_feature.matrix("mixed")
-        self.by_feature(weights, source, mixed, (count, seen, self.size))
-        copy_rows(mixed, out, count, self.size, self.worker.lanes)
+    def mix(self, block: _Queries, weights: Matrix, source: Matrix, out: Part) -> None:
+        """The block's weights, times the rows of [S, D] that it sees."""
+        mixed, size = self.by_feature.matrix("mixed"), (block.rows, block.keys, self.size)
+        self.by_feature(weights, source.below(block.first_key), mixed, size)
+        copy_rows(mixed, self.rows_of(out, block), block.rows, self.size, self.worker.lanes)
 
 
 def attend(team: Team) -> None:
+    """Threads share blocks of queries, so even one head of one sample keeps several busy."""
     with team.subroutine() as worker:
-        heads = _Heads(worker)
-        for sample, head in heads.each():
-            queries, keys, values = (
-                heads.head(heads.packed, sample, head, part) for part in range(3)
-            )
-            out = heads.head(team.anchor.results[0], sample, head)
-            keys_across = heads.transposed("keys", keys)
-            for first, count, seen in heads.query_blocks():
-                weights = heads.probabilities(queries, keys_across, first, count, seen)
-                heads.mix(weights, values, out.below(first), count, seen)
+        blocks = _Blocks(worker)
+        kv_heads, drops = blocks.attention.kv_heads, blocks.attention.dropout > 0
+        mine = worker.share(blocks.batch * kv_heads * blocks.count)
+        most = blocks.most_queries * blocks.group
+        for task, first, count in bands(mine, blocks.count, most):
+            sample, kv_head = divide(task, kv_heads)
+            keys, values = (blocks.matrix(part, sample, kv_head) for part in (blocks.k, blocks.v))
+            keys_across = blocks.transposed("keys", keys)
+            for block in blocks.each(sample, kv_head, Interval(first, first + count)):
+                weights = blocks.probabilities(block, keys_across, drops)
+                blocks.mix(block, weights, values, Part(blocks.results[0]))
 
 
 def attend_back(team: Team) -> None:
+    """Threads share heads of keys, so that one thread adds up all of a key's adjoint."""
     with team.subroutine() as worker:
-        heads = _Heads(worker)
-        size, time = heads.size, heads.time
-        per_key = Product(worker, heads.most_time, heads.most_time, size)
-        key_sums, value_sums = per_key.matrix("key_sums"), per_key.matrix("value_sums")
-        slopes = heads.by_key.matrix("slopes")
-        for sample, head in heads.each():
-            queries, keys, values = (
-                heads.head(heads.packed, sample, head, part) for part in range(3)
-            )
-            outs = [heads.head(team.anchor.results[0], sample, head, part) for part in range(3)]
-            adjoint = heads.head(team.anchor.operands[1], sample, head)
-            keys_across, values_across = (
-                heads.transposed("keys", keys),
-                heads.transposed("values", values),
-            )
-            for sums in (key_sums, value_sums):
-                sums.start.clear(time * sums.row, worker.lanes)
-            for first, count, seen in heads.query_blocks():
-                weights = heads.probabilities(queries, keys_across, first, count, seen)
-                heads.by_key(adjoint.below(first), values_across, slopes, (count, size, seen))
-                _through_softmax(heads, weights, slopes, count, seen)
-                heads.mix(slopes, keys, outs[0].below(first), count, seen)
-                for left, right, sums in (
-                    (slopes, queries, key_sums),
-                    (weights, adjoint, value_sums),
-                ):
-                    _add_per_key(per_key, left, right.below(first), sums, (seen, count, size))
-            copy_rows(key_sums, outs[1], time, size, worker.lanes)
-            copy_rows(value_sums, outs[2], time, size, worker.lanes)
+        blocks = _Blocks(worker)
+        kv_heads, adjoint = blocks.attention.kv_heads, Part(blocks.operands[-1])
+        for_queries, for_keys, for_values = blocks.parts(blocks.results)
+        for task in between(*worker.share(blocks.batch * kv_heads), "head"):
+            sample, kv_head = divide(task, kv_heads)
+            keys, values = (blocks.matrix(part, sample, kv_head) for part in (blocks.k, blocks.v))
+            keys_across = blocks.transposed("keys", keys)
+            values_across = blocks.transposed("values", values)
+            key_sums = _KeySums(blocks, "key_sums", for_keys)
+            value_sums = _KeySums(blocks, "value_sums", for_values)
+            for block in blocks.each(sample, kv_head, Interval(0, blocks.count)):
+                weights = blocks.probabilities(block, keys_across)
+                slopes = blocks.compare(block, adjoint, values_across, "slopes")
+                dropped = _through_softmax(blocks, block, weights, slopes)
+                if blocks.is_wanted(for_queries):
+                    blocks.mix(block, slopes, keys, for_queries)
+                key_sums.add(block, slopes, blocks.q)
+                value_sums.add(block, dropped, adjoint)
+            key_sums.store(sample, kv_head)
+            value_sums.store(sample, kv_head)
 
 
-def _add_per_key(
-    product: Product, left: Matrix, right: Matrix, sums: Matrix, size: tuple[Index, Index, Index]
-) -> None:
-    product(left.transposed, right, sums, size, accumulate=True)
-    # A ragged tile added stray products to the rows of keys that no query has seen yet.
-    seen = size[0]
-    spoiled = ceil_divide(seen, product.tile) * product.tile - seen
-    sums.at(seen).clear(spoiled * sums.row, product.worker.lanes)
+class _KeySums:
+    """The adjoint of one head of keys or values, from zero. It does nothing if that is unwanted."""
+
+    def __init__(self, blocks: _Blocks, name: str, result: Part) -> None:
+        self.blocks, self.result, self.lanes = blocks, result, blocks.worker.lanes
+        self.is_wanted = blocks.is_wanted(result)
+        terms = blocks.most_queries * blocks.group
+        self.product = Product(blocks.worker, blocks.widest, terms, blocks.size)
+        if self.is_wanted:
+            self.sums = self.product.matrix(name, blocks.most_keys + self.product.tile - 1)
+            self.sums.start.clear(blocks.keys * self.sums.row, self.lanes)
+
+    def add(self, block: _Queries, by_key: Matrix, by_feature: Part) -> None:
+        if not self.is_wanted:
+            return
+        sums, tile = self.sums.below(block.first_key), self.product.tile
+        right, size = self.blocks.rows_of(by_feature, block), self.blocks.size
+        self.product(
+            by_key.transposed, right, sums, (block.keys, block.rows, size), accumulate=True
+        )
+        # A ragged tile added stray products to the rows of keys that no query has seen yet.
+        spoiled = ceil_divide(block.keys, tile) * tile - block.keys
+        sums.at(block.keys).clear(spoiled * sums.row, self.lanes)
+
+    def store(self, sample: Index, kv_head: Index) -> None:
+        if self.is_wanted:
+            out = self.blocks.matrix(self.result, sample, kv_head)
+            copy_rows(self.sums, out, self.blocks.keys, self.blocks.size, self.lanes)
 
 
-def _through_softmax(
-    heads: _Heads, weights: Matrix, slopes: Matrix, count: Index, seen: Index
-) -> None:
-    """Turn the probabilities' adjoints into those of the unscaled scores."""
-    per_row = heads.worker.scratch("per_row", heads.block)
-    for row in loop(count, "row"):
-        total = heads.sum_over_keys()
-        for lanes in heads.key_vectors(seen):
-            total.add(weights.at(row).load(lanes) * slopes.at(row).load(lanes))
+def _through_softmax(blocks: _Blocks, block: _Queries, weights: Matrix, slopes: Matrix) -> Matrix:
+    """Turn the adjoints of the weights after dropout into those of the unscaled scores.
+
+    Gives those weights.
+    """
+    drops, per_row = blocks.attention.dropout > 0, blocks.per_row
+    dropped = blocks.by_key.matrix("dropped") if drops else weights
+    for row in loop(block.rows, "row"):
+        total = blocks.sum_over_keys()
+        for lanes in blocks.key_vectors(block):
+            weight, slope = weights.at(row).load(lanes), slopes.at(row).load(lanes)
+            if drops:
+                factor = blocks.kept(block, row, lanes)
+                slope = (slope * factor).shared()
+                slopes.at(row).store(slope, lanes)
+                dropped.at(row).store(weight * factor, lanes)
+            total.add(weight * slope)
         (per_row + row).store(total.across_lanes())
-    for row in loop(count, "row"):
+    for row in loop(block.rows, "row"):
         mean = (per_row + row).load()
-        for lanes in heads.key_vectors(seen):
-            centred = (slopes.at(row).load(lanes) - mean) * heads.scale
+        for lanes in blocks.key_vectors(block):
+            centred = (slopes.at(row).load(lanes) - mean) * blocks.attention.scale
             slopes.at(row).store(centred * weights.at(row).load(lanes), lanes)
+    return dropped

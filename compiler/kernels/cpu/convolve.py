@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.prefetch import Prefetch
 from compiler.kernels.cpu.stage import Band, ChannelPairs, Reading, Stage, Transformed
-from compiler.kernels.cpu.team import Interval, Team, Worker, bands
+from compiler.kernels.cpu.team import Team, Worker, bands
 from compiler.kernels.cpu.tile import Depth, Form, Rows, block_sizes, lone_or_many, multiply
 from compiler.kernels.cpu.weights import Panels
 from compiler.kernels.cpu.winograd import Winograd, collect_lines
@@ -22,6 +22,7 @@ from compiler.primitives.contraction import ConvolveTransposed, Filter
 from compiler.sizes import largest, most_elements
 from compiler.tir.builder import (
     Index,
+    Interval,
     between,
     blocks,
     ceil_divide,
@@ -33,6 +34,11 @@ from compiler.tir.builder import (
     round_up,
 )
 from compiler.tir.memory import Lanes, Pointer, cover
+
+# Empirical, like the shares of caches and registers below. No measurement of them is on record.
+_LEAST_PIXELS_TO_PACK = 512  # that repay repacking the weights, one number at a time, for TERMS
+_TERMS_MARGIN = 0.7  # of the instructions of COLUMNS, which TERMS must stay under
+_LINES_FOR_OVERLAP = 6  # in a band, for each line that the next band stages again
 
 
 def convolve(team: Team) -> None:
@@ -73,8 +79,9 @@ class _Convolution:
         taps = self.filter.taps / len(self.down.phases) / len(self.along.phases)
         # In vector instructions for each pixel. Adding up a vector's lanes takes about four.
         by_terms = outputs * (taps * -(-inputs // lanes) + 4)
-        repays_packing = self.result.value.type.elements >= 512 * outputs
-        if outputs < min(lanes, 8) and by_terms < 0.7 * taps * inputs and repays_packing:
+        repays_packing = self.result.value.type.elements >= _LEAST_PIXELS_TO_PACK * outputs
+        is_cheaper = by_terms < _TERMS_MARGIN * taps * inputs
+        if outputs < min(lanes, 8) and is_cheaper and repays_packing:
             return Form.TERMS
         fills_pairs = min(inputs, outputs) > lanes // 2
         return Form.PAIRS if self.worker.target.bfloat16 and fills_pairs else Form.COLUMNS
@@ -85,6 +92,7 @@ class _Convolution:
         lines = -(-most_elements(self.result.height) // self.lines_in_step)
         pixels = -(-most_elements(self.result.width) // len(along.phases))
         source_line = most_elements(self.source.width) * largest(self.source.value.type.columns)
+        # Lines that share a set of L1 must fit in its eight ways.
         limits = (8 if shares_cache_sets(source_line) else lines, pixels)
         if self.form is Form.CHANNELS:
             # Neighbouring pixels share what they load, if there are registers left to keep it in.
@@ -101,7 +109,7 @@ class _Convolution:
         staged_step = down.stride * along.sources(self.pixel_steps) * self.staged * FLOAT_BYTES
         # Bands stay in L1 if they can, but grow until the lines that two of them stage are few.
         overlap = down.sources(1) - down.stride
-        wanted = max(target.l1 // 3 // out_step, 6 * overlap // down.stride)
+        wanted = max(target.l1 // 3 // out_step, _LINES_FOR_OVERLAP * overlap // down.stride)
         most = min(wanted, target.l2 // 4 // (out_step + staged_step))
         self.band = even_block(lines, most, self.tile[0])
 

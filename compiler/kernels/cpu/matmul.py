@@ -11,7 +11,7 @@ from math import isqrt
 
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.matrix import Matrix, copy_matrix
-from compiler.kernels.cpu.team import Interval, Team, Worker, bands
+from compiler.kernels.cpu.team import Team, Worker, bands
 from compiler.kernels.cpu.tile import Depth, Form, Rows, block_sizes, multiply
 from compiler.kernels.point import Point
 from compiler.kernels.tiling import FLOAT_BYTES, even_block, panel_width, row_tile
@@ -21,6 +21,7 @@ from compiler.sizes import largest
 from compiler.tir.builder import (
     Condition,
     Index,
+    Interval,
     between,
     blocks,
     ceil_divide,

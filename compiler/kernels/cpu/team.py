@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from tvm import tirx
 
@@ -20,6 +19,7 @@ from compiler.primitives.base import ITEM_BYTES
 from compiler.targets import Target
 from compiler.tir.builder import (
     Index,
+    Interval,
     between,
     both,
     ceil_divide,
@@ -36,11 +36,6 @@ from compiler.tir.vector import Vec
 LINE_BYTES = 64
 # Below this much work, sharing it costs more in cache traffic than it saves.
 _LEAST_SHARED_FLOPS = 8192
-
-
-class Interval(NamedTuple):
-    first: Index
-    last: Index
 
 
 class Team(Draft):

@@ -2,7 +2,7 @@
 
 Threads split whichever is larger. If that is the weights, each finishes its own, and the epilogue,
 which is usually the optimizer, runs on sums that never leave the cache. If it is the pixels, each
-sums its own into a private copy of the weights, and a second step adds the copies up.
+sums its own into a private copy of the weights, and a second pass adds the copies up.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from math import prod
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.prefetch import Prefetch
 from compiler.kernels.cpu.stage import Band, Reading, RowPairs, Stage, Transformed
-from compiler.kernels.cpu.team import Interval, Team, Worker, bands
+from compiler.kernels.cpu.team import Team, Worker, bands
 from compiler.kernels.cpu.tile import Depth, Form, Rows, multiply
 from compiler.kernels.cpu.weight_gradient_plan import WeightGradientPlan
 from compiler.kernels.cpu.winograd import collect_lines
@@ -24,6 +24,7 @@ from compiler.sizes import most_elements
 from compiler.tir.builder import (
     Condition,
     Index,
+    Interval,
     between,
     blocks,
     both,
@@ -206,18 +207,20 @@ class _Products:
         plan, x, y = self.plan, self.x, self.y
         down, along = x.walks
         inputs = plan.extents[2] if plan.is_one_run else plan.inputs_in(chunk)
-        x_strides = (down.source_step * x.line, along.source_step * x.pixel, 1)
+        lines, taps, _ = plan.extents
+        (tile_lines, tile_taps, tile_inputs), (line, tap, input) = plan.tile, plan.strides
         # Transformed, each line of x meets its own line of y.
-        y_strides = (y.line if plan.winograd else 0, 0, 0)
+        y_line = y.line if plan.winograd else 0
+        weights = [
+            Rows(lines, tile_lines, left=down.source_step * x.line, out=line, right=y_line),
+            Rows(taps, tile_taps, left=along.source_step * x.pixel, out=tap),
+            Rows(inputs, tile_inputs, left=1, out=input),
+        ]
         multiply(
             left + down.reach[0] * x.line + along.reach[0] * x.pixel,
             right,
             sums,
-            list(
-                map(
-                    Rows, (*plan.extents[:2], inputs), plan.tile, x_strides, plan.strides, y_strides
-                )
-            ),
+            weights,
             [
                 Depth(band.images, x.image, y.image, plan.images),
                 Depth(band.steps, down.stride * x.line, y.walks[0].stride * y.line, plan.steps),

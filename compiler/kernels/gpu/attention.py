@@ -1,6 +1,6 @@
 """Attention. A block takes a band of one head's queries, or of its keys.
 
-Scores pass through scratch memory, and a causal band skips the tiles that it cannot see.
+Scores pass through scratch memory, and a band skips the tiles that it cannot see.
 """
 
 from __future__ import annotations
@@ -9,34 +9,33 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
-from typing import NamedTuple
+from typing import TypeVar
 
-from compiler.kernels.gpu.block import THREADS, Block, Grids, clamped, or_zero, power_of_two, tiles
+from compiler.kernels.attention import Heads, Part
+from compiler.kernels.gpu.block import THREADS, Block, Grids, clamped, power_of_two, tiles
 from compiler.kernels.gpu.matrix import Matrix
-from compiler.kernels.gpu.product import Terms, multiply
-from compiler.kernels.gpu.run import fetch_run, run_length, store_run
+from compiler.kernels.gpu.product import Factor, Terms, multiply
+from compiler.kernels.gpu.run import Fetched, fetch_run, run_length, store_run
 from compiler.kernels.gpu.sweep import reduce_row
 from compiler.kernels.gpu.tiling import Layout, Tile
-from compiler.optimise.graph import Value
 from compiler.primitives.reduction import RowMax, RowReduction, RowSum
-from compiler.sizes import largest
+from compiler.sizes import Size, largest
 from compiler.targets import Target
 from compiler.tir.builder import (
-    Condition,
     Index,
+    Interval,
     both,
-    branch,
     ceil_divide,
     choose,
     divide,
     equal,
-    expression,
     let,
     loop,
     maximum,
-    minimum,
     when,
 )
+from compiler.tir.memory import Lanes
+from compiler.tir.summation import LONGEST_UNCUT_PRODUCT
 from compiler.tir.vector import Vec
 
 _BAND = 32
@@ -50,168 +49,198 @@ def _tile(target: Target, columns: int, depth: int) -> Tile:
     return Tile(_BAND, columns, depth, *in_thread)
 
 
-class _Band:
-    """What the forward and backward kernels share."""
+class _Band(Heads):
+    """Some of a head's queries or keys, which are the rows of the block's products."""
 
-    def __init__(self, block: Block) -> None:
-        self.block, attention = block, block.grids.primitive
-        packed = block.grids.anchor.operands[0]
-        batch, time, columns = packed.shape
-        self.is_causal, self.width = attention.causal, largest(columns) // 3
-        self.size = self.width // attention.heads
-        self.scale = self.size**-0.5
+    def __init__(self, block: Block, length: Size) -> None:
+        super().__init__(block)
+        self.block = block
         self.sample, self.head, band = block.place[:3]
-        self.most_time, self.pairs = largest(time), largest(batch) * attention.heads
-        self.pair = self.sample * attention.heads + self.head
-        self.time, self.first = let(block.size(time)), let(band * _BAND)
-        self.is_needed = both(self.sample < block.size(batch), self.first < self.time)
-        self.key_run = run_length(time)
-        self.to_keys = _tile(block.target, self.most_time, self.size)
-        self.to_features = _tile(block.target, self.size, self.most_time)
+        self.rows, self.first = let(block.size(length)), let(band * _BAND)
+        self.is_needed = both(self.sample < self.batch, self.first < self.rows)
+        self.q, self.k, self.v = self.parts(self.operands)
+        self.key_run = run_length(self.k.value.shape[1])
+        self.widest = self.most_seen(_BAND, _BAND)
+        self.to_keys = _tile(block.target, self.widest, self.size)
+        self.to_features = _tile(block.target, self.size, self.widest)
         layouts = [Layout(along_terms, 1) for along_terms in (False, True)]
         shapes = product((self.to_keys, self.to_features), layouts, layouts)
         block.shared("tile", max(tile.shared_floats(*sides) for tile, *sides in shapes))
-        self.queries, self.keys, self.values = self.parts(packed)
-        # The keys that any query of the band sees.
-        self.seen = let(minimum(self.first + _BAND, self.time)) if self.is_causal else self.time
 
-    def parts(self, value: Value) -> list[Matrix]:
-        columns = largest(value.type.columns)
-        start = self.block.pointer(value) + (
-            self.sample * self.time * columns + self.head * self.size
-        )
-        firsts, length = range(0, columns, self.width), run_length(self.size)
-        return [Matrix((start + first).shared(), columns, length) for first in firsts]
+    def matrix(self, part: Part, head: Index) -> Matrix:
+        return Matrix(self.start(part, self.sample, head), part.pitch, run_length(self.size))
 
-    def square(self, name: str) -> Matrix:
+    def square(self, name: str, head: Index) -> Matrix:
         """A number for each query and key."""
-        area = self.most_time**2
-        start = self.block.scratch(name, self.pairs * area) + self.pair * area
-        return Matrix(start.shared(), self.most_time, self.key_run)
+        heads, area = self.attention.heads, self.most_queries * self.most_keys
+        memory = self.block.scratch(name, largest(self.q.value.shape[0]) * heads * area)
+        start = memory + (self.sample * heads + head) * area
+        return Matrix(start.shared(), self.most_keys, self.key_run)
 
-    def compare(self, left: Matrix, right: Matrix, out: Matrix) -> None:
-        """The band's rows of left @ right.T: [time, size] twice, to [time, keys seen]."""
-        self._multiply(self.to_keys, left, right, out, self.seen, 0, self.size)
-
-    def mix(self, left: Matrix, right: Matrix, out: Matrix, first: Index, last: Index) -> None:
-        """The band's rows of left @ right, [time, time] by [time, size], over a range of terms."""
-        self._multiply(self.to_features, left, right.transposed, out, self.size, first, last)
-
-    def _multiply(
+    def multiply(
         self,
         tile: Tile,
-        left: Matrix,
-        right: Matrix,
+        left: Factor,
+        right: Callable[[Index, Index], Factor],
         out: Matrix,
-        columns: Index,
-        first: Index,
-        last: Index,
+        columns: Interval,
+        terms: Interval,
+        most_terms: int,
     ) -> None:
+        """`right` takes a first column and the end of the columns."""
+        first, last = terms
         # Turns that start part of the way in may overrun an extent that is a whole number of them.
         # One that is known only at run time is always checked.
         extent = last if isinstance(first, int) else let(maximum(last, first))
-        terms = Terms(first, ceil_divide(last - first, tile.depth), extent)
-        for strip in loop(ceil_divide(columns, tile.columns), "strip"):
-            factors = left.rows(self.first, self.time), right.rows(strip * tile.columns, columns)
-            multiply(self.block, tile, *factors, terms, out.length).store(out.at)
+        turns = ceil_divide(last - first, tile.depth)
+        summed = Terms(first, turns, extent, is_long=most_terms > LONGEST_UNCUT_PRODUCT)
+        for strip in loop(ceil_divide(columns.last - columns.first, tile.columns), "strip"):
+            own = right(columns.first + strip * tile.columns, columns.last)
+            multiply(self.block, tile, left, own, summed, out.length).store(out.at)
 
-    def own_query(self) -> _Query:
-        row, is_own = clamped(self.first + divide(self.block.thread, _LANES)[0], self.time, _BAND)
-        visible = let(row + 1 if self.is_causal else self.time)
-        return _Query(
-            self, row, visible, let(choose(is_own, divide(self.seen, self.key_run)[0], 0))
-        )
 
-    def probabilities(self) -> Matrix:
-        """The other threads may read them after a barrier."""
-        scores = self.square("scores")
-        self.compare(self.queries, self.keys, scores)
+class _QueryBand(_Band):
+    """For the softmax, each query has a group of threads, which share out its runs of keys."""
+
+    def __init__(self, block: Block, length: Size) -> None:
+        super().__init__(block, length)
+        self.kv_head, _ = divide(self.head, self.group)
+        self.seen = seen = self.keys_seen(self.first, _BAND, _BAND)
+        query = self.first + divide(block.thread, _LANES)[0]
+        self.query, is_own = clamped(query, self.queries, _BAND)
+        self.runs = let(choose(is_own, divide(seen.last - seen.first, self.key_run)[0], 0))
+
+    def compare(self, left: Part, right: Part, name: str) -> Matrix:
+        """[T, D] by the transpose of [S, D]."""
+        out, terms = self.square(name, self.head), Interval(0, self.size)
+        rows = self.matrix(left, self.head).rows(self.first, self.rows)
+        columns = self.matrix(right, self.kv_head).rows
+        self.multiply(self.to_keys, rows, columns, out, self.seen, terms, self.size)
+        return out
+
+    def mix(self, weights: Matrix, right: Part, result: Part) -> None:
+        """[T, S] by [S, D], once every thread has written its weights."""
         self.block.barrier()
-        query = self.own_query()
+        rows, out = weights.rows(self.first, self.rows), self.matrix(result, self.head)
+        columns, features = self.matrix(right, self.kv_head).transposed.rows, Interval(0, self.size)
+        self.multiply(self.to_features, rows, columns, out, features, self.seen, self.widest)
+
+    def probabilities(self, drops: bool = False) -> Matrix:
+        scores = self.compare(self.q, self.k, "scores")
+        self.block.barrier()
+        visible = self.keys_seen(self.query)
 
         def visible_scores(run: Index) -> list[Vec]:
-            return [
-                Vec(query.sees(run, lane), "bool", 1).select(score, -math.inf)
-                for lane, score in enumerate(query.load(scores, run))
-            ]
+            pairs = zip(self._keys(run), self.load(scores, run), strict=True)
+            return [self.is_among(key, visible).select(score, -math.inf) for key, score in pairs]
 
-        peak = query.reduce(RowMax(), visible_scores)
+        peak = self.reduce(RowMax(), visible_scores)
 
         def weights(run: Index) -> list[Vec]:
-            return [
-                or_zero(query.sees(run, lane), ((score - peak) * self.scale).exp())
-                for lane, score in enumerate(query.load(scores, run))
-            ]
+            return [((score - peak) * self.attention.scale).exp() for score in visible_scores(run)]
 
-        share = (1 / query.reduce(RowSum(), weights)).shared()
-        query.fill(scores, lambda run: [weight * share for weight in weights(run)])
+        share = (1 / self.reduce(RowSum(), weights)).shared()
+
+        def shares(run: Index) -> Sequence[Vec]:
+            normalised = [weight * share for weight in weights(run)]
+            return self.dropped(normalised, run) if drops else normalised
+
+        self.fill(scores, shares)
         return scores
 
+    def through_softmax(self, weights: Matrix, slopes: Matrix) -> None:
+        """Turn the adjoints of the weights after dropout into those of the unscaled scores."""
 
-class _Query(NamedTuple):
-    """The row of the squares that a group of threads works on."""
+        def weighted(run: Index, shift: Vec | float = 0) -> list[Vec]:
+            pairs = zip(
+                self.dropped(self.load(slopes, run), run), self.load(weights, run), strict=True
+            )
+            return [(slope - shift) * weight for slope, weight in pairs]
 
-    band: _Band
-    row: Index
-    visible: Index  # keys
-    runs: Index  # that the band's products read, or none if the row is beyond the end
+        mean = self.reduce(RowSum(), weighted)
+        self.fill(slopes, lambda run: [one * self.attention.scale for one in weighted(run, mean)])
 
-    def sees(self, run: Index, lane: int) -> Condition:
-        return expression(run * self.band.key_run + lane) < self.visible
+    def dropped(self, elements: Sequence[Vec], run: Index) -> Sequence[Vec]:
+        if not self.attention.dropout:
+            return elements
+        return [
+            element * self.dropout_factor(self.sample, self.head, self.query, key)
+            for element, key in zip(elements, self._keys(run), strict=True)
+        ]
 
     def load(self, square: Matrix, run: Index) -> Sequence[Vec]:
-        return fetch_run(square.at(self.row, run * square.length), square.length)()
+        return fetch_run(square.at(self.query, self._keys(run)[0].start), self.key_run)()
 
     def reduce(self, reduction: RowReduction, terms: Callable[[Index], Sequence[Vec]]) -> Vec:
-        most_runs = self.band.most_time // self.band.key_run
-        return reduce_row(self.band.block, reduction, _LANES, self.runs, most_runs, terms)
+        most_runs = tiles(self.widest, self.key_run)
+        return reduce_row(self.block, reduction, _LANES, self.runs, most_runs, terms)
 
     def fill(self, square: Matrix, elements: Callable[[Index], Sequence[Vec]]) -> None:
-        for run in self.band.block.strided(self.runs, _LANES):
-            store_run(square.at(self.row, run * square.length), elements(run))
+        for run in self.block.strided(self.runs, _LANES):
+            store_run(square.at(self.query, self._keys(run)[0].start), elements(run))
+
+    def _keys(self, run: Index) -> list[Lanes]:
+        first = (divide(self.seen.first, self.key_run)[0] + run) * self.key_run
+        return [Lanes(first + lane, 1) for lane in range(self.key_run)]
+
+
+class _KeyBand(_Band):
+    """Its head is one of the keys' heads."""
+
+    def add_up(self, square: str, right: Part, result: Part) -> None:
+        """The transpose of [T, S] by [T, D], summed over the heads that share these keys."""
+        first_head, area = self.head * self.group, self.most_queries * self.most_keys
+        rows = self._by_member(self.square(square, first_head), area)(self.first, self.rows)
+        columns = self._by_member(self.matrix(right, first_head), self.size)
+        first, last = self.queries_seeing(self.first, _BAND)
+        out, terms = self.matrix(result, self.head), Interval(first * self.group, last * self.group)
+        most_terms = self.most_queries * self.group
+        self.multiply(
+            self.to_features, rows, columns, out, Interval(0, self.size), terms, most_terms
+        )
+
+    def _by_member(self, matrix: Matrix, head_stride: int) -> Callable[[Index, Index], Factor]:
+        """As a factor whose terms are each query of each head in the group."""
+
+        def fetch(column: Index, term: Index, length: int) -> Fetched:
+            query, member = divide(term, self.group)
+            return fetch_run(matrix.at(query, column) + member * head_stride, length)
+
+        return lambda first, extent: Factor(fetch, first, extent, Layout(False, matrix.length))
+
+
+Band = TypeVar("Band", bound=_Band)
 
 
 @contextmanager
-def _bands(grids: Grids, *more: int) -> Iterator[_Band]:
-    batch, time, _ = map(largest, grids.anchor.operands[0].shape)
-    with grids.subroutine([batch, grids.primitive.heads, tiles(time, _BAND), *more]) as block:
-        band = _Band(block)
+def _bands(grids: Grids, kind: type[Band], heads: int, length: Size, *more: int) -> Iterator[Band]:
+    batch = largest(grids.anchor.operands[0].shape[0])
+    with grids.subroutine([batch, heads, tiles(largest(length), _BAND), *more]) as block:
+        band = kind(block, length)
         for _ in when(band.is_needed):
             yield band
 
 
 def attend(grids: Grids) -> None:
-    with _bands(grids) as band:
-        weights = band.probabilities()
-        band.block.barrier()
-        (out,) = band.parts(grids.anchor.results[0])
-        band.mix(weights, band.values, out, 0, band.seen)
+    with _bands(grids, _QueryBand, grids.primitive.heads, grids.kernel.domain[1]) as band:
+        band.mix(band.probabilities(drops=True), band.v, Part(band.results[0]))
 
 
 def attend_back(grids: Grids) -> None:
-    adjoint, result = grids.anchor.operands[1], grids.anchor.results[0]
-    with _bands(grids) as band:
-        slopes = band.square("slopes")
-        band.compare(band.parts(adjoint)[0], band.values, slopes)
-        _through_softmax(band, band.probabilities(), slopes)
-        band.block.barrier()
-        band.mix(slopes, band.keys, band.parts(result)[0], 0, band.seen)
-    with _bands(grids, 2) as band:
-        _, key_sums, value_sums = band.parts(result)
-        for is_for_keys in branch(equal(band.block.place[-1], 0)):
-            left = band.square("slopes" if is_for_keys else "scores").transposed
-            right = band.queries if is_for_keys else band.parts(adjoint)[0]
-            out = key_sums if is_for_keys else value_sums
-            band.mix(left, right, out, band.first if band.is_causal else 0, band.time)
-
-
-def _through_softmax(band: _Band, weights: Matrix, slopes: Matrix) -> None:
-    """Turn the probabilities' adjoints into those of the unscaled scores."""
-    query = band.own_query()
-
-    def weighted(run: Index, shift: Vec | float = 0) -> list[Vec]:
-        pairs = zip(query.load(slopes, run), query.load(weights, run), strict=True)
-        return [(slope - shift) * weight for slope, weight in pairs]
-
-    mean = query.reduce(RowSum(), weighted)
-    query.fill(slopes, lambda run: [one * band.scale for one in weighted(run, mean)])
+    attention, adjoint = grids.primitive, Part(grids.anchor.operands[-1])
+    with _bands(grids, _QueryBand, attention.heads, grids.kernel.domain[1]) as band:
+        for_queries, for_keys, for_values = band.parts(band.results)
+        slopes = band.compare(adjoint, band.v, "slopes")
+        weights = band.probabilities()
+        band.through_softmax(weights, slopes)
+        if attention.dropout:
+            band.fill(weights, lambda run: band.dropped(band.load(weights, run), run))
+        if band.is_wanted(for_queries):
+            band.mix(slopes, band.k, for_queries)
+    sums = [("slopes", band.q, for_keys), ("scores", adjoint, for_values)]
+    if wanted := [own for own in sums if band.is_wanted(own[-1])]:
+        length = band.k.value.shape[1]
+        with _bands(grids, _KeyBand, attention.kv_heads, length, len(wanted)) as keys:
+            for number, own in enumerate(wanted):
+                for _ in when(equal(keys.block.place[-1], number)):
+                    keys.add_up(*own)

@@ -6,8 +6,7 @@ as many of its own as fit in registers.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from compiler.kernels.gpu.block import (
@@ -22,11 +21,11 @@ from compiler.kernels.gpu.block import (
     unrolled,
 )
 from compiler.kernels.gpu.run import LONGEST_RUN as RUN
+from compiler.kernels.recurrence import Cells, Units
 from compiler.optimise.graph import Value
-from compiler.primitives.recurrence import Recurrence
 from compiler.sizes import largest
 from compiler.tir.builder import Index, divide, let, loop, minimum, round_up, when
-from compiler.tir.memory import Pointer
+from compiler.tir.memory import Lanes, Pointer
 from compiler.tir.vector import Vec
 
 _MOST_THREADS = 512
@@ -77,10 +76,8 @@ def _arrange_weights(grids: Grids, layout: _Layout, weights: Value, is_transpose
 class _Steps:
     """The loop of both directions: multiply the state by the weights, then run the cells."""
 
-    def __init__(self, block: Block, layout: _Layout) -> None:
-        self.block, self.layout = block, layout
-        self.recurrence: Recurrence = block.grids.primitive
-        self.units = self.recurrence.filter.inputs
+    def __init__(self, block: Block, layout: _Layout, cells: Cells) -> None:
+        self.block, self.layout, self.cells, self.units = block, layout, cells, cells.units
         self.time = block.size(block.kernel.domain[1])
         sizes = layout.slices * layout.span, layout.tasks, self.units
         total = round_up(sum(sizes), RUN)
@@ -97,32 +94,26 @@ class _Steps:
         for term in unrolled(self.held_count):
             (self.held + term).store(self._weight(term, block.thread))
 
-    def cells(
-        self, sequences: Sequence[Value], backwards: bool
-    ) -> Iterator[tuple[Index, Index, list[Vec]]]:
-        """Loop over this thread's cells: the row, the unit, and what the sequences hold there."""
-        block, turns = self.block, tiles(self.units, self.block.threads)
-        parts = [
-            (value, first)
-            for value in sequences
-            for first in range(0, largest(value.type.columns), self.units)
-        ]
-        fetched = Pointer.allocate(turns * len(parts), "float32", "fetched")
+    def run(self) -> None:
+        block, cells = self.block, self.cells
+        turns, parts = tiles(self.units, block.threads), len(cells.given)
+        fetched = Pointer.allocate(turns * parts, "float32", "fetched")
         for step in loop(self.time, "step"):
-            time = self.time - 1 - step if backwards != self.recurrence.reverse else step
-            row = let(block.index * self.time + time, "row")
+            row = cells.row(block, block.index, step)
             # These loads are in flight during the product.
             for turn, unit in self._own_units(turns):
-                for number, (value, first) in enumerate(parts):
-                    loaded = (self._row(value, row) + (first + unit)).load()
-                    (fetched + (turn * len(parts) + number)).store(loaded)
+                for number, loaded in enumerate(cells.load_given(block, row, Lanes(unit, 1))):
+                    (fetched + (turn * parts + number)).store(loaded)
             block.barrier()
             for _ in when(step > 0):
                 self._multiply()
             block.barrier()
             for turn, unit in self._own_units(turns):
-                own = fetched + turn * len(parts)
-                yield row, unit, [(own + number).load() for number in range(len(parts))]
+                given = [(fetched + (turn * parts + number)).load() for number in range(parts)]
+                products = [self._product(first + unit) for first in cells.product_starts]
+                cells.run(
+                    block, Units(row, Lanes(unit, 1), self.state, self.carry), given, products
+                )
 
     def _own_units(self, turns: int) -> Iterator[tuple[Index, Index]]:
         for turn in unrolled(turns):
@@ -152,61 +143,18 @@ class _Steps:
             first, *rest = ((sums + lane).load() for lane in range(RUN))
             (self.products + task).store(sum(rest, first))
 
-    def product(self, output: Index) -> Vec:
+    def _product(self, output: Index) -> Vec:
         layout = self.layout
         places = range(0, layout.slices * layout.outputs, layout.outputs)
         first, *rest = ((self.products + (output + place)).load() for place in places)
         return sum(rest, first)
 
-    def store(self, start: Pointer, parts: Sequence[Vec], unit: Index) -> None:
-        for number, part in enumerate(parts):
-            (start + (number * self.units + unit)).store(part)
-
-    def write(self, results: Sequence[Sequence[Vec]], row: Index, unit: Index) -> None:
-        for value, parts in zip(self.block.grids.anchor.results, results, strict=False):
-            if value in self.block.kernel.writes:
-                self.store(self._row(value, row), parts, unit)
-
-    def _row(self, value: Value, row: Index) -> Pointer:
-        return self.block.pointer(value) + row * largest(value.type.columns)
-
-
-@contextmanager
-def _steps(grids: Grids, weights: Value, backwards: bool) -> Iterator[_Steps]:
-    filter, batch = grids.primitive.filter, grids.kernel.domain[0]
-    sides = (filter.inputs, filter.outputs) if backwards else (filter.outputs, filter.inputs)
-    layout = _Layout.of(*sides)
-    _arrange_weights(grids, layout, weights, backwards)
-    with grids.subroutine([largest(batch)], layout.threads) as block:
-        for _ in when(block.index < block.size(batch)):
-            yield _Steps(block, layout)
-
 
 def recur(grids: Grids) -> None:
-    cell = grids.primitive.cell
-    projected, weights, bias = grids.anchor.operands
-    with _steps(grids, weights, backwards=False) as steps:
-        for row, unit, inputs in steps.cells([projected], backwards=False):
-            outputs = [gate * steps.units + unit for gate in range(cell.gates)]
-            recurrent = [
-                (steps.product(output) + (steps.block.pointer(bias) + output).load()).shared()
-                for output in outputs
-            ]
-            state, carry = steps.state + unit, steps.carry + unit
-            results = cell.forward(inputs, recurrent, carry.load())
-            hidden = results.hidden.shared()
-            steps.write([[hidden], results.saved, [state.load()]], row, unit)
-            state.store(hidden)
-            carry.store(results.carry)
-
-
-def recur_back(grids: Grids) -> None:
-    cell = grids.primitive.cell
-    adjoint, saved, weights = grids.anchor.operands
-    with _steps(grids, weights, backwards=True) as steps:
-        for row, unit, (own, *kept) in steps.cells([adjoint, saved], backwards=True):
-            carry = steps.carry + unit
-            adjoints = cell.backward((own + steps.product(unit)).shared(), carry.load(), kept)
-            steps.write([adjoints.inputs, adjoints.recurrent], row, unit)
-            steps.store(steps.state, adjoints.recurrent, unit)
-            carry.store(adjoints.carry)
+    cells, batch = Cells(grids), grids.kernel.domain[0]
+    sides = cells.filter.outputs, cells.filter.inputs
+    layout = _Layout.of(*(sides[::-1] if cells.is_backward else sides))
+    _arrange_weights(grids, layout, cells.weights, cells.is_backward)
+    with grids.subroutine([largest(batch)], layout.threads) as block:
+        for _ in when(block.index < block.size(batch)):
+            _Steps(block, layout, cells).run()

@@ -1,0 +1,102 @@
+"""What attention's kernels share on every target: where heads lie, and which keys a query sees."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from compiler.kernels.frame import Frame
+from compiler.optimise.graph import Value
+from compiler.primitives.attention import Attention
+from compiler.primitives.dropout import kept_factor
+from compiler.scalar.expression import variable
+from compiler.sizes import largest
+from compiler.tir.builder import Index, Interval, divide, let, maximum, minimum
+from compiler.tir.memory import Lanes, Pointer
+from compiler.tir.scalars import compute
+from compiler.tir.vector import Vec
+
+
+class Part(NamedTuple):
+    """The columns of a tensor [batch, length, columns] that hold some heads side by side."""
+
+    value: Value
+    first: int = 0
+
+    @property
+    def pitch(self) -> int:
+        return largest(self.value.type.columns)
+
+
+class Heads:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.op = frame, frame.kernel.anchor
+        assert self.op and isinstance(self.op.primitive, Attention)
+        self.attention = attention = self.op.primitive
+        self.group, self.size = attention.heads // attention.kv_heads, attention.head_size
+        self.operands, self.results = self.op.operands, self.op.results
+        lengths = attention.lengths([operand.type for operand in self.operands])
+        self.batch = frame.size(self.operands[0].shape[0])
+        self.queries, self.keys = (let(frame.size(length)) for length in lengths)
+        self.most_queries, self.most_keys = map(largest, lengths)
+
+    def parts(self, tensors: Sequence[Value]) -> list[Part]:
+        """Of q, k and v among the operands, or of their adjoints among the results."""
+        return [Part(tensors[tensor], first) for tensor, first in self.attention.columns]
+
+    def is_wanted(self, result: Part) -> bool:
+        return result.value in self.frame.kernel.writes
+
+    def start(self, part: Part, sample: Index, head: Index) -> Pointer:
+        first_row = sample * self.frame.size(part.value.shape[1])
+        offset = first_row * part.pitch + part.first + head * self.size
+        return (self.frame.pointer(part.value) + offset).shared()
+
+    def keys_seen(self, first: Index, count: Index = 1, multiple: int = 1) -> Interval:
+        """By any of `count` queries, starting early if need be so as to start at a multiple."""
+        if not self.attention.causal:
+            return Interval(0, self.keys)
+        earliest: Index = 0
+        if window := self.attention.window:
+            earliest = divide(maximum(first - (window - 1), 0), multiple)[0] * multiple
+        return Interval(let(earliest), let(minimum(first + count, self.keys)))
+
+    def most_seen(self, count: int, multiple: int) -> int:
+        """The greatest length of `keys_seen`."""
+        most = min(self.most_keys, self.most_queries) if self.attention.causal else self.most_keys
+        window = self.attention.window
+        return min(most, window + count + multiple - 2) if window else most
+
+    def queries_seeing(self, first: Index, count: int) -> Interval:
+        """Any of `count` keys. There may be none."""
+        if not self.attention.causal:
+            return Interval(0, self.queries)
+        last = self.queries
+        if window := self.attention.window:
+            last = minimum(last, first + (count + window - 1))
+        return Interval(first, let(maximum(last, first)))
+
+    def is_among(self, keys: Lanes, visible: Interval) -> Vec:
+        is_early_enough = keys.columns < Vec.index(visible.last)
+        if not self.attention.window:
+            return is_early_enough
+        return is_early_enough & (keys.columns >= Vec.index(visible.first))
+
+    def dropout_factor(self, sample: Index, head: Index, query: Index, keys: Lanes) -> Vec:
+        """For these probabilities, as dropout on [batch, heads, T, S] would draw it."""
+        attention = self.attention
+        # Scores may outnumber what an int32 can count, so this arithmetic must wrap around.
+        pair, row, column = (
+            index.astype("uint32")
+            for index in (
+                Vec.index(sample * attention.heads + head),
+                Vec.index(query),
+                keys.columns,
+            )
+        )
+        position = (pair * self.most_queries + row) * self.most_keys + column
+        controls = self.operands[attention.tensors : attention.tensors + 2]
+        seed, batches = (self.frame.pointer(control).load() for control in controls)
+        arguments = (variable(number, "uint32") for number in range(3))
+        factor = kept_factor(*arguments, p=attention.dropout, layer=attention.layer)
+        return compute(factor, [position, seed, batches]).shared()

@@ -1,0 +1,45 @@
+"""Which loops each heavy primitive needs, and so what a back end must be able to write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from compiler.kernels.frame import Draft
+from compiler.primitives.attention import Attend, AttendBack
+from compiler.primitives.contraction import Convolve, ConvolveTransposed, WeightGradient
+from compiler.primitives.matmul import BatchedProduct
+from compiler.primitives.movement import AddRows
+from compiler.primitives.recurrence import Recur, RecurBack
+from compiler.primitives.reduction import AxisSum
+
+OwnDraft = TypeVar("OwnDraft", bound=Draft)
+
+
+@dataclass(frozen=True)
+class Generators(Generic[OwnDraft]):
+    convolve: Callable[[OwnDraft], None]
+    weight_gradient: Callable[[OwnDraft], None]
+    batched_product: Callable[[OwnDraft], None]
+    attend: Callable[[OwnDraft], None]
+    attend_back: Callable[[OwnDraft], None]
+    recur: Callable[[OwnDraft], None]
+    add_rows: Callable[[OwnDraft], None]
+    sum_axes: Callable[[OwnDraft], None]
+    sweep: Callable[[OwnDraft], None]  # for any gather, and for a kernel with no heavy primitive
+
+    def write(self, draft: OwnDraft) -> None:
+        by_primitive: dict[type, Callable[[OwnDraft], None]] = {
+            Convolve: self.convolve,
+            ConvolveTransposed: self.convolve,
+            WeightGradient: self.weight_gradient,
+            BatchedProduct: self.batched_product,
+            Attend: self.attend,
+            AttendBack: self.attend_back,
+            Recur: self.recur,
+            RecurBack: self.recur,
+            AddRows: self.add_rows,
+            AxisSum: self.sum_axes,
+        }
+        by_primitive.get(type(draft.kernel.anchor and draft.primitive), self.sweep)(draft)
