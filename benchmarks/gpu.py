@@ -32,7 +32,7 @@ from benchmarks.contest import OURS, ROOT
 from benchmarks.job import BATCHES
 from benchmarks.twins.torch_model import TorchTwin
 from benchmarks.twins.torch_training import Updater, loss_function
-from benchmarks.workload import Batch, draw_batch, training_of
+from benchmarks.workload import Batch, draw_batch, sole_loss, training_of
 from compiler.network import Network
 from compiler.package.initial import initial_parameters
 from compiler.package.source import read_source
@@ -52,7 +52,7 @@ def _device_step(network: Network, compiled: bool) -> tuple[Callable[..., Tensor
     training, twin = training_of(network), TorchTwin(network)
     twin.load(initial_parameters(network))
     twin.cuda()
-    criterion = loss_function(training, network.scores)
+    criterion = loss_function(*sole_loss(network))
     updater = Updater(training, twin.trained_parameters().values())
 
     def loss_on(*tensors: Tensor) -> Tensor:

@@ -26,6 +26,13 @@ def training_of(network: Network) -> Training:
     return network.training
 
 
+def sole_loss(network: Network) -> tuple[Any, str | None]:
+    """The loss, and the activation that it reads past, if any."""
+    assert network.objective
+    ((node, (_, activation)),) = network.objective.terms.items()
+    return node.layer.loss, activation
+
+
 def sized(shape: Shape, lengths: Mapping[str, int]) -> tuple[int, ...]:
     """A shape at the given lengths; any not given is at its limit."""
     return tuple(evaluate(size, lambda at: lengths.get(at.name, at.limit)) for size in shape)
@@ -41,7 +48,7 @@ def draw_batch(
         return rng.integers(classes, size=size)
 
     inputs = {source.name: draw(source.shape, source.index_limit) for source in network.inputs}
-    loss, output = training_of(network).loss, network.output.shape
+    loss, output = sole_loss(network)[0], network.output.shape
     target = draw(loss.target(output)[1], loss.classes(output))
     return Batch(inputs, 1 / (1 + np.exp(target)) if loss.name == "bce" else target)
 

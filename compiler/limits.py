@@ -8,6 +8,7 @@ NUMBER_LENGTH = 100
 LIST_LENGTH = 4096
 INTEGER = 2**63 - 1
 NESTING = 64  # of brackets in the text, and of groups and block calls once expanded
+FORMULA_DEPTH = 100  # operations, one inside another
 LAYERS = 20_000  # each counted by `Layer.copies`
 EXPANSION_STEPS = (
     500_000  # statements, operands and parameters, counted each time they are expanded
@@ -20,6 +21,6 @@ AXES = 8
 ELEMENTS = 2**31 - 1  # in a tensor with its batch axis, and in all parameters together
 STRIDE = 65_536  # of a convolution, whose transpose has a phase for each
 SCRATCH_BYTES = 2_000_000_000  # of one kernel for one thread, which 32 bits must address
-UPDATE_PATTERNS = 256
+PATTERNS = 256  # in `update`, and in all parameter groups together
 ERRORS = 20
 SYNTAX_ERRORS = 5

@@ -2,43 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, TypeAlias
 
+from compiler.diagnostics import Span
+from compiler.layers.base import Layer
+from compiler.layers.parameters import Parameter
 from compiler.sizes import Shape
-from runtime.executors.base import OUTPUT, TARGET
+from compiler.training.losses import Term
+from compiler.training.settings import Settings, Training
+from runtime.executors.base import RUN_LENGTH
 
-if TYPE_CHECKING:
-    from compiler.diagnostics import Span
-    from compiler.layers.base import Layer, Parameter
-    from compiler.training.settings import Training
-
-# The batch that a spec without a `train` section predicts at a time.
-PREDICTION_BATCH = 32
+Dtype: TypeAlias = Literal["float32", "int32"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Input:
+    """An input or a target. The elaborator fills in the later fields as it meets the readers."""
+
     name: str
-    dtype: Literal["float32", "int32"]
+    dtype: Dtype
     shape: Shape  # of one sample
     span: Span
-    # How many rows the smallest embedding that it indexes has.
-    index_limit: int | None = None
+    index_limit: int | None = None  # the fewest rows or classes that it chooses from
+    ignore_index: int | None = None  # allowed besides
+    is_probability: bool = False
+
+    is_batched = True
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
     """One application of a layer."""
 
-    path: str  # what its parameters' names start with, such as "layer2.0.conv1"
+    path: str  # such as "layer2.0.conv1"
     layer: Layer
-    sources: tuple[Input | Node, ...]
+    sources: tuple[Source, ...]
     shape: Shape  # of one sample, in PyTorch's axis order
     parameters: Mapping[str, Parameter]  # by PyTorch's own name, such as "weight"
     span: Span
+    dtype: Dtype = "float32"
+    is_batched: bool = True  # otherwise it is the same for all samples, and computed once
+    # A formula has a node for each operation, and the last gives its result.
+    role: Literal["layer", "formula", "operand"] = "layer"
+
+    @property
+    def title(self) -> str:
+        return self.layer.name if self.role == "layer" else "formula"
+
+    @property
+    def uses_batch_statistics(self) -> bool:
+        """In training."""
+        return any(one.is_statistic and one.is_updated for one in self.parameters.values())
+
+
+Source: TypeAlias = Input | Node
 
 
 @dataclass(frozen=True)
@@ -50,72 +70,95 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Scores:
-    """What the loss reads in place of probabilities: the output, with some layers left out."""
+class Objective:
+    """Training minimises the mean of `value`, over its elements and samples."""
 
-    activations: frozenset[Node]  # those left out: all `sigmoid`, or all `softmax`
-    later: frozenset[Node]  # between them and the output; these only move elements
-
-    @property
-    def activation(self) -> str:
-        return next(iter(self.activations)).layer.name
+    nodes: tuple[Node, ...]  # those that the `loss` setting adds to the model's
+    value: Source
+    # For each loss call: the value that it scores, and the activation that it reads past, if any.
+    terms: Mapping[Node, tuple[Source, str | None]]
 
 
 @dataclass(frozen=True)
 class Network:
     name: str
     inputs: tuple[Input, ...]
+    targets: tuple[Input, ...]  # the implicit one too
     nodes: tuple[Node, ...]  # in source order, so each follows its sources
-    output: Input | Node
+    outputs: Mapping[str, Source]
     checkpoints: tuple[Checkpoint, ...]  # nested or disjoint; an outer one precedes its inner ones
-    training: Training | None
-    trained: frozenset[str]  # the full names of the parameters that a step updates
+    settings: Settings
+    objective: Objective | None
     # The least value of each length at which no axis of any node is empty.
     least_lengths: Mapping[str, int]
-    scores: Scores | None = None  # None if the loss reads the output itself
     notes: tuple[str, ...] = ()  # what `check` and `build` tell the user
+
+    @property
+    def training(self) -> Training | None:
+        return self.settings if isinstance(self.settings, Training) else None
 
     @property
     def batch(self) -> int:
         """The most samples in a call."""
-        return self.training.batch if self.training else PREDICTION_BATCH
-
-    @property
-    def outputs(self) -> dict[str, Input | Node]:
-        return {OUTPUT: self.output}
-
-    @property
-    def targets(self) -> tuple[Input, ...]:
-        if not self.training:
-            return ()
-        loss, shape = self.training.loss, self.output.shape
-        return (Input(TARGET, *loss.target(shape), self.output.span, loss.classes(shape)),)
-
-    @property
-    def averaged(self) -> tuple[str, ...]:
-        return ()
-
-    @property
-    def given(self) -> dict[str, tuple[int, ...]]:
-        return {}
+        return self.settings.batch
 
     @property
     def precision(self) -> str:
-        return self.training.precision if self.training else "f32"
+        return self.settings.precision
 
     @property
     def memory(self) -> int | None:
-        return self.training.memory if self.training else None
+        return self.settings.memory
 
     @property
     def seed(self) -> int:
-        return self.training.seed if self.training else 0
+        return self.settings.seed
+
+    @property
+    def output(self) -> Source:
+        """The first."""
+        return next(iter(self.outputs.values()))
+
+    @cached_property
+    def all_nodes(self) -> tuple[Node, ...]:
+        return self.nodes + (self.objective.nodes if self.objective else ())
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         """Parameters and running statistics by full name, in source order."""
-        return {
-            f"{node.path}.{name}": parameter
-            for node in self.nodes
-            for name, parameter in node.parameters.items()
-        }
+        return {one.name: one for node in self.nodes for one in node.parameters.values()}
+
+    @cached_property
+    def trained(self) -> frozenset[str]:
+        return frozenset(name for name, one in self.parameters.items() if one.is_trained)
+
+    @property
+    def averaged(self) -> tuple[str, ...]:
+        """The parameters whose moving average is what evaluation uses."""
+        has_average = self.training and self.training.ema is not None
+        return tuple(filter(self.trained.__contains__, self.parameters)) if has_average else ()
+
+    @property
+    def given(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the tensors that the runtime writes."""
+        shapes: dict[str | None, tuple[int, ...]] = {}
+        if self.training and self.training.schedule and self.training.schedule.needs_run_length:
+            shapes[RUN_LENGTH] = ()
+        for node in self.objective.terms if self.objective else ():
+            assert isinstance(node.layer, Term)
+            classes = node.layer.loss.classes(node.sources[0].shape) or 0
+            shapes |= {node.layer.class_weights: (classes,), node.layer.divisor: ()}
+        return {name: shape for name, shape in shapes.items() if name}
+
+
+def ancestors(
+    results: Iterable[Source],
+    nodes: Sequence[Node],
+    follows: Callable[[Node, int], bool] = lambda node, source: True,
+) -> set[Source]:
+    """The results, and all that they depend on by way of the sources that `follows` accepts."""
+    found = set(results)
+    for node in reversed(nodes):
+        if node in found:
+            found.update(one for number, one in enumerate(node.sources) if follows(node, number))
+    return found

@@ -6,13 +6,14 @@ import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tvm
 
 from compiler.backends import backend_for
 from compiler.backends.capacity import within_capacity
+from compiler.kernels.tiling import panel_width
 from compiler.lower.module import Lowered
 from compiler.network import Network
 from compiler.optimise.fuse import fuse
@@ -45,7 +46,7 @@ class Pipeline:
     @cached_property
     def lowered(self) -> Lowered:
         """Relax: the forward pass, its adjoint, and the optimizer."""
-        return Lowered(self.network, self.target)
+        return Lowered(self.network, partial(panel_width, self.target))
 
     @cached_property
     def fused(self) -> Schedules:

@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks.job import Call, Job
 from benchmarks.twins.torch_model import TorchTwin
 from benchmarks.twins.torch_training import Updater, loss_function
-from benchmarks.workload import training_of
+from benchmarks.workload import sole_loss, training_of
 
 
 def calls(
@@ -43,7 +43,7 @@ def calls(
 
         return [partial(predict, inputs) for inputs, _ in batches]
 
-    criterion = loss_function(training, network.scores)
+    criterion = loss_function(*sole_loss(network))
     loss_on = prepare(lambda inputs, target: criterion(twin(*inputs), target))
     updater = Updater(training, twin.trained_parameters().values())
     share = torch.tensor(1 / training.accumulate)

@@ -237,7 +237,7 @@ PYTORCH_ORDER: Table = {
     "flatten": _reshape,
     "reshape": _reshape,
     "transpose": lambda call, x: x.transpose(0, *map(batched_axis, call.layer.axes)),
-    "mean": lambda call, x: x.mean(batched_axis(call.layer.axis)),
+    "mean": lambda call, x: x.mean(batched_axis(call.layer.axis[0])),
     "last": lambda call, x: x[:, -1],
     "concat": lambda call, *parts: jnp.concatenate(parts, batched_axis(call.layer.axis)),
 }

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from benchmarks.twins.jax_layers import ANY_ORDER, CHANNELS_LAST, PYTORCH_ORDER, Call, stored_axes
 from benchmarks.twins.jax_training import mean_loss, optimizer_for
-from benchmarks.workload import Batch, training_of
+from benchmarks.workload import Batch, sole_loss, training_of
 from compiler.network import Input, Network, Node
 
 Tensors = dict[str, Array]
@@ -62,8 +62,8 @@ class JaxTwin:
     def loss(self, trained: Tensors, state: State, batch: Placed) -> tuple[Array, Tensors]:
         """The training loss, and what `state.fixed` becomes."""
         output, fixed = self.forward(trained, state, batch[0], training=True)
-        loss = training_of(self.network).loss
-        return mean_loss(loss, output, batch[1], self.network.scores), fixed
+        loss, scores = sole_loss(self.network)
+        return mean_loss(loss, output, batch[1], scores), fixed
 
     def forward(
         self, trained: Tensors, state: State, inputs: Tensors, training: bool

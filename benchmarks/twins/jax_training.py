@@ -11,14 +11,13 @@ from jax import Array
 from jax.scipy.special import logit
 
 from benchmarks.twins.axes import batched_axis
-from compiler.network import Scores
 from compiler.training.settings import Training
 
 
-def mean_loss(loss: Any, output: Array, target: Array, scores: Scores | None = None) -> Array:
+def mean_loss(loss: Any, output: Array, target: Array, scores: str | None = None) -> Array:
     """The output is probabilities if the network has `scores`."""
     if scores:
-        output = logit(output) if scores.activation == "sigmoid" else jnp.log(output)
+        output = logit(output) if scores == "sigmoid" else jnp.log(output)
     losses: Array
     match loss.name:
         case "mse":

@@ -169,7 +169,7 @@ _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "flatten": _reshape,
     "reshape": _reshape,
     "transpose": lambda node, axes: Function(lambda x: x.permute(0, *map(batched_axis, axes))),
-    "mean": lambda node, axis: Function(lambda x: x.mean(batched_axis(axis))),
+    "mean": lambda node, axis: Function(lambda x: x.mean(batched_axis(axis[0]))),
     "last": lambda node: Function(lambda x: x[:, -1]),
     "add": partial(_broadcast, torch.add),
     "mul": partial(_broadcast, torch.mul),

@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from benchmarks.twins.arguments import chosen_arguments
 from benchmarks.twins.axes import batched_axis
-from compiler.network import Scores
 from compiler.training.losses import ClassLoss
 from compiler.training.settings import Training
 
@@ -42,17 +41,15 @@ _INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def loss_function(
-    training: Training, scores: Scores | None = None
-) -> Callable[[Tensor, Tensor], Tensor]:
+def loss_function(kind: Any, scores: str | None = None) -> Callable[[Tensor, Tensor], Tensor]:
     """Of the model's output, which is probabilities if the network has `scores`."""
     if scores:
-        on_scores, inverse = loss_function(training), _INVERSES[scores.activation]
+        on_scores, inverse = loss_function(kind), _INVERSES[scores]
         return lambda output, target: on_scores(inverse(output), target)
-    arguments = chosen_arguments(training.loss)
+    arguments = chosen_arguments(kind)
     class_axis = arguments.pop("axis", -1)
-    loss = partial(_LOSSES[training.loss.name], **arguments)
-    if not isinstance(training.loss, ClassLoss):
+    loss = partial(_LOSSES[kind.name], **arguments)
+    if not isinstance(kind, ClassLoss):
         return loss
 
     def class_loss(output: Tensor, target: Tensor) -> Tensor:

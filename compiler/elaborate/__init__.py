@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from compiler.elaborate.definitions import gather
 from compiler.elaborate.expansion import Expansion
 from compiler.elaborate.expressions import Evaluator
 from compiler.elaborate.graph import Graph
 from compiler.elaborate.lengths import LengthsTied, least_lengths
-from compiler.elaborate.loss import loss_notes
-from compiler.elaborate.report import Report, Stopped
-from compiler.elaborate.train import check_loss, read_training, select_trained
-from compiler.network import PREDICTION_BATCH, Network
+from compiler.elaborate.objective import LossFormula
+from compiler.elaborate.outputs import check_outputs, unused_warnings
+from compiler.elaborate.report import AlreadyReported, Report, Stopped
+from compiler.elaborate.train import assign_groups, read_settings, select_updated, written_setting
+from compiler.network import Network
 from compiler.syntax import ast, parse
+from compiler.training.settings import Settings, Training
+from runtime.executors.base import OUTPUT
 
 
 def read_network(
@@ -48,31 +52,43 @@ def _attempt(
     checks_loss: bool,
 ) -> Network | None:
     definitions = gather(file, overrides, report)
-    train = definitions.train
-    training = read_training(train, Evaluator(report, definitions.constants)) if train else None
-    batch = training.batch if training else 1 if train else PREDICTION_BATCH
-    graph = Graph(report, batch, ties)
+    train, evaluator = definitions.train, Evaluator(report, definitions.constants)
+    settings = read_settings(train, evaluator) if train else Settings()
+    graph = Graph(report, settings.batch if settings else 1, ties)
     expansion = Expansion(definitions, graph, report)
-    output = expansion.expand_model()
-    if output is None:
+    outputs = expansion.expand_model()
+    nodes = tuple(graph.nodes)
+    if not outputs or not check_outputs(outputs, graph):
         return None
-    inputs, nodes, output = graph.finish(output)
-    scores = None
-    if train and training and checks_loss:
-        scores = check_loss(train, training.loss, nodes, output, report)
-    if expansion.is_incomplete:
+    objective, loss = None, LossFormula(graph, expansion.scope, outputs.get(OUTPUT), checks_loss)
+    if train and (written := written_setting(train, "loss")) is not train:
+        with suppress(AlreadyReported):
+            objective = loss.objective(written)
+    if expansion.is_incomplete or not settings:
         return None
-    return Network(
-        name=definitions.model.name.text,
-        inputs=inputs,
-        nodes=nodes,
-        output=output,
-        checkpoints=tuple(sorted(expansion.checkpoints, key=lambda run: (run.start, -run.stop))),
-        training=training,
-        trained=select_trained(train, training, nodes, output, report)
-        if train and training
-        else frozenset(),
-        least_lengths=least_lengths(size for value in inputs + nodes for size in value.shape),
-        scores=scores,
-        notes=loss_notes(training.loss, output, scores) if training else (),
+    fed = (*graph.inputs, *(graph.targets if objective else ()))
+    needed = (
+        node.shape + node.layer.positive_sizes(*(source.shape for source in node.sources))
+        for node in graph.nodes
     )
+    least = least_lengths(
+        size for shape in (*(one.shape for one in fed), *needed) for size in shape
+    )
+    network = Network(
+        name=definitions.model.name.text,
+        inputs=tuple(graph.inputs),
+        targets=fed[len(graph.inputs) :],
+        nodes=nodes,
+        outputs=outputs,
+        checkpoints=tuple(sorted(expansion.checkpoints, key=lambda run: (run.start, -run.stop))),
+        settings=settings,
+        objective=objective,
+        least_lengths={
+            name: least[name] for name in least_lengths(size for one in fed for size in one.shape)
+        },
+    )
+    notes = loss.notes + unused_warnings(network)
+    if train and network.training:
+        select_updated(train, network, report)
+        notes += assign_groups(train, network, evaluator)
+    return replace(network, notes=tuple(notes))

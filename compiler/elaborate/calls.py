@@ -28,6 +28,8 @@ _PYTORCH_NAMES = {
     "negative_slope": "slope",
     "learning_rate": "lr",
     "dim": "axis",
+    "keepdims": "keepdim",
+    "is_causal": "causal",
 }
 
 
@@ -35,6 +37,12 @@ def signature_of(callee: type[Configured] | ast.Block) -> Signature:
     if isinstance(callee, ast.Block):
         return {parameter.name.text: parameter.default is None for parameter in callee.parameters}
     return {field.name: field.default is MISSING for field in fields(callee)}
+
+
+def as_call(value: ast.Expression) -> ast.Call | None:
+    if isinstance(value, ast.Name):
+        return ast.Call(value.span, value, ())
+    return value if isinstance(value, ast.Call) else None
 
 
 def bind(call: ast.Call, signature: Signature, report: Report) -> dict[str, ast.Expression]:

@@ -1,24 +1,32 @@
 """Gathers a file's top-level items, with the command line's overrides applied."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from compiler.diagnostics import Source, Span, did_you_mean, suggest
 from compiler.elaborate.calls import bind, signature_of
 from compiler.elaborate.expressions import Evaluator
 from compiler.elaborate.report import AlreadyReported, Report
+from compiler.elaborate.train import SETTINGS
 from compiler.layers import LAYERS
 from compiler.layers.arguments import Value
 from compiler.syntax import ast, parse_override
-from compiler.training.settings import Training
+from compiler.training.settings import Settings
 
 Named = TypeVar("Named", ast.Binding, ast.Block, ast.BlockParameter)
 
 SETTING_PREFIX = "train."  # in an override's name: the setting, even if a constant shares its name
 
-_KEYWORDS = ("input", "repeat", "residual", "checkpoint")
+# The names that no block may have. A block takes the place of any other built-in.
+_RESERVED = """
+    input repeat residual checkpoint dense conv1d conv2d conv_transpose2d max_pool1d max_pool2d
+    avg_pool1d avg_pool2d global_avg_pool upsample batch_norm layer_norm rms_norm group_norm
+    normalize dropout embedding position_embedding lstm gru attention relu relu6 leaky_relu gelu
+    silu tanh sigmoid hardswish softmax log_softmax flatten reshape transpose mean last add mul
+    concat
+"""
 _PYTORCH_LAYERS = {"linear": "dense", "multiheadattention": "attention", "permute": "transpose"}
 
 
@@ -44,14 +52,16 @@ def gather(file: ast.File, overrides: Mapping[str, str], report: Report) -> Defi
     constants = _evaluate_constants(lets.values(), report)
     for block in blocks.values():
         _by_name(block.parameters, report)
-        if block.name.text in LAYERS or block.name.text in _KEYWORDS:
+        if block.name.text in _RESERVED.split():
             report.add(block.name.span, f"`{block.name.text}` is built in", "rename the block")
     if not models:
         help = "add one: model NAME { input x: f32[...]; ... }"
         report.stop(Span(file.span.source, 0, 0), "the file has no model", help)
     for body in (models[0].body, *(block.body for block in blocks.values())):
         _check_calls(body, blocks, report, may_declare_inputs=body is models[0].body)
-    train = ast.Train(trains[0].span, tuple(settings.values())) if trains else None
+    train = replace(trains[0], settings=tuple(settings.values())) if trains else None
+    if settings and not train:
+        train = ast.Train(models[0].name.span, tuple(settings.values()))
     return Definitions(constants, blocks, models[0], train)
 
 
@@ -75,39 +85,23 @@ def _override(
     trains: bool,
     report: Report,
 ) -> None:
-    known_settings = signature_of(Training)
     for key in sorted(overrides, key=lambda key: key.startswith(SETTING_PREFIX)):
         text, written = key.removeprefix(SETTING_PREFIX), overrides[key]
         name = ast.Name(Span(Source("--set", f"{key}={written}"), 0, len(key)), text)
         is_constant = key in lets
-        if not is_constant and text not in known_settings:
-            help = did_you_mean(text, [*lets, *known_settings]) or suggest(text, lets, "constants")
+        if not is_constant and text not in SETTINGS:
+            help = did_you_mean(text, [*lets, *SETTINGS]) or suggest(text, lets, "constants")
             report.add(name.span, f"`{key}` is neither a constant nor a `train` setting", help)
-        elif not is_constant and not trains:
+        elif not is_constant and not trains and text not in signature_of(Settings):
             report.add(name.span, f"cannot set `{text}`: the spec has no `train` section")
         else:
             binding = ast.Binding(name.span, name, parse_override(text, written))
             # With `let batch = 8` and `batch = 2 * batch`, the setting follows the constant.
             if is_constant:
                 lets[text] = binding
-            if not is_constant or (text in settings and text not in _names(settings[text].value)):
+            uses = ast.names_in(settings[text].value) if text in settings else ()
+            if not is_constant or (text in settings and all(one.text != text for one in uses)):
                 settings[text] = binding
-
-
-def _names(node: ast.Expression) -> Iterator[str]:
-    """The constants that an expression mentions."""
-    parts: Iterable[ast.Expression] = ()
-    match node:
-        case ast.Name():
-            yield node.text
-        case ast.List():
-            parts = node.items
-        case ast.Arithmetic():
-            parts = (node.first, *(operand for _, operand in node.rest))
-        case ast.Call():
-            parts = (argument.value for argument in node.arguments)
-    for part in parts:
-        yield from _names(part)
 
 
 def _evaluate_constants(lets: Iterable[ast.Binding], report: Report) -> dict[str, Value | None]:
@@ -127,19 +121,25 @@ def _check_calls(
     allowed = {entry.span for entry in group.entries if may_declare_inputs}
     for entry in group.walk():
         match entry:
-            case ast.Input() if entry.span not in allowed:
-                report.add(
-                    entry.span, "an input belongs directly in the model, not in a group or a block"
-                )
+            case ast.Input() | ast.Output() if entry.span not in allowed:
+                kind = entry.keyword if isinstance(entry, ast.Input) else "output"
+                title = f"{'a' if kind == 'target' else 'an'} {kind}"
+                message = f"{title} belongs directly in the model, not in a group or a block"
+                report.add(entry.span, message)
             case ast.Statement(thing=ast.Call() as call):
                 _check_call(call, blocks, report)
 
 
 def _check_call(call: ast.Call, blocks: Mapping[str, ast.Block], report: Report) -> None:
     name = call.callee.text
-    if callee := LAYERS.get(name) or blocks.get(name):
+    if callee := blocks.get(name) or LAYERS.get(name):
         with suppress(AlreadyReported):
             bind(call, signature_of(callee), report)
+    elif name == "reuse":
+        match call.arguments:
+            case [ast.Argument(name=None, value=ast.Name())]:
+                return
+        report.add(call.span, "`reuse` takes one label", "write reuse(encoder) <- other_input")
     else:
-        help = did_you_mean(_PYTORCH_LAYERS.get(name.lower(), name), [*LAYERS, *blocks])
+        help = did_you_mean(_PYTORCH_LAYERS.get(name.lower(), name), [*LAYERS, *blocks, "reuse"])
         report.add(call.callee.span, f"unknown layer or block `{name}`", help)

@@ -3,21 +3,22 @@
 from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TypeGuard
 
 from compiler import limits
 from compiler.elaborate.calls import bind, blame, construct, signature_of
 from compiler.elaborate.checkpoints import Segmentation
+from compiler.elaborate.declarations import declare_parameter, read_outputs
 from compiler.elaborate.definitions import Definitions
+from compiler.elaborate.formulas import Formula
 from compiler.elaborate.graph import Graph
-from compiler.elaborate.lengths import tie_if_that_equates
+from compiler.elaborate.lengths import reconcile
 from compiler.elaborate.report import AlreadyReported, Report
-from compiler.elaborate.scopes import Scope, Tensor
+from compiler.elaborate.scopes import Path, Scope, Template, Tensor
 from compiler.layers import LAYERS
 from compiler.layers.arguments import Refusal, Value, show, whole
-from compiler.layers.base import Layer
-from compiler.layers.joining import Add, Mismatch
-from compiler.network import Checkpoint
-from compiler.sizes import Size, Varying
+from compiler.layers.joining import Add
+from compiler.network import Checkpoint, Source
 from compiler.syntax import ast
 
 _STEPS_PER_CALL = 5  # opening a block's scope takes about as long as this many operands
@@ -29,32 +30,31 @@ class Expansion:
     def __init__(self, definitions: Definitions, graph: Graph, report: Report) -> None:
         self.checkpoints: set[Checkpoint] = set()
         self.is_incomplete = False  # a statement failed, so some parameters may be missing
+        self.scope = Scope(report, Path(), definitions.constants)  # the model's
         self._definitions = definitions
         self._graph = graph
         self._report = report
         self._depth = 0
 
-    def expand_model(self) -> Tensor:
-        model = self._definitions.model
-        scope = Scope(self._report, "", self._definitions.constants)
+    def expand_model(self) -> dict[str, Source] | None:
+        """The outputs."""
+        model, scope = self._definitions.model, self.scope
         declarations = [entry for entry in model.body.entries if isinstance(entry, ast.Input)]
-        for declared in declarations:
+        inputs = [declared for declared in declarations if declared.keyword == "input"]
+        # Inputs go first, so that a target can take any of their lengths.
+        for declared in sorted(declarations, key=lambda declared: declared.keyword):
             tensor = None
             with suppress(AlreadyReported):
                 tensor = self._graph.add_input(declared, scope.evaluator)
             scope.define(declared.name, tensor)
-        if not declarations:
+        if not inputs:
             help = "declare one: input image: f32[3, 32, 32]"
             self._report.add(model.name.span, "the model has no input", help)
-        elif len(declarations) == len(model.body.entries):
+        elif not any(isinstance(entry, ast.Statement) for entry in model.body.entries):
             self._report.add(model.name.span, "the model has no layers")
-        first = scope.tensors[declarations[0].name.text] if declarations else None
-        output = self._group(model.body, first, scope)
-        if output and self._graph.holds_indices(output):
-            help = "pass it through `embedding`"
-            self._report.add(output.span, "the model's output must be f32, but this is i32", help)
-            return None
-        return output
+        first = scope.lookup(inputs[0].name) if inputs else None
+        scope.current = self._group(model.body, first, scope)
+        return read_outputs(model, scope)
 
     def _group(
         self, group: ast.Group, value: Tensor, scope: Scope, starts: list[int] | None = None
@@ -66,8 +66,15 @@ class Expansion:
             message = f"groups and block calls nest deeper than the limit of {limits.NESTING}"
             self._report.stop(group.span, message)
         for entry in group.entries:
+            scope.current = value
             if isinstance(entry, ast.Statement):
                 value = self._statement(entry, value, scope, starts)
+            elif isinstance(entry, ast.Param):
+                parameter = None
+                with suppress(AlreadyReported):
+                    parameter = declare_parameter(entry, scope, self._graph)
+                self.is_incomplete |= parameter is None
+                scope.define(entry.name, parameter)
         self._depth -= 1
         return value
 
@@ -79,34 +86,97 @@ class Expansion:
         sources = [scope.lookup(name) for name in statement.sources] or [previous]
         if starts is not None and not isinstance(thing, ast.Repeat):
             starts.append(len(self._graph.nodes))
-        value = None
+        value = template = None
         with suppress(AlreadyReported):
-            self._check_source_count(statement)
-            if isinstance(thing, ast.Call):
-                value = self._call(thing, sources, scope, scope.next_path(label))
+            path = scope.next_path(label) if label or isinstance(thing, ast.Call) else None
+            template = Template(thing, scope, len(scope.labels), path.parameters if path else "")
+            if path and self._is_reuse(thing):
+                template = self._reused(thing, scope)
+                value = self._apply_again(template, statement, sources, path)
             else:
-                inner = scope.nested(scope.next_path(label)) if label else scope
-                value = self._compound(thing, sources[0], inner, starts)
+                self._check_source_count(thing, statement)
+                value = self._apply(thing, sources, scope, path, starts)
         self.is_incomplete |= value is None
         if label:
-            scope.define(label, value)
+            scope.define(label, value, template)
         return value
 
-    def _check_source_count(self, statement: ast.Statement) -> None:
-        thing, sources = statement.thing, statement.sources
-        name = thing.callee.text if isinstance(thing, ast.Call) else None
-        if name in LAYERS and LAYERS[name].joins:
-            if len(sources) < 2:
-                help = f"label them, then write: {name} <- first, second"
-                self._report.fail(thing.span, f"`{name}` needs two or more sources", help)
-        elif len(sources) > 1 and (
-            name is None or name in LAYERS or name in self._definitions.blocks
-        ):
-            self._report.fail(
-                sources[0].span.to(sources[-1].span),
-                f"{f'`{name}`' if name else 'a group'} takes one source, not {len(sources)}",
-                "join them first with `add`, `mul` or `concat`",
-            )
+    def _apply(
+        self,
+        thing: ast.Thing,
+        sources: Sequence[Tensor],
+        scope: Scope,
+        path: Path | None,
+        starts: list[int] | None = None,
+    ) -> Tensor:
+        """Only an unlabelled group has no path of its own."""
+        if not isinstance(thing, ast.Call | ast.Formula):
+            inner = scope.nested(path) if path else scope
+            inner.current = scope.current
+            return self._compound(thing, sources[0], inner, starts)
+        assert path
+        if isinstance(thing, ast.Formula):
+            return Formula(self._graph, scope, path, self._definitions.blocks).read(thing.value)
+        if block := self._definitions.blocks.get(thing.callee.text):
+            return self._block(block, thing, sources, scope, path)
+        if thing.callee.text not in LAYERS:
+            return None  # reported with the definitions
+        layer = construct(LAYERS[thing.callee.text], thing, scope.evaluator)
+        known = list(filter(None, sources))
+        return self._graph.apply(path, layer, known, thing) if len(known) == len(sources) else None
+
+    def _is_reuse(self, thing: ast.Thing) -> TypeGuard[ast.Call]:
+        is_called = isinstance(thing, ast.Call) and thing.callee.text == "reuse"
+        return is_called and "reuse" not in self._definitions.blocks
+
+    def _reused(self, call: ast.Call, scope: Scope) -> Template:
+        match call.arguments:
+            case [ast.Argument(name=None, value=ast.Name() as name)]:
+                label = scope.find(name.text)
+            case _:
+                raise AlreadyReported  # with the definitions
+        if label is None:
+            scope.report_unknown(name)
+        elif label.tensor and not label.template:
+            help = "it applies a statement again: give it the label of one"
+            self._report.add(name.span, f"`reuse` cannot apply `{name.text}`", help)
+        if not (label and label.tensor and label.template):
+            raise AlreadyReported
+        return label.template
+
+    def _apply_again(
+        self, template: Template, statement: ast.Statement, sources: Sequence[Tensor], own: Path
+    ) -> Tensor:
+        """It sees the labels that it saw the first time, and finds its parameters made."""
+        self._check_source_count(template.thing, statement)
+        scope = template.scope.nested(template.scope.path, template.visible)
+        scope.current = sources[0]
+        self._report.reuses.append(statement.thing.span)
+        try:
+            return self._apply(template.thing, sources, scope, Path(own.layer, template.parameters))
+        finally:
+            self._report.reuses.pop()
+
+    def _check_source_count(self, thing: ast.Thing, statement: ast.Statement) -> None:
+        sources, title, arity = statement.sources, "a group", 1
+        if isinstance(thing, ast.Call):
+            name, title = thing.callee.text, f"`{thing.callee.text}`"
+            if block := self._definitions.blocks.get(name):
+                arity = max(len(block.sources), 1)
+            elif name in LAYERS:
+                arity = LAYERS[name].arity or 0
+            else:
+                return
+        span = sources[0].span.to(sources[-1].span) if len(sources) > 1 else statement.thing.span
+        if not arity and len(sources) < 2:
+            help = f"label them, then write: {name} <- first, second"
+            self._report.fail(span, f"{title} needs two or more sources", help)
+        if arity == 1 and len(sources) > 1:
+            help = "join them first with `add`, `mul` or `concat`"
+            self._report.fail(span, f"{title} takes one source, not {len(sources)}", help)
+        if arity > 1 and len(sources) != arity:
+            help = "name them after `<-`; `it` is the value before"
+            self._report.fail(span, f"{title} takes {arity} sources, not {len(sources) or 1}", help)
 
     def _compound(
         self,
@@ -142,7 +212,7 @@ class Expansion:
         if body.shape != other.shape:
             # No broadcasting here: a body that changes one channel to many is a mistake.
             pairs = zip(body.shape, other.shape, strict=False)
-            notes = [note for sizes in pairs for note in _reconcile(*sizes)]
+            notes = [note for sizes in pairs for note in reconcile(*sizes)]
             self._report.fail(
                 residual.span,
                 f"the residual's body gives {show(body.shape)}, but its "
@@ -152,11 +222,7 @@ class Expansion:
                 else "keep the shape in the body, or add `shortcut { ... }` to change the input's",
                 *notes,
             )
-        try:
-            path = scope.next_residual_path()
-            return self._graph.add_node(path, Add(), (body, other), residual.span)
-        except Refusal as refusal:
-            self._report.fail(residual.span, refusal.message, refusal.help)
+        return self._graph.apply(scope.next_residual_path(), Add(), (body, other), residual.span)
 
     def _checkpoint(self, checkpoint: ast.Checkpoint, value: Tensor, scope: Scope) -> Tensor:
         segmentation = None
@@ -171,28 +237,8 @@ class Expansion:
                 blame(refusal, Segmentation, checkpoint.options, self._report)
         return value
 
-    def _call(self, call: ast.Call, sources: Sequence[Tensor], scope: Scope, path: str) -> Tensor:
-        if kind := LAYERS.get(call.callee.text):
-            return self._layer(kind, call, sources, scope, path)
-        if block := self._definitions.blocks.get(call.callee.text):
-            return self._block(block, call, sources[0], scope, path)
-        return None  # reported with the definitions
-
-    def _layer(
-        self, kind: type[Layer], call: ast.Call, sources: Sequence[Tensor], scope: Scope, path: str
-    ) -> Tensor:
-        layer = construct(kind, call, scope.evaluator)
-        known = list(filter(None, sources))
-        if len(known) < len(sources):
-            return None
-        try:
-            return self._graph.add_node(path, layer, known, call.span)
-        except Refusal as refusal:
-            notes = _reconcile(*refusal.sizes) if isinstance(refusal, Mismatch) else []
-            blame(refusal, kind, call, self._report, *notes)
-
     def _block(
-        self, block: ast.Block, call: ast.Call, value: Tensor, caller: Scope, path: str
+        self, block: ast.Block, call: ast.Call, sources: Sequence[Tensor], caller: Scope, path: Path
     ) -> Tensor:
         name = block.name.text
         if any(outer.callee.text == name for outer in self._report.calls):
@@ -205,20 +251,15 @@ class Expansion:
             with suppress(AlreadyReported):
                 arguments[argument] = caller.evaluator.evaluate(expression)
         constants = ChainMap(arguments, self._definitions.constants)
-        scope = Scope(self._report, f"{path}.", constants, ChainMap({"in": value}))
+        scope = Scope(self._report, path, constants, current=sources[0])
+        scope.bind(ast.Name(call.span, "in"), sources[0])
         self._report.calls.append(call)
         try:
+            for source, tensor in zip(block.sources, sources, strict=False):
+                scope.define(source, tensor)
             for parameter in block.parameters:
                 if parameter.default and parameter.name.text not in given:
                     arguments[parameter.name.text] = scope.evaluator.evaluate(parameter.default)
-            return self._group(block.body, value, scope)
+            return self._group(block.body, sources[0], scope)
         finally:
             self._report.calls.pop()
-
-
-def _reconcile(first: Size, second: Size) -> list[str]:
-    """Tie two varying sizes if that makes them equal. Otherwise say how they differ."""
-    if first == second or not (isinstance(first, Varying) and isinstance(second, Varying)):
-        return []
-    tie_if_that_equates(first, second)
-    return [f"the varying sizes are `{first}` and `{second}`"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,9 @@ from compiler import limits
 from compiler.diagnostics import Span, suggest
 from compiler.elaborate.lengths import is_too_intricate
 from compiler.elaborate.report import AlreadyReported, Report
-from compiler.layers.arguments import Refusal, Value, any_integer, show
+from compiler.layers.arguments import Refusal, Value, any_integer, expected, show
 from compiler.layers.base import axis_within
+from compiler.layers.functions import COMPARISONS
 from compiler.sizes import Shape, Varying
 from compiler.syntax import ast
 
@@ -23,7 +24,18 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "*": operator.mul,
     "/": operator.truediv,
     "//": operator.floordiv,
+    "**": lambda *sides: _power(*sides),
+    **{symbol: lambda *sides, test=test: int(test(*sides)) for symbol, test in COMPARISONS.items()},
 }
+# Those that can be applied to constants anywhere.
+FUNCTIONS: dict[str, Callable[..., int | float]] = {
+    **{name: getattr(math, name) for name in ("exp", "log", "sqrt", "sin", "cos", "erf")},
+    "rsqrt": lambda number: 1 / math.sqrt(number),
+    "abs": lambda number: abs(number),
+    "minimum": lambda left, right: min(left, right),
+    "maximum": lambda left, right: max(left, right),
+}
+BUILT_IN = {"pi": math.pi, "inf": math.inf}
 _OTHER_SPELLINGS = {"True": "true", "False": "false", "same": '"same"'}
 
 
@@ -42,12 +54,18 @@ class Evaluator:
                 return self._constant(node)
             case ast.List():
                 return tuple(map(self._list_item, node.items))
+            case ast.Call(callee=ast.Name(text=name)) if name in FUNCTIONS:
+                numbers = [self.read(one.value, "this", _read_number) for one in node.arguments]
+                return self.call(name, numbers, node.span)
             case ast.Call():
                 return self._dim(node)
+            case ast.Index():
+                self.report.add(node.span, "only a formula can index", "write name = x[0]")
+                raise AlreadyReported
             case ast.Arithmetic():
                 value = self.evaluate(node.first)
                 for symbol, operand in node.rest:
-                    value = self._apply(symbol, value, self.evaluate(operand), node.span)
+                    value = self.apply(symbol, value, self.evaluate(operand), node.span)
                 return value
 
     def read(self, node: ast.Expression, what: str, reader: Callable[[Value], Any]) -> Any:
@@ -57,7 +75,15 @@ class Evaluator:
         except Refusal as refusal:
             self.report.fail(node.span, f"{what} {refusal.message}", refusal.help)
 
+    def call(self, name: str, numbers: Sequence[float], span: Span) -> Value:
+        try:
+            return FUNCTIONS[name](*numbers)
+        except (ArithmeticError, TypeError, ValueError):
+            self.report.fail(span, f"cannot compute {name}({', '.join(map(show, numbers))})")
+
     def _constant(self, name: ast.Name) -> Value:
+        if name.text not in self.constants and name.text in BUILT_IN:
+            return BUILT_IN[name.text]
         if name.text not in self.constants and not self.report.has_error_at(name.span):
             help = suggest(name.text, self.constants, "constants here")
             if name.text in _OTHER_SPELLINGS:
@@ -80,7 +106,8 @@ class Evaluator:
     def _dim(self, call: ast.Call) -> Value:
         if call.callee.text != "dim":
             message = f"`{call.callee.text}` cannot be called in an expression"
-            self.report.fail(call.callee.span, message, "the only function is dim(NAME, AXIS)")
+            help = f"the functions of constants are dim, {', '.join(FUNCTIONS)}"
+            self.report.fail(call.callee.span, message, help)
         match call.arguments:
             case ast.Argument(name=None, value=ast.Name() as name), ast.Argument(name=None) as axis:
                 if self.shape_of is None:
@@ -94,26 +121,43 @@ class Evaluator:
         except Refusal as refusal:
             self.report.fail(axis.span, refusal.message, refusal.help)
 
-    def _apply(self, symbol: str, left: Value, right: Value, span: Span) -> Value:
+    def apply(self, symbol: str, left: Value, right: Value, span: Span) -> Value:
         for operand in (left, right):
             if isinstance(operand, bool | str | tuple):
                 self.report.fail(span, f"`{symbol}` takes numbers, not {show(operand)}")
+        if symbol == "@":
+            self.report.fail(span, "`@` takes values of the model, not constants")
         if symbol in ("/", "//") and right == 0:
             self.report.fail(span, "division by zero")
-        if not _stays_a_size(symbol, left, right):
+        if not stays_a_size(symbol, left, right):
             help = "a varying size can be added and subtracted, or take `*` or `//` a whole number"
             self.report.fail(span, f"cannot compute {show(left)} {symbol} {show(right)}", help)
-        result: int | float | Varying = _OPERATORS[symbol](left, right)
-        if _overflows(result):
+        try:
+            result: int | float | Varying = _OPERATORS[symbol](left, right)
+        except (ArithmeticError, ValueError):
+            self.report.fail(span, f"cannot compute {show(left)} {symbol} {show(right)}")
+        if (_overflows(result) and not {left, right} & {math.inf, -math.inf}) or result != result:
             self.report.fail(span, "the result is too large")
         return result
 
 
-def _stays_a_size(symbol: str, left: Value, right: Value) -> bool:
+def _read_number(value: Value) -> Value:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise expected("a number", value)
+    return value
+
+
+def _power(base: float, exponent: float) -> float:
+    """Floats go first, since they overflow at once where integers would take for ever."""
+    rough = math.pow(base, exponent)
+    return base**exponent if isinstance(base + exponent, int) and exponent >= 0 else rough
+
+
+def stays_a_size(symbol: str, left: Value, right: Value) -> bool:
     varying = isinstance(left, Varying) + isinstance(right, Varying)
     if not varying:
         return True
-    if isinstance(left, float) or isinstance(right, float) or symbol == "/":
+    if isinstance(left, float) or isinstance(right, float) or symbol not in ("+", "-", "*", "//"):
         return False
     if symbol == "//":
         return isinstance(right, int) and right > 0

@@ -1,58 +1,66 @@
 """The growing layer graph, and the checks that each input and node must pass."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Literal
 
 from compiler import limits
-from compiler.diagnostics import Span
+from compiler.diagnostics import Span, did_you_mean
+from compiler.elaborate.calls import blame
 from compiler.elaborate.expressions import Evaluator
-from compiler.elaborate.lengths import is_too_intricate, lengths_in
+from compiler.elaborate.lengths import is_too_intricate, lengths_in, reconcile
 from compiler.elaborate.report import Report
-from compiler.layers.arguments import Refusal, Value, show, whole
-from compiler.layers.base import Layer
+from compiler.elaborate.scopes import Path
+from compiler.layers.arguments import Configured, Refusal, Value, show, whole
+from compiler.layers.base import Layer, Mismatch
 from compiler.layers.embedding import Embedding
-from compiler.network import Input, Node
+from compiler.layers.parameters import Parameter
+from compiler.network import Dtype, Input, Node, Source
 from compiler.sizes import Shape, Size, Varying, most_elements
 from compiler.syntax import ast
+from compiler.training.losses import Term
 
-_DTYPES: dict[str, Literal["float32", "int32"]] = {"f32": "float32", "i32": "int32"}
+Role = Literal["layer", "formula", "operand"]
+
+_DTYPES: dict[str, Dtype] = {"f32": "float32", "i32": "int32"}
 
 
 class Graph:
     def __init__(self, report: Report, batch: int, ties: Mapping[str, str]) -> None:
         self.inputs: list[Input] = []
+        self.targets: list[Input] = []
         self.nodes: list[Node] = []
-        self._report = report
+        self.parameters: dict[str, Parameter] = {}
+        self.report = report
         self._batch = batch
         self._ties = ties  # from a length's name to that of the one it must equal
-        self._indices: dict[Input | Node, Input] = {}  # each i32 value, and where it came from
-        self._index_limits: dict[Input, int] = {}
+        self._origins: dict[Source, Input] = {}  # of each value that only rearranges an input
         self._varying_axes = 0
         self._layer_count = 0
         self._parameter_count = 0
 
-    def holds_indices(self, tensor: Input | Node) -> bool:
-        return tensor in self._indices
+    def origin(self, value: Source) -> Input | None:
+        """The input or target whose elements these are, if any."""
+        return value if isinstance(value, Input) else self._origins.get(value)
 
     def add_input(self, declared: ast.Input, evaluator: Evaluator) -> Input:
-        if len(self.inputs) == limits.INPUTS:
-            self._report.stop(declared.span, f"a model has at most {limits.INPUTS} inputs")
+        kind = declared.keyword
+        declarations = self.inputs if kind == "input" else self.targets
+        if len(declarations) == limits.INPUTS:
+            self.report.stop(declared.span, f"a model has at most {limits.INPUTS} {kind}s")
         dtype = _DTYPES.get(declared.dtype.text)
         if dtype is None:
             message = f"unknown type `{declared.dtype.text}`"
-            self._report.fail(declared.dtype.span, message, "an input is f32 or i32")
+            help = f"{'an' if kind == 'input' else 'a'} {kind} is f32 or i32"
+            self.report.fail(declared.dtype.span, message, help)
         shape = tuple(self._axis(declared, index, evaluator) for index in range(len(declared.axes)))
         try:
-            self._check_size(shape, "the input")
+            self._check_size(shape, f"the {kind}", self._batch)
         except Refusal as refusal:
-            self._report.fail(declared.span, refusal.message, refusal.help)
-        result = Input(declared.name.text, dtype, shape, declared.span)
-        self.inputs.append(result)
-        if dtype == "int32":
-            self._indices[result] = result
-        return result
+            self.report.fail(declared.span, refusal.message, refusal.help)
+        declarations.append(Input(declared.name.text, dtype, shape, declared.span))
+        return declarations[-1]
 
     def _axis(self, declared: ast.Input, index: int, evaluator: Evaluator) -> Size:
         axis = declared.axes[index]
@@ -62,60 +70,116 @@ class Graph:
         self._varying_axes += 1
         if self._varying_axes > limits.VARYING_AXES:
             message = f"a model has at most {limits.VARYING_AXES} varying axes"
-            self._report.stop(axis.span, message, "share one: input b: f32[dim(a, 0), ...]")
+            self.report.stop(axis.span, message, "share one: input b: f32[dim(a, 0), ...]")
         is_lone = sum(other.varies for other in declared.axes) == 1
         name = f"{declared.name.text}_length{'' if is_lone else index}"
         while name in self._ties:
             name = self._ties[name]
         return Varying.of(name, size)
 
-    def add_node(
-        self, path: str, layer: Layer, sources: Sequence[Input | Node], span: Span
+    def apply(
+        self,
+        path: Path,
+        layer: Layer,
+        sources: Sequence[Source],
+        written: Span | ast.Call,
+        role: Role = "layer",
     ) -> Node:
-        """Raises Refusal, for the caller to place."""
+        with self._placing_refusals(layer, written):
+            span = written if isinstance(written, Span) else written.span
+            return self._add_node(path, layer, sources, span, role)
+
+    def check(self, layer: Layer, sources: Sequence[Source], written: Span | ast.Call) -> None:
+        """That the layer can take these sources."""
+        with self._placing_refusals(layer, written):
+            self._check_types(layer, sources)
+            layer.infer(*(source.shape for source in sources))
+
+    @contextmanager
+    def _placing_refusals(self, layer: Layer, written: Span | ast.Call) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            notes = reconcile(*refusal.sizes) if isinstance(refusal, Mismatch) else []
+            if isinstance(written, Span):
+                self.report.fail(written, refusal.message, refusal.help, *notes)
+            called: Configured = layer.loss if isinstance(layer, Term) else layer
+            blame(refusal, type(called), written, self.report, *notes)
+
+    def _add_node(
+        self, path: Path, layer: Layer, sources: Sequence[Source], span: Span, role: Role
+    ) -> Node:
         self._layer_count += layer.copies(len(sources))
         if self._layer_count > limits.LAYERS:
-            self._report.stop(
-                span, f"the model has more than the limit of {limits.LAYERS:,} layers"
-            )
+            self.report.stop(span, f"the model has more than the limit of {limits.LAYERS:,} layers")
         self._check_types(layer, sources)
         shapes = [source.shape for source in sources]
         shape = layer.infer(*shapes)
-        self._check_size(shape, "the result")
+        is_shared = layer.is_shareable and not any(source.is_batched for source in sources)
+        samples = 1 if is_shared else self._batch
+        self._check_size(shape, "the result", samples)
         for working in layer.working_shapes(*shapes):
-            self._check_elements(working, f"a value inside `{layer.name}`")
-        node = Node(path, layer, tuple(sources), shape, layer.parameters(*shapes), span)
-        self._report.spend(span, len(node.parameters))
-        self._parameter_count += sum(prod(p.shape) for p in node.parameters.values())
-        if self._parameter_count > limits.ELEMENTS:
-            self._report.stop(
-                span,
-                f"this layer brings the model to {self._parameter_count:,} parameters, "
-                f"and the limit is {limits.ELEMENTS:,}",
-            )
+            self._check_elements(working, f"a value inside `{layer.name}`", samples)
+        parameters = {
+            name: self._adopt(one, layer.borrowed().get(name), path.child(name), span)
+            for name, one in layer.parameters(*shapes).items()
+        }
+        dtype = sources[0].dtype if layer.only_rearranges else "float32"
+        is_batched = not (is_shared or isinstance(layer, Term))
+        node = Node(
+            path.layer, layer, (*sources,), shape, parameters, span, dtype, is_batched, role
+        )
         self.nodes.append(node)
-        if origin := self._indices.get(sources[0]):
+        if sources and (origin := self.origin(sources[0])):
             if isinstance(layer, Embedding):
-                self._index_limits[origin] = min(
-                    self._index_limits.get(origin, layer.count), layer.count
-                )
-            else:
-                self._indices[node] = origin
+                limit_indices(origin, layer.count, None)
+            elif layer.only_rearranges:
+                self._origins[node] = origin
         return node
 
-    def _check_types(self, layer: Layer, sources: Sequence[Input | Node]) -> None:
-        origin = next(filter(None, map(self._indices.get, sources)), None)
-        if isinstance(layer, Embedding):
-            if origin is None:
-                help = "give it an input declared as i32"
-                raise Refusal("`embedding` takes i32 indices, but its input is f32", help=help)
-        elif origin and not layer.only_rearranges:
-            raise Refusal(
-                f"`{layer.name}` takes f32 values, but `{origin.name}` is i32",
-                help="pass it through `embedding` first, or declare it as f32",
-            )
+    def _adopt(self, own: Parameter, borrowed: str | None, path: Path, span: Span) -> Parameter:
+        """The parameter itself under its full name, or the existing one that takes its place."""
+        self.report.spend(span)
+        if own.name:
+            return own
+        name = path.parameters.rstrip(".") if borrowed is None else borrowed
+        if borrowed is None and path.layer == path.parameters:
+            own.name, self.parameters[name] = name, own
+            self._parameter_count += prod(own.shape)
+            if self._parameter_count > limits.ELEMENTS:
+                self.report.stop(
+                    span,
+                    f"this layer brings the model to {self._parameter_count:,} parameters, "
+                    f"and the limit is {limits.ELEMENTS:,}",
+                )
+            return own
+        argument = None if borrowed is None else path.layer.rpartition(".")[2]
+        existing = self.parameters.get(name)
+        if existing is None:
+            help = did_you_mean(name, self.parameters) or "`tvmnet check` lists the layers' names"
+            raise Refusal(f"no earlier parameter is named `{name}`", argument=argument, help=help)
+        if existing.shape != own.shape or existing.is_statistic != own.is_statistic:
+            message = f"`{name}` is {show(existing.shape)}, but here it must be {show(own.shape)}"
+            raise Refusal(message, argument=argument)
+        return existing
 
-    def _check_size(self, shape: Shape, what: str) -> None:
+    def _check_types(self, layer: Layer, sources: Sequence[Source]) -> None:
+        if isinstance(layer, Embedding) and sources[0].dtype != "int32":
+            help = "give it an input declared as i32"
+            raise Refusal("`embedding` takes i32 indices, but its input is f32", help=help)
+        for number, source in enumerate(sources):
+            origin = self.origin(source)
+            if origin and origin.dtype == "int32" and not layer.takes_indices(number):
+                is_target = origin in self.targets
+                remedy = (
+                    "compare it with `==`" if is_target else "pass it through `embedding` first"
+                )
+                raise Refusal(
+                    f"`{layer.name}` takes f32 values, but `{origin.name}` is i32",
+                    help=f"{remedy}, or declare it as f32",
+                )
+
+    def _check_size(self, shape: Shape, what: str, samples: int) -> None:
         if len(shape) > limits.AXES:
             raise Refusal(f"{what} has {len(shape)} axes, and the limit is {limits.AXES}")
         if any(map(is_too_intricate, shape)):
@@ -123,37 +187,23 @@ class Graph:
                 f"the size of a varying axis needs more than {limits.SIZE_TERMS} terms, "
                 f"or more than {limits.SIZE_DIVISIONS} divisions one inside another"
             )
-        self._check_elements(shape, what)
+        self._check_elements(shape, what, samples)
 
-    def _check_elements(self, shape: Shape, what: str) -> None:
-        elements = self._batch * most_elements(shape)
+    def _check_elements(self, shape: Shape, what: str, samples: int) -> None:
+        elements = samples * most_elements(shape)
         if elements > limits.ELEMENTS:
             raise Refusal(
-                f"{what} is {show(shape)}: {elements:,} elements in a batch of {self._batch}, "
+                f"{what} is {show(shape)}: {elements:,} elements in a batch of {samples}, "
                 f"and the limit is {limits.ELEMENTS:,}",
                 help="use smaller sizes or a smaller `batch`",
             )
 
-    def finish(
-        self, output: Input | Node
-    ) -> tuple[tuple[Input, ...], tuple[Node, ...], Input | Node]:
-        """The inputs, nodes and output, now that each input's index limit is known."""
-        inputs = {old: replace(old, index_limit=self._index_limits.get(old)) for old in self.inputs}
-        renewed: dict[Input | Node, Input | Node] = dict(inputs.items())
-        nodes = []
-        for node in self.nodes:
-            nodes.append(replace(node, sources=tuple(renewed[source] for source in node.sources)))
-            renewed[node] = nodes[-1]
-        return tuple(inputs.values()), tuple(nodes), renewed[output]
 
-
-def ancestors(output: Input | Node, nodes: Sequence[Node]) -> set[Input | Node]:
-    """The output, and all that it depends on."""
-    found = {output}
-    for node in reversed(nodes):
-        if node in found:
-            found.update(node.sources)
-    return found
+def limit_indices(fed: Input, count: int, ignored: int | None) -> None:
+    """Only what every reader takes is allowed."""
+    is_agreed = fed.index_limit is None or fed.ignore_index == ignored
+    fed.ignore_index = ignored if is_agreed else None
+    fed.index_limit = min(fed.index_limit or count, count)
 
 
 def _read_size(value: Value) -> Size:

@@ -36,7 +36,7 @@ def _depth(size: Size) -> int:
     return max((1 + _depth(it.dividend) for it in terms if isinstance(it, Quotient)), default=0)
 
 
-def tie_if_that_equates(first: Size, second: Size) -> None:
+def _tie_if_that_equates(first: Size, second: Size) -> None:
     """Raise LengthsTied if the sizes differ only in which of two like lengths they use."""
     for kept, replaced in product(lengths_in(first), lengths_in(second)):
         if kept.limit == replaced.limit and (
@@ -70,3 +70,11 @@ def _raise_until_positive(size: Size, least: dict[str, int]) -> None:
     if not is_positive(1):
         floor = bisect_left(range(limits.ELEMENTS), True, key=is_positive)
         least.update({length.name: raised(length, floor) for length in lengths_in(size)})
+
+
+def reconcile(first: Size, second: Size) -> list[str]:
+    """Tie two varying sizes if that makes them equal. Otherwise say how they differ."""
+    if first == second or not (isinstance(first, Varying) and isinstance(second, Varying)):
+        return []
+    _tie_if_that_equates(first, second)
+    return [f"the varying sizes are `{first}` and `{second}`"]

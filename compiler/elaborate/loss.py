@@ -5,19 +5,31 @@ loss reads the scores from before that layer, which is exact however large they 
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from compiler.diagnostics import Span
 from compiler.elaborate.probabilities import Probabilities, find_probabilities
 from compiler.elaborate.report import Report
 from compiler.layers.activation import LogSoftmax, Relu, Relu6, Sigmoid, Softmax
 from compiler.layers.arguments import show
-from compiler.network import Input, Node, Scores
+from compiler.layers.functions import Log
+from compiler.network import Node, Source
 from compiler.training.losses import Bce, ClassLoss, Loss, Nll
 
 
+class Scores(NamedTuple):
+    """What a loss reads in place of probabilities: their value, with some layers left out."""
+
+    activations: Sequence[Node]  # those left out: all `sigmoid`, or all `softmax`
+    later: Sequence[Node]  # between them and the value, in order; these only move elements
+
+    @property
+    def activation(self) -> str:
+        return self.activations[0].layer.name
+
+
 def find_scores(
-    loss: Loss, written: Span, nodes: Sequence[Node], output: Input | Node, report: Report
+    loss: Loss, written: Span, nodes: Sequence[Node], output: Source, report: Report
 ) -> Scores | None:
     """None if the loss reads the output itself. `written` is where the spec names the loss."""
     if not isinstance(loss, Bce | ClassLoss):
@@ -25,11 +37,14 @@ def find_scores(
     return _Check(loss, written, nodes, output, report).scores()
 
 
-def loss_notes(loss: Loss, output: Input | Node, scores: Scores | None) -> tuple[str, ...]:
+def loss_notes(
+    loss: Loss, output: Source, scores: Scores | None, is_output: bool
+) -> tuple[str, ...]:
     if scores:
+        value = "the model's output" if is_output else "its value"
         return (
             f"note: `{loss.name}` reads the scores before the last `{scores.activation}`; "
-            "the model's output is probabilities",
+            f"{value} is probabilities",
         )
     if isinstance(loss, Bce) and isinstance(output, Node) and type(output.layer) in (Relu, Relu6):
         return (
@@ -45,12 +60,12 @@ class _Check:
         loss: Bce | ClassLoss,
         written: Span,
         nodes: Sequence[Node],
-        output: Input | Node,
+        output: Source,
         report: Report,
     ) -> None:
         self.loss, self.written, self.report = loss, written, report
         self.nodes, self.output = nodes, output
-        self.found: Mapping[Input | Node, Probabilities] = find_probabilities(nodes)
+        self.found: Mapping[Source, Probabilities] = find_probabilities(nodes)
         self.wanted = Sigmoid.name if isinstance(loss, Bce) else Softmax.name
 
     def scores(self) -> Scores | None:
@@ -63,7 +78,7 @@ class _Check:
                 f"the model's output is {show(self.output.shape)}",
             )
         if last is None:
-            if isinstance(loss, Nll):
+            if isinstance(loss, Nll) and not self._is_computed_by_formula():
                 self.report.fail(
                     self.written,
                     "`nll` takes log-probabilities, but the model gives raw scores",
@@ -82,7 +97,14 @@ class _Check:
         if isinstance(loss, ClassLoss):
             self._check_axis(loss, last)
         activations, later = self._last_layers()
-        return Scores(frozenset(map(self._squashing_once, activations)), frozenset(later))
+        return Scores([*map(self._squashing_once, activations)], later[::-1])
+
+    def _is_computed_by_formula(self) -> bool:
+        """Then it may be log-probabilities, as log(p) and x - logsumexp(x) are."""
+        value = self.output
+        while isinstance(value, Node) and value.layer.only_rearranges:
+            value = value.sources[0]
+        return isinstance(value, Node) and (value.role != "layer" or isinstance(value.layer, Log))
 
     def _check_logarithms(self, loss: ClassLoss, last: Probabilities) -> None:
         """To `cross_entropy`, any logarithms are as good as other scores."""
@@ -100,8 +122,7 @@ class _Check:
                 last.origin,
                 f"`{last.activation}` is not over the classes of `{loss.name}`, "
                 f"which are on axis {axis} of {show(shape)}",
-                "it works on the last axis: remove it and use `cross_entropy`, "
-                "or `transpose` the classes there first",
+                f"give it axis={axis}, or remove it and use `cross_entropy`",
             )
 
     def _last_layers(self) -> tuple[list[Node], list[Node]]:

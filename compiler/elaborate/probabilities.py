@@ -5,15 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from compiler.layers.activation import Dropout, Elementwise, Sigmoid, Softmax
+from compiler.layers.activation import Activation, Dropout, Sigmoid, Softmax
+from compiler.layers.functions import Clamp, Maximum, Minimum
+from compiler.layers.indexing import Index
 from compiler.layers.joining import Add, Broadcasting, Concat
 from compiler.layers.pooling import AvgPool, GlobalAvgPool, MaxPool, Pool, Upsample
-from compiler.layers.shaping import Last, Mean, Rearrangement, Transpose
-from compiler.network import Input, Node
+from compiler.layers.reductions import Amax, Mean, Reduction
+from compiler.layers.shaping import Last, Rearrangement, Transpose
+from compiler.network import Node, Source
 from compiler.sizes import most_elements
 
 # None of these can stretch probabilities into scores of any size.
-_KEEP_RANGE = Rearrangement | Concat | Upsample | Pool | GlobalAvgPool | Mean | Broadcasting
+_KEEP_RANGE = (
+    *(Rearrangement, Concat, Upsample, Pool, GlobalAvgPool, Mean, Amax, Broadcasting),
+    *(Activation, Dropout, Clamp, Minimum, Maximum),
+)
 _SUMS = AvgPool | GlobalAvgPool | Mean | Add
 
 
@@ -31,19 +37,19 @@ class Probabilities:
         return self.origin.layer.name
 
 
-def find_probabilities(nodes: Sequence[Node]) -> dict[Input | Node, Probabilities]:
-    found: dict[Input | Node, Probabilities] = {}
+def find_probabilities(nodes: Sequence[Node]) -> dict[Source, Probabilities]:
+    found: dict[Source, Probabilities] = {}
     for node in nodes:
         if isinstance(node.layer, Sigmoid):
             found[node] = Probabilities(node, None)
         elif isinstance(node.layer, Softmax):
-            found[node] = Probabilities(node, len(node.shape) - 1)
-        elif isinstance(node.layer, _KEEP_RANGE | Elementwise) and (own := _carried(node, found)):
+            found[node] = Probabilities(node, node.layer.axis % len(node.shape))
+        elif isinstance(node.layer, _KEEP_RANGE) and (own := _carried(node, found)):
             found[node] = own
     return found
 
 
-def _carried(node: Node, found: Mapping[Input | Node, Probabilities]) -> Probabilities | None:
+def _carried(node: Node, found: Mapping[Source, Probabilities]) -> Probabilities | None:
     known = {source: found[source] for source in node.sources if source in found}
     is_whole = all(source in known for source in node.sources)
     if not known or (isinstance(node.layer, Broadcasting) and not is_whole):
@@ -73,7 +79,7 @@ def _only_moves(node: Node, probabilities: Probabilities) -> bool:
     return isinstance(node.layer, Rearrangement | Concat | Upsample)
 
 
-def _axis_after(node: Node, source: Input | Node, axis: int | None) -> int | None:
+def _axis_after(node: Node, source: Source, axis: int | None) -> int | None:
     """Where a source's axis lies in the result, unless it is cut up, merged or removed."""
     if axis is None:
         return None
@@ -81,9 +87,15 @@ def _axis_after(node: Node, source: Input | Node, axis: int | None) -> int | Non
     match node.layer:
         case Transpose(axes=axes):
             return axes.index(axis)
-        case Last() | Mean():
-            removed = node.layer.axis % len(before) if isinstance(node.layer, Mean) else 0
-            return None if axis == removed else axis - (axis > removed)
+        case Last():
+            return axis - 1 if axis else None
+        case Reduction(keepdim=keeps_axes):
+            removed = node.layer.axes(before)
+            earlier = 0 if keeps_axes else sum(own < axis for own in removed)
+            return None if axis in removed else axis - earlier
+        case Index():
+            cut = node.layer.cuts(before)[axis]
+            return cut.place if cut.size == before[axis] else None
         case Rearrangement():
             place = before[axis], most_elements(before[axis:])
             places = [(size, most_elements(after[own:])) for own, size in enumerate(after)]

@@ -20,6 +20,7 @@ class Stopped(Exception):
 class Report:
     def __init__(self) -> None:
         self.calls: list[ast.Call] = []  # the block calls being expanded, outermost first
+        self.reuses: list[Span] = []  # likewise
         # One error per place, however often a block or a repeat brings it round.
         self._found: dict[Span, Diagnostic] = {}
         self._steps = 0
@@ -30,7 +31,8 @@ class Report:
         chain = [f"in block `{call.callee.text}`, called at {call.span}" for call in self.calls]
         if len(chain) > _SHOWN_CALLS:
             chain[1 : 2 - _SHOWN_CALLS] = [f"in {len(chain) - _SHOWN_CALLS + 1} more blocks"]
-        self._found[span] = Diagnostic(span, message, help, (*notes, *reversed(chain)))
+        again = [f"applied again by `reuse` at {place}" for place in self.reuses[-1:]]
+        self._found[span] = Diagnostic(span, message, help, (*notes, *reversed(chain), *again))
         if len(self._found) == limits.ERRORS:
             raise Stopped
 

@@ -1,64 +1,61 @@
 """Reads the `train` section, and checks it against the model."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import translate
 from functools import partial
 from typing import Any
 
 from compiler import limits
-from compiler.diagnostics import did_you_mean, suggest
-from compiler.elaborate.calls import blame, construct, signature_of
+from compiler.diagnostics import Span, did_you_mean, suggest
+from compiler.elaborate.calls import as_call, construct, signature_of
 from compiler.elaborate.expressions import Evaluator
-from compiler.elaborate.graph import ancestors
-from compiler.elaborate.loss import find_scores
 from compiler.elaborate.report import AlreadyReported, Report
-from compiler.layers.arguments import Configured, Refusal, show
-from compiler.layers.normalization import BatchNorm
-from compiler.network import Input, Node, Scores
+from compiler.layers.arguments import Configured, show
+from compiler.layers.parameters import Group, Parameter
+from compiler.network import Network, Node, ancestors
 from compiler.sizes import most_elements
 from compiler.syntax import ast
-from compiler.training.losses import Loss
-from compiler.training.optimizers import Optimizer
+from compiler.training.optimizers import Optimizer, Sgd
 from compiler.training.schedules import Schedule
-from compiler.training.settings import Training
+from compiler.training.settings import Settings, Training
 
-_FAMILIES: dict[str, type[Configured]] = {
-    "loss": Loss,
-    "optimizer": Optimizer,
-    "schedule": Schedule,
-}
-_EXAMPLES = {"batch": "32", "loss": "cross_entropy", "optimizer": "adam(lr=1e-3)"}
+SETTINGS = ("batch", "loss", *(name for name in signature_of(Training) if name != "batch"))
+
+_FAMILIES: dict[str, type[Configured]] = {"optimizer": Optimizer, "schedule": Schedule}
+_REQUIRED = {"batch": "32", "loss": "cross_entropy", "optimizer": "adam(lr=1e-3)"}
 
 
-def read_training(train: ast.Train, evaluator: Evaluator) -> Training | None:
-    """None if the section has errors."""
-    report, signature = evaluator.report, signature_of(Training)
-    values = {}
+def read_settings(train: ast.Train, evaluator: Evaluator) -> Settings | None:
+    """All but the loss and the groups, which need the model. None if the section has errors."""
+    report, values = evaluator.report, {}
+    given = {setting.name.text for setting in train.settings}
     for setting in train.settings:
         name = setting.name.text
-        if name not in signature:
-            help = suggest(name, signature, "settings")
+        if name not in SETTINGS:
+            help = suggest(name, SETTINGS, "settings")
             if name in ("lr", "learning_rate"):
                 help = "the optimizer takes it: optimizer = adam(lr=1e-3)"
             report.add(setting.name.span, f"unknown setting `{name}`", help)
-            continue
-        with suppress(AlreadyReported):
-            values[name] = _read_setting(name, setting.value, evaluator)
-    given = {setting.name.text for setting in train.settings}
-    missing = [name for name, is_required in signature.items() if is_required and name not in given]
-    if missing and given <= signature.keys():  # else it is likely misspelled, and reported
+        elif name != "loss":
+            with suppress(AlreadyReported):
+                values[name] = _read_setting(name, setting.value, evaluator)
+    only_predicts = given and given <= signature_of(Settings).keys() and not train.groups
+    missing = [] if only_predicts else [name for name in _REQUIRED if name not in given]
+    if missing and given <= set(SETTINGS):  # else it is likely misspelled, and reported
         message = f"`train` needs {' and '.join(f'`{name}`' for name in missing)}"
-        help = "add " + "; ".join(f"{name} = {_EXAMPLES[name]}" for name in missing)
+        help = "add " + "; ".join(f"{name} = {_REQUIRED[name]}" for name in missing)
         report.add(train.span, message, help)
-    return None if missing or len(values) < len(given) else Training(**values)
+    if missing or len(values) < len(given - {"loss"}):
+        return None
+    return Settings(**values) if only_predicts else Training(**values)
 
 
 def _read_setting(name: str, value: ast.Expression, evaluator: Evaluator) -> Any:
     if name in _FAMILIES:
         kinds = _FAMILIES[name].kinds()
-        call = _as_call(value)
+        call = as_call(value)
         if call is None:
             evaluator.report.fail(value.span, f"`{name}` must be one of {', '.join(kinds)}")
         if call.callee.text not in kinds:
@@ -74,83 +71,108 @@ def _read_setting(name: str, value: ast.Expression, evaluator: Evaluator) -> Any
     return evaluator.read(value, f"`{name}`", partial(Training.read_argument, name))
 
 
-def _as_call(value: ast.Expression) -> ast.Call | None:
-    if isinstance(value, ast.Name):
-        return ast.Call(value.span, value, ())
-    return value if isinstance(value, ast.Call) else None
-
-
-def check_loss(
-    train: ast.Train, loss: Loss, nodes: Sequence[Node], output: Input | Node, report: Report
-) -> Scores | None:
-    """What the loss reads, unless that is the output."""
-    call = _as_call(_setting(train, "loss"))
-    assert call is not None
-    with suppress(AlreadyReported):
-        try:
-            loss.target(output.shape)
-        except Refusal as refusal:
-            blame(refusal, type(loss), call, report, f"the model's output is {show(output.shape)}")
-        return find_scores(loss, call.span, nodes, output, report)
-    return None
-
-
-def select_trained(
-    train: ast.Train,
-    training: Training,
-    nodes: Sequence[Node],
-    output: Input | Node,
-    report: Report,
-) -> frozenset[str]:
-    """The parameters that `update` names and that the output depends on."""
-    written = _setting(train, "update")
-    if len(training.update) > limits.UPDATE_PATTERNS:
-        report.stop(written.span, f"`update` has at most {limits.UPDATE_PATTERNS} patterns")
-    owners = {
-        f"{node.path}.{name}": node
-        for node in nodes
-        for name, parameter in node.parameters.items()
-        if not parameter.is_statistic
-    }
-    if not owners:
-        report.stop(
-            train.span, "the model has no parameters to train", "remove the `train` section"
-        )
-    matched: set[str] = set()
-    for index, pattern in enumerate(training.update):
-        matches = list(filter(re.compile(translate(pattern)).match, owners))
-        matched.update(matches)
-        if not matches:
-            place = written.items[index] if isinstance(written, ast.List) else written
-            message = f"the pattern {show(pattern)} matches no trainable parameter"
-            report.add(place.span, message, _better_pattern(pattern, list(owners)))
-    live = ancestors(output, nodes)
-    trained = frozenset(name for name in matched if owners[name] in live)
-    if matched and not trained:
-        message = "the output depends on none of the parameters to train"
-        report.add(written.span, message, "check the `<-` sources that lead to the last statement")
-    _check_batch_statistics(nodes, trained, training.batch, report)
-    return trained
-
-
-def _setting(train: ast.Train, name: str) -> Any:
+def written_setting(train: ast.Train, name: str) -> Any:
     """A setting's expression, or the section itself where the setting is left out."""
     return next((setting.value for setting in train.settings if setting.name.text == name), train)
 
 
-def _better_pattern(pattern: str, names: Sequence[str]) -> str:
-    scopes = dict.fromkeys(f"{name.partition('.')[0]}.*" for name in names)
-    if any(name.startswith(f"{pattern}.") for name in names):
-        return f"did you mean `{pattern}.*`?"
-    return did_you_mean(pattern, [*scopes, *names]) or f"names run from {names[0]} to {names[-1]}"
-
-
-def _check_batch_statistics(
-    nodes: Sequence[Node], trained: frozenset[str], batch: int, report: Report
-) -> None:
+def select_updated(train: ast.Train, network: Network, report: Report) -> None:
+    """Mark the parameters that `update` names and that the loss has a gradient for."""
+    training, objective, nodes = network.training, network.objective, network.all_nodes
+    assert training
+    written, learnable = written_setting(train, "update"), _learnable(network)
+    if len(training.update) > limits.PATTERNS:
+        report.stop(written.span, f"`update` has at most {limits.PATTERNS} patterns")
+    if not learnable:
+        report.stop(
+            train.span, "the model has no parameters to train", "remove the `train` section"
+        )
+    matched: set[Parameter] = set()
+    for index, pattern in enumerate(training.update):
+        matched.update(matches := _matching(pattern, learnable))
+        if not matches:
+            place = written.items[index] if isinstance(written, ast.List) else written
+            _report_unmatched(pattern, place.span, learnable, report)
+    outputs = list(network.outputs.values())
+    roots = [objective.value] if objective else outputs  # the loss may have had an error
+    reached = ancestors(roots, nodes, lambda node, source: node.layer.passes_gradient(source))
+    live = ancestors(roots + outputs, nodes)
     for node in nodes:
-        is_trained_norm = isinstance(node.layer, BatchNorm) and f"{node.path}.weight" in trained
-        if is_trained_norm and batch * most_elements(node.shape[1:]) == 1:
+        for parameter in node.parameters.values():
+            if parameter.is_statistic:
+                parameter.is_updated |= node in live and node.parameters["weight"] in matched
+            else:
+                parameter.is_updated |= node in reached and parameter in matched
+    if objective and matched and not any(parameter.is_trained for parameter in matched):
+        message = "the loss depends on none of the parameters to train"
+        help = "check the `<-` sources that lead to it, and any `detach` or comparison"
+        report.add(written.span, message, help)
+    _check_batch_statistics(nodes, training.batch, report)
+
+
+def assign_groups(train: ast.Train, network: Network, evaluator: Evaluator) -> list[str]:
+    """Give each parameter the values of the groups that match it. Returns the warnings."""
+    report, learnable, warnings = evaluator.report, _learnable(network), []
+    read_patterns, count = partial(Training.read_argument, "update"), 0
+    for group in train.groups:
+        with suppress(AlreadyReported):
+            patterns = {
+                pattern: written.span
+                for written in group.patterns
+                for pattern in evaluator.read(written, "a group's pattern", read_patterns)
+            }
+            if (count := count + len(patterns)) > limits.PATTERNS:
+                report.stop(group.span, f"groups have at most {limits.PATTERNS} patterns in all")
+            values = _group_values(group, network, evaluator)
+            matches = {pattern: _matching(pattern, learnable) for pattern in patterns}
+            for pattern, span in patterns.items():
+                for parameter in matches[pattern]:
+                    parameter.group = parameter.group._replace(**values)
+                if not any(matches.values()):
+                    _report_unmatched(pattern, span, learnable, report)
+                elif not matches[pattern]:
+                    warnings.append(f"warning: {show(pattern)} at {span} matches no parameter")
+    return warnings
+
+
+def _group_values(
+    group: ast.ParameterGroup, network: Network, evaluator: Evaluator
+) -> dict[str, float]:
+    report, values = evaluator.report, dict[str, float]()
+    for setting in group.settings:
+        name, span = setting.name.text, setting.name.span
+        if name not in Group._fields:
+            help = suggest(name, Group._fields, "choices")
+            report.fail(span, f"a parameter group cannot set `{name}`", help)
+        if name in values:
+            report.fail(span, f"`{name}` is defined twice")
+        if name == "lr" and network.training and not network.training.optimizer.lr:
+            message = "a group's rate is scaled as the optimizer's is, which must then be above 0"
+            report.fail(span, message, "to train only some parameters, list them in `update`")
+        values[name] = evaluator.read(setting.value, f"`{name}`", partial(Sgd.read_argument, name))
+    return values
+
+
+def _learnable(network: Network) -> dict[str, Parameter]:
+    return {name: one for name, one in network.parameters.items() if not one.is_statistic}
+
+
+def _matching(pattern: str, parameters: Mapping[str, Parameter]) -> list[Parameter]:
+    return [parameters[name] for name in filter(re.compile(translate(pattern)).match, parameters)]
+
+
+def _report_unmatched(pattern: str, span: Span, known: Collection[str], report: Report) -> None:
+    names = list(known)
+    scopes = dict.fromkeys(f"{name.partition('.')[0]}.*" for name in names)
+    help = did_you_mean(pattern, [*scopes, *names]) or f"names run from {names[0]} to {names[-1]}"
+    if any(name.startswith(f"{pattern}.") for name in names):
+        help = f"did you mean `{pattern}.*`?"
+    report.add(span, f"the pattern {show(pattern)} matches no trainable parameter", help)
+
+
+def _check_batch_statistics(nodes: Sequence[Node], batch: int, report: Report) -> None:
+    for node in nodes:
+        if node.uses_batch_statistics and batch * most_elements(node.shape[1:]) == 1:
             report.add(
                 node.span,
                 f"`batch_norm` cannot train on {show(node.shape)} at batch 1: one value a channel",

@@ -9,17 +9,17 @@ from types import MappingProxyType
 
 import onnx
 
-from compiler.elaborate.graph import ancestors
 from compiler.export.graph import Graph
 from compiler.export.layers import translate
-from compiler.network import Input, Network, Node
+from compiler.layers.joining import Concat
+from compiler.network import Network, Source, ancestors
 from compiler.package.source import Location, read_source
 from runtime.artifact import read_learned, read_meta
 from runtime.artifact.learned import Tensors
 from runtime.data import Reading
 from runtime.data.scaling import Scale
 from runtime.errors import UserError
-from runtime.executors.base import TARGET
+from runtime.executors.base import OUTPUT, TARGET
 from runtime.files import replacing
 
 __all__ = ["export", "to_onnx"]
@@ -36,21 +36,30 @@ def to_onnx(
     if sum(tensor.nbytes for tensor in parameters.values()) > _MOST_BYTES:
         raise UserError(f"the weights of {network.name} exceed the 2 GiB that an ONNX file holds")
     graph = Graph(network)
-    values: dict[Input | Node, str] = {one: one.name for one in network.inputs}
+    values: dict[Source, str] = {one: one.name for one in network.inputs}
     for one in network.inputs:
         if one.name in scales:
             graph.scope = one.name
             values[one] = graph.scaled(one.name, scales[one.name], len(one.shape))
-    needed = ancestors(network.output, network.nodes)
+    needed = ancestors(network.outputs.values(), network.nodes)
     for node in filter(needed.__contains__, network.nodes):
         graph.scope = node.path
-        weights = {name: parameters[f"{node.path}.{name}"] for name in node.parameters}
-        sources = [values[source] for source in node.sources]
+        weights = {name: parameters[one.name] for name, one in node.parameters.items()}
+        stays_shared = node.layer.is_shareable and not (
+            node.is_batched and isinstance(node.layer, Concat)
+        )
+        sources = [
+            values[one] if stays_shared else graph.for_each_sample(values[one], one)
+            for one in node.sources
+        ]
         values[node] = translate(node, graph, sources, weights)
-    output = values[network.output]
+    outputs = {
+        name: graph.for_each_sample(values[one], one) for name, one in network.outputs.items()
+    }
     if TARGET in scales:
-        output = graph.unscaled(output, scales[TARGET], len(network.output.shape))
-    return graph.finish(output)
+        rank = len(network.outputs[OUTPUT].shape)
+        outputs[OUTPUT] = graph.unscaled(outputs[OUTPUT], scales[TARGET], rank)
+    return graph.finish(outputs)
 
 
 def export(artifact: Location, out: Location | None = None) -> Path:

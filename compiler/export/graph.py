@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -11,23 +12,27 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 
 import compiler
-from compiler.network import Network
+from compiler.network import Network, Source
 from compiler.package.metadata import input_lengths
 from compiler.sizes import Length, Quotient, Shape, Size
 from runtime.data.scaling import Scale
+from runtime.executors.base import OUTPUT
 
 OPSET = 20
-OUTPUT = "output"
 
 
 class Graph:
-    """Values are known by their ONNX names, and have a batch axis before a sample's axes."""
+    """Values are known by their ONNX names, and have a batch axis before a sample's axes.
+
+    That axis has size 1 in a value that is the same for all samples.
+    """
 
     def __init__(self, network: Network) -> None:
         self.scope = ""  # what new names start with: the path of the layer being translated
         self._network = network
         self._operators: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
+        self._constant_names: dict[object, str] = {}
 
     def apply(self, operator: str, *inputs: str, **attributes: Any) -> str:
         name = f"{self.scope}/{operator}_{len(self._operators)}"
@@ -35,10 +40,10 @@ class Graph:
         return name
 
     def floats(self, values: ArrayLike) -> str:
-        return self._constant(np.asarray(values, np.float32))
+        return self.constant(np.asarray(values, np.float32))
 
     def integers(self, values: ArrayLike) -> str:
-        return self._constant(np.asarray(values, np.int64))
+        return self.constant(np.asarray(values, np.int64))
 
     def sizes(self, sizes: Sequence[Size]) -> str:
         """A vector of these sizes, at the lengths of the call."""
@@ -50,6 +55,18 @@ class Graph:
     def reshape(self, value: str, shape: Sequence[Size]) -> str:
         """Reshape each sample. A 0 keeps that axis's size, and -1 takes what is left."""
         return self.apply("Reshape", value, self.sizes([0, *shape]))
+
+    def with_rank(self, value: str, source: Source, rank: int) -> str:
+        """A sample's missing axes belong after the batch axis, not before."""
+        missing = range(1, rank - len(source.shape) + 1)
+        return self.apply("Unsqueeze", value, self.integers(missing)) if missing else value
+
+    def for_each_sample(self, value: str, source: Source) -> str:
+        if source.is_batched:
+            return value
+        batch = self.apply("Shape", self._network.inputs[0].name, end=1)
+        shape = self.apply("Concat", batch, self.integers([1] * len(source.shape)), axis=0)
+        return self.apply("Expand", value, shape)
 
     def affine(self, value: str, weight: NDArray[Any], bias: NDArray[Any] | None) -> str:
         """PyTorch's `linear`, on the last axis."""
@@ -66,17 +83,21 @@ class Graph:
         centred = self.apply("Mul", value, std)
         return self.apply("Add", self.apply("Add", centred, rest_of_mean), mean)
 
-    def finish(self, result: str) -> onnx.ModelProto:
-        network = self._network
-        output = OUTPUT
-        while any(one.name == output for one in network.inputs):
-            output += "_"
-        self._operators.append(helper.make_node("Identity", [result], [output]))
+    def finish(self, results: Mapping[str, str]) -> onnx.ModelProto:
+        network, outputs = self._network, []
+        taken = {one.name for one in network.inputs}
+        for name, result in results.items():
+            own = "output" if name == OUTPUT else name
+            while own in taken or (own != name and own in results):
+                own += "_"
+            taken.add(own)
+            self._operators.append(helper.make_node("Identity", [result], [own]))
+            outputs.append(_declare(own, "float32", network.outputs[name].shape))
         graph = helper.make_graph(
             self._operators,
             network.name,
             [_declare(one.name, one.dtype, one.shape) for one in network.inputs],
-            [_declare(output, "float32", network.output.shape)],
+            outputs,
             self._constants,
         )
         return helper.make_model_gen_version(
@@ -86,10 +107,13 @@ class Graph:
             producer_version=compiler.__version__,
         )
 
-    def _constant(self, values: NDArray[Any]) -> str:
-        name = f"{self.scope}/constant_{len(self._constants)}"
-        self._constants.append(numpy_helper.from_array(values, name))
-        return name
+    def constant(self, values: NDArray[Any]) -> str:
+        """Equal ones are stored once, so a layer that is applied twice costs no more."""
+        key = values.dtype, values.shape, sha256(values.tobytes()).digest()
+        if key not in self._constant_names:
+            name = self._constant_names[key] = f"{self.scope}/constant_{len(self._constants)}"
+            self._constants.append(numpy_helper.from_array(values, name))
+        return self._constant_names[key]
 
     def _size(self, size: Size) -> str:
         if isinstance(size, int):
@@ -104,7 +128,7 @@ class Graph:
     def _term(self, term: Length | Quotient) -> str:
         if isinstance(term, Quotient):
             return self.apply("Div", self._size(term.dividend), self._size(term.divisor))
-        one, axis = input_lengths(self._network)[term]
+        one, axis = input_lengths(self._network.inputs)[term]
         return self.apply("Shape", one.name, start=axis + 1, end=axis + 2)
 
 

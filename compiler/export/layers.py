@@ -9,36 +9,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from compiler import layers
-from compiler.export import sequences
+from compiler.export import formulas, sequences
 from compiler.export.graph import Graph
-from compiler.layers.base import Layer
 from compiler.network import Node
 from runtime.artifact.learned import Tensors
-
-# Layers that are one operator with its default attributes.
-_NAMESAKES = {
-    "relu": "Relu",
-    "gelu": "Gelu",
-    "tanh": "Tanh",
-    "sigmoid": "Sigmoid",
-    "hardswish": "HardSwish",
-    "softmax": "Softmax",
-    "log_softmax": "LogSoftmax",
-}
 
 
 def translate(node: Node, graph: Graph, sources: Sequence[str], weights: Tensors) -> str:
     """Add a node's operators to the graph, and return its value."""
+    if result := formulas.translate(node, graph, sources, weights):
+        return result
     layer, x, rank = node.layer, sources[0], len(node.sources[0].shape)
     match layer:
-        case Layer(name=name) if name in _NAMESAKES:
-            return graph.apply(_NAMESAKES[name], x)
-        case layers.activation.Relu6():
-            return graph.apply("Clip", x, graph.floats(0), graph.floats(6))
-        case layers.activation.LeakyRelu():
-            return graph.apply("LeakyRelu", x, alpha=layer.slope)
-        case layers.activation.Silu():
-            return graph.apply("Mul", x, graph.apply("Sigmoid", x))
+        case layers.activation.Softmax():
+            operator = (
+                "LogSoftmax" if isinstance(layer, layers.activation.LogSoftmax) else "Softmax"
+            )
+            return graph.apply(operator, x, axis=layer.axis % rank + 1)
         case layers.activation.Dropout():
             return x
 
@@ -86,14 +73,12 @@ def translate(node: Node, graph: Graph, sources: Sequence[str], weights: Tensors
             return graph.apply("Transpose", x, perm=[0, *(axis + 1 for axis in layer.axes)])
         case layers.shaping.Last():
             return graph.apply("Gather", x, graph.integers(-1), axis=1)
-        case layers.shaping.Mean():
-            return graph.apply("ReduceMean", x, graph.integers([layer.axis % rank + 1]), keepdims=0)
 
         case layers.joining.Concat():
             return graph.apply("Concat", *sources, axis=layer.axis % rank + 1)
         case layers.joining.Add() | layers.joining.Mul():
             operator = "Add" if isinstance(layer, layers.joining.Add) else "Mul"
-            return reduce(partial(graph.apply, operator), _broadcastable(node, graph, sources))
+            return reduce(partial(graph.apply, operator), formulas.lined_up(node, graph, sources))
     raise NotImplementedError(f"`{layer.name}` has no ONNX form")
 
 
@@ -144,12 +129,3 @@ def _group_norm(
 
 def _per_channel(graph: Graph, values: ArrayLike, rank: int) -> str:
     return graph.floats(np.reshape(values, (-1, *[1] * (rank - 1))))
-
-
-def _broadcastable(node: Node, graph: Graph, sources: Sequence[str]) -> list[str]:
-    """The sources at one rank: a sample's missing axes belong after the batch axis, not before."""
-    missing = [len(node.shape) - len(source.shape) for source in node.sources]
-    return [
-        graph.apply("Unsqueeze", value, graph.integers(range(1, count + 1))) if count else value
-        for value, count in zip(sources, missing, strict=True)
-    ]

@@ -6,11 +6,16 @@ from compiler.layers import (
     convolution,
     dense,
     embedding,
+    functions,
+    indexing,
     joining,
     normalization,
     pooling,
+    products,
     recurrent,
+    reductions,
     shaping,
+    values,
 )
 from compiler.layers.base import Layer
 
@@ -21,11 +26,16 @@ __all__ = [
     "convolution",
     "dense",
     "embedding",
+    "functions",
+    "indexing",
     "joining",
     "normalization",
     "pooling",
+    "products",
     "recurrent",
+    "reductions",
     "shaping",
+    "values",
 ]
 
 LAYERS = Layer.kinds()

@@ -79,6 +79,12 @@ def flag(value: Value) -> bool:
     return value
 
 
+def text(value: Value) -> str:
+    if not isinstance(value, str):
+        raise expected("a string", value)
+    return value
+
+
 def list_of(read_item: Callable[[Value], Item]) -> Callable[[Value], tuple[Item, ...]]:
     def read(value: Value) -> tuple[Item, ...]:
         if not isinstance(value, tuple):
@@ -99,8 +105,10 @@ def one_or_more(read_item: Callable[[Value], Item]) -> Callable[[Value], tuple[I
 
 any_integer = whole(-INT32_MAX)
 any_number = real("a number", lambda _: True)
+below_one = real("at least 0 and below 1", lambda number: 0 <= number < 1)
 positive = real("greater than 0", lambda number: number > 0)
 
+Name: TypeAlias = Annotated[str | None, text]
 Flag: TypeAlias = Annotated[bool, flag]
 Count: TypeAlias = Annotated[int, whole(1)]
 Natural: TypeAlias = Annotated[int, whole(0)]

@@ -1,12 +1,10 @@
 """Attention, with its projections or without, and rotary positions."""
 
 from abc import abstractmethod
+from ctypes import c_float
 from dataclasses import dataclass, replace
 from math import sqrt
 from typing import Annotated
-
-import numpy as np
-from numpy.typing import NDArray
 
 from compiler.layers.arguments import (
     Count,
@@ -18,9 +16,9 @@ from compiler.layers.arguments import (
     real,
     show,
 )
-from compiler.layers.base import Constant, Layer, Parameter, Uniform
+from compiler.layers.base import Layer, Mismatch
 from compiler.layers.dense import project
-from compiler.layers.joining import Mismatch
+from compiler.layers.parameters import Constant, Parameter, Uniform
 from compiler.layers.site import Arranged, Site
 from compiler.primitives import attention
 from compiler.sizes import Shape, largest
@@ -97,6 +95,10 @@ class Attend(Attending):
             message = "`window` counts back from a query, so it needs `causal=true`"
             raise Refusal(message, argument="window")
 
+    @property
+    def is_random(self) -> bool:
+        return self.dropout > 0
+
     def infer(self, *sources: Shape) -> Shape:
         queries, keys, values = sources
         size, kv_heads = self.head_size(queries), self.kv_heads
@@ -138,7 +140,7 @@ class Attend(Attending):
         operands = [source.row_major().tensor for source in sources]
         if site.is_training and self.dropout:
             attend = replace(attend, dropout=self.dropout, layer=site.number)
-            operands += [site.storage.control("seed"), site.storage.control("batches")]
+            operands += site.random_keys
         return Arranged.plain(attend(*operands))
 
 
@@ -154,14 +156,13 @@ class Rotary(Headed):
             raise Refusal(message, argument="heads")
         return source
 
-    def frequencies(self, source: Shape) -> NDArray[np.float32]:
+    def frequencies(self, source: Shape) -> list[float]:
         """Rounded at each step as in Transformers, since a position multiplies any error."""
-        size = self.head_size(source)
-        exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-        periods = np.float64(np.float32(self.base)) ** exponents.astype(np.float64)
-        return np.reciprocal(periods.astype(np.float32))
+        size, base = self.head_size(source), c_float(self.base).value
+        periods = (base ** c_float(pair / size).value for pair in range(0, size, 2))
+        return [c_float(1 / c_float(period).value).value for period in periods]
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         (x,) = sources
-        frequencies = site.storage.constant(self.frequencies(x.shape).tolist())
+        frequencies = site.storage.constant(self.frequencies(x.shape))
         return Arranged.plain(attention.rotate(x.row_major().tensor, frequencies))

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from compiler import limits
 from compiler.layers.arguments import Count, Flag, Refusal, Value, expected, show
-from compiler.layers.base import Parameter, weight_and_bias
+from compiler.layers.base import weight_and_bias
+from compiler.layers.parameters import Parameter
 from compiler.layers.site import Arranged, Site
 from compiler.layers.window import PerAxis, Window, padded, read_margins
 from compiler.primitives.contraction import Convolve, ConvolveTransposed, Filter

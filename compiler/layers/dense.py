@@ -2,19 +2,24 @@
 
 from dataclasses import dataclass
 
-from compiler.layers.arguments import Count, Flag
-from compiler.layers.base import Layer, Parameter, weight_and_bias
+from compiler.layers.arguments import Count, Flag, Name
+from compiler.layers.base import Layer, weight_and_bias
+from compiler.layers.parameters import Parameter
 from compiler.layers.site import Arranged, Site
 from compiler.primitives.base import Tensor
-from compiler.primitives.contraction import Convolve
 from compiler.sizes import Shape
 
 
 @dataclass(frozen=True)
 class Dense(Layer):
     name = "dense"
+    is_shareable = True
     out: Count
     bias: Flag = True
+    weight: Name = None
+
+    def borrowed(self) -> dict[str, str]:
+        return {} if self.weight is None else {"weight": self.weight}
 
     def infer(self, *sources: Shape) -> Shape:
         (source,) = sources
@@ -33,5 +38,4 @@ class Dense(Layer):
 
 def project(site: Site, x: Tensor, weight: str, bias: str) -> Tensor:
     """Apply the named parameters along the last axis."""
-    filter, weights = site.weights(weight)
-    return site.with_bias(Convolve(filter)(x, weights), bias)
+    return site.with_bias(site.multiply(x, site.node.parameters[weight]), bias)

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from compiler.layers.arguments import Count
-from compiler.layers.base import Layer, Normal, Parameter
+from compiler.layers.arguments import Count, Name
+from compiler.layers.base import Layer
+from compiler.layers.parameters import Normal, Parameter
 from compiler.layers.site import Arranged, Site
 from compiler.primitives.elementwise import add
 from compiler.primitives.movement import Slice, TakeRows
+from compiler.primitives.panels import TakePanelRows
 from compiler.sizes import Shape, largest
 
 
@@ -15,6 +17,13 @@ class Embedding(Layer):
     name = "embedding"
     count: Count
     width: Count
+    weight: Name = None
+
+    def borrowed(self) -> dict[str, str]:
+        return {} if self.weight is None else {"weight": self.weight}
+
+    def takes_indices(self, source: int) -> bool:
+        return True
 
     def infer(self, *sources: Shape) -> Shape:
         return (*sources[0], self.width)
@@ -24,6 +33,9 @@ class Embedding(Layer):
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         indices = sources[0].row_major().tensor
+        table, panels = site.storage.stored(site.node.parameters["weight"])
+        if panels and not panels.is_transposed:
+            return Arranged.plain(TakePanelRows(panels)(table, indices))
         return Arranged.plain(TakeRows()(site.parameter("weight"), indices))
 
 

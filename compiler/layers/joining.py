@@ -1,59 +1,34 @@
 """Layers that combine several sources."""
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import zip_longest
 from typing import ClassVar
 
-from compiler.layers.arguments import Integer, Refusal, show
-from compiler.layers.base import Layer, axis_within
-from compiler.layers.site import Arranged, Site
+from compiler.layers.arguments import Integer, Refusal
+from compiler.layers.base import Layer, axis_within, broadcast, common_size, listed
+from compiler.layers.site import Arranged, Site, lined_up
 from compiler.primitives import elementwise
 from compiler.primitives.movement import concatenate
-from compiler.sizes import Shape, Size
-
-
-class Mismatch(Refusal):
-    """Sources whose shapes do not fit. The elaborator may mend it by tying two lengths."""
-
-    def __init__(self, message: str, sizes: tuple[Size, Size], help: str) -> None:
-        super().__init__(message, help=help)
-        self.sizes = sizes
+from compiler.sizes import Shape
 
 
 class Join(Layer):
-    joins = True
+    arity = None
+    is_shareable = True
 
     def _cannot_join(self, sources: tuple[Shape, ...]) -> str:
-        *others, final = map(show, sources)
-        return f"`{self.name}` cannot join {', '.join(others)} and {final}"
-
-    def _common(self, sizes: list[Size], sources: tuple[Shape, ...], rule: str) -> Size:
-        for size in sizes:
-            if size != sizes[0]:
-                raise Mismatch(self._cannot_join(sources), (sizes[0], size), rule)
-        return sizes[0]
+        return f"`{self.name}` cannot join {listed(sources)}"
 
 
 class Broadcasting(Join):
-    """Shapes line up at their last axes, and an axis of 1, or a missing one, stretches."""
-
     formula: ClassVar[elementwise.Formula]
 
     def infer(self, *sources: Shape) -> Shape:
-        rule = "counted from the last axis, sizes must be equal or 1"
-        backwards = [
-            self._common([size for size in sizes if size != 1] or [1], sources, rule)
-            for sizes in zip_longest(*(source[::-1] for source in sources), fillvalue=1)
-        ]
-        return tuple(reversed(backwards))
+        return broadcast(self._cannot_join(sources), *sources)
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
-        widened = [source.with_rank(len(site.node.shape)) for source in sources]
-        order = _cheapest_order(widened)
-        return Arranged(reduce(self.formula, (x.in_order(order).tensor for x in widened)), order)
+        first, *others = lined_up(sources)
+        return first.holding(reduce(self.formula, (x.tensor for x in others), first.tensor))
 
 
 class Add(Broadcasting):
@@ -75,22 +50,17 @@ class Concat(Join):
         if len({len(source) for source in sources}) > 1:
             raise Refusal(self._cannot_join(sources), help="they must have equally many axes")
         joined = axis_within(sources[0], self.axis)
-        rule = f"sizes must be equal on every axis but {joined}"
+        failure, rule = (
+            self._cannot_join(sources),
+            f"sizes must be equal on every axis but {joined}",
+        )
         return tuple(
-            sum(sizes) if axis == joined else self._common(list(sizes), sources, rule)
+            sum(sizes) if axis == joined else common_size(sizes, failure, rule)
             for axis, sizes in enumerate(zip(*sources, strict=True))
         )
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
-        order = _cheapest_order(sources)
-        pieces = [source.in_order(order) for source in sources]
+        batch = max((source.tensor.shape[0] for source in sources), key=lambda size: size != 1)
+        pieces = lined_up([source.for_each(batch) for source in sources])
         joined = concatenate([piece.tensor for piece in pieces], pieces[0].place(self.axis))
-        return Arranged(joined, order)
-
-
-def _cheapest_order(sources: Sequence[Arranged]) -> tuple[int, ...]:
-    """The order that the most data already lies in."""
-    sizes: Counter[tuple[int, ...]] = Counter()
-    for source in sources:
-        sizes[source.order] += source.tensor.type.elements
-    return sizes.most_common(1)[0][0]
+        return pieces[0].holding(joined)

@@ -15,7 +15,8 @@ from compiler.layers.arguments import (
     real,
     show,
 )
-from compiler.layers.base import Constant, Layer, Parameter
+from compiler.layers.base import Layer
+from compiler.layers.parameters import Constant, Parameter
 from compiler.layers.site import Arranged, Site
 from compiler.primitives.base import Tensor
 from compiler.primitives.elementwise import Fill, count_between, multiply
@@ -66,7 +67,7 @@ class BatchNorm(Norm):
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         x = sources[0].channels_last()
         weight, bias, mean, variance = map(site.parameter, site.node.parameters)
-        if not site.trains("weight"):
+        if not site.updates("running_mean"):
             scale = multiply(weight, inverse_deviation(variance, eps=self.eps))
             return x.holding(rescale(x.tensor, mean, scale, bias))
         result, own_mean, own_variance = batch_norm(x.tensor, weight, bias, self.eps)

@@ -90,7 +90,7 @@ class GlobalAvgPool(Layer):
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         (x,) = sources
-        return x.mean(range(1, len(x.order)))
+        return x.reduced(range(1, len(x.order)))
 
 
 @dataclass(frozen=True)

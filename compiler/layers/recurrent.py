@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
 from compiler.layers.arguments import Count, Flag, whole
-from compiler.layers.base import Layer, Parameter, Uniform
+from compiler.layers.base import Layer
 from compiler.layers.dense import project
+from compiler.layers.parameters import Parameter, Uniform
 from compiler.layers.site import Arranged, Site
 from compiler.primitives.movement import concatenate
 from compiler.primitives.recurrence import Cell, GruCell, LstmCell, Recur

@@ -1,4 +1,4 @@
-"""Layers that rearrange or remove axes."""
+"""Layers that rearrange axes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import Annotated
 
-from compiler.layers.arguments import Integer, Refusal, Value, any_integer, expected, list_of, show
-from compiler.layers.base import Layer, axis_within
+from compiler.layers.arguments import Refusal, Value, any_integer, expected, list_of, show
+from compiler.layers.base import Layer
 from compiler.layers.site import Arranged, Site
 from compiler.primitives.movement import Slice, reshape
 from compiler.sizes import Shape, Size, Varying, most_elements
@@ -15,6 +15,7 @@ from compiler.sizes import Shape, Size, Varying, most_elements
 
 class Rearrangement(Layer):
     only_rearranges = True
+    is_shareable = True
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         """Keep the elements in PyTorch's order, under the new shape."""
@@ -109,7 +110,7 @@ class Transpose(Rearrangement):
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         (x,) = sources
-        return Arranged(x.tensor, tuple(map(self.axes.index, x.order)))
+        return Arranged(x.tensor, tuple(map(self.axes.index, x.order)), x.parameter)
 
 
 class Last(Rearrangement):
@@ -122,18 +123,3 @@ class Last(Rearrangement):
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         (x,) = sources
         return super().lower(site, x.holding(Slice(x.place(0), x.shape[0] - 1, 1)(x.tensor)))
-
-
-@dataclass(frozen=True)
-class Mean(Layer):
-    name = "mean"
-    axis: Integer
-
-    def infer(self, *sources: Shape) -> Shape:
-        (source,) = sources
-        axis = axis_within(source, self.axis)
-        return source[:axis] + source[axis + 1 :]
-
-    def lower(self, site: Site, *sources: Arranged) -> Arranged:
-        (x,) = sources
-        return x.mean([self.axis % len(x.order)])

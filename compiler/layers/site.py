@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from compiler.primitives.base import Tensor, TensorType
-from compiler.primitives.contraction import Filter
-from compiler.primitives.elementwise import add
+from compiler.layers.parameters import Parameter
+from compiler.primitives.base import Leaf, Tensor
+from compiler.primitives.contraction import Convolve, ConvolveTransposed, Filter
+from compiler.primitives.elementwise import add, broadcast_to
 from compiler.primitives.movement import reshape, transpose
+from compiler.primitives.panels import Panels, pack
 from compiler.primitives.reduction import mean_to
 from compiler.primitives.window import Window, window_taps
-from compiler.sizes import Shape
-
-if TYPE_CHECKING:
-    from compiler.network import Node
+from compiler.sizes import Shape, Size
 
 
 @dataclass(frozen=True)
 class Arranged:
-    """A batch of samples whose axes are stored in any order, and moved only when a layer asks."""
+    """A batch of samples whose axes are stored in any order, and moved only when a layer asks.
+
+    A value that is the same for all samples has a batch axis of 1.
+    """
 
     tensor: Tensor
     order: tuple[int, ...]  # which of a sample's axes lies at each place after the batch axis
+    parameter: Parameter | None = None  # the one that the tensor is, if any
 
     @staticmethod
     def plain(tensor: Tensor) -> Arranged:
@@ -57,26 +61,59 @@ class Arranged:
         order = (*range(extra), *(axis + extra for axis in self.order))
         return Arranged(reshape(self.tensor, [batch, *[1] * extra, *sample]), order)
 
-    def mean(self, axes: Collection[int]) -> Arranged:
+    def for_each(self, batch: Size) -> Arranged:
+        return self.holding(broadcast_to(self.tensor, (batch, *self.tensor.shape[1:])))
+
+    def reduced(
+        self,
+        axes: Collection[int],
+        reduce_to: Callable[[Tensor, Shape], Tensor] = mean_to,
+        keeps_axes: bool = False,
+    ) -> Arranged:
         batch, *sample = self.tensor.shape
         sizes = dict(zip(self.order, sample, strict=True))
+        result = reduce_to(
+            self.tensor, (batch, *(1 if a in axes else sizes[a] for a in self.order))
+        )
+        if keeps_axes:
+            return self.holding(result)
         kept = [axis for axis in self.order if axis not in axes]
-        means = mean_to(self.tensor, (batch, *(sizes[a] if a in kept else 1 for a in self.order)))
         order = tuple(sorted(kept).index(axis) for axis in kept)
-        return Arranged(reshape(means, [batch, *(sizes[axis] for axis in kept)]), order)
+        return Arranged(reshape(result, [batch, *(sizes[axis] for axis in kept)]), order)
 
     def holding(self, tensor: Tensor) -> Arranged:
         return Arranged(tensor, self.order)
 
 
+def lined_up(sources: Sequence[Arranged]) -> list[Arranged]:
+    """At one rank, and in the order that the most data already lies in."""
+    rank = max(len(source.order) for source in sources)
+    widened = [source.with_rank(rank) for source in sources]
+    sizes: Counter[tuple[int, ...]] = Counter()
+    for source in widened:
+        sizes[source.order] += source.tensor.type.elements
+    return [source.in_order(sizes.most_common(1)[0][0]) for source in widened]
+
+
 class Storage(Protocol):
     """The named tensors that outlive a call."""
 
-    def read(self, name: str, type: TensorType, packing: Filter | None = None) -> Tensor: ...
+    def stored(
+        self, parameter: Parameter, wanted: Panels | None = None
+    ) -> tuple[Tensor, Panels | None]:
+        """As it lies in memory, which is as the first product with it wants it."""
 
-    def write(self, name: str, value: Tensor) -> None: ...
+    def plain(self, parameter: Parameter) -> Tensor:
+        """In PyTorch's layout."""
+
+    def update(self, statistic: Parameter, value: Tensor) -> None: ...
 
     def constant(self, values: Sequence[float]) -> Tensor: ...
+
+    def leaf(self, leaf: Leaf) -> Tensor: ...
+
+    def given(self, name: str, shape: Shape) -> Tensor:
+        """One that the runtime writes."""
 
     def control(self, name: str) -> Tensor:
         """One of the scalars in `runtime.executors.base.Controls`."""
@@ -84,34 +121,61 @@ class Storage(Protocol):
     def panel_width(self, outputs: int, depth: int) -> int: ...
 
 
+class Applied(Protocol):
+    """The layer's node."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]: ...
+
+
 @dataclass(frozen=True)
 class Site:
-    node: Node
+    node: Applied
     number: int  # the node's place in the network
     is_training: bool
-    trained: frozenset[str]
     storage: Storage
 
-    def full_name(self, name: str) -> str:
-        return f"{self.node.path}.{name}"
+    @property
+    def random_keys(self) -> tuple[Tensor, Tensor]:
+        return self.storage.control("seed"), self.storage.control("batches")
 
     def parameter(self, name: str) -> Tensor:
-        return self.storage.read(self.full_name(name), TensorType(self.node.parameters[name].shape))
+        return self.storage.plain(self.node.parameters[name])
 
-    def weights(self, name: str, window: Window = (), groups: int = 1) -> tuple[Filter, Tensor]:
-        """A parameter laid out for products, from PyTorch's [outputs, inputs, taps...]."""
-        outputs, inputs, *_ = self.node.parameters[name].shape
+    def filter(self, outputs: int, inputs: int, window: Window = (), groups: int = 1) -> Filter:
         is_depthwise = inputs == 1 and outputs == groups > 1
         groups = 1 if is_depthwise else groups
         panel = self.storage.panel_width(outputs // groups, inputs * window_taps(window))
-        filter = Filter(window, groups, inputs, outputs // groups, panel, is_depthwise)
-        return filter, self.storage.read(self.full_name(name), TensorType(filter.shape), filter)
+        return Filter(window, groups, inputs, outputs // groups, panel, is_depthwise)
+
+    def weights(self, name: str, window: Window = (), groups: int = 1) -> tuple[Filter, Tensor]:
+        """A parameter laid out for products, from PyTorch's [outputs, inputs, taps...]."""
+        parameter = self.node.parameters[name]
+        filter = self.filter(parameter.shape[0], parameter.shape[1], window, groups)
+        weights, panels = self.storage.stored(parameter, Panels(filter))
+        if panels != Panels(filter):
+            weights = pack(self.storage.plain(parameter), Panels(filter))
+        return filter, weights
+
+    def multiply(self, x: Tensor, matrix: Parameter, is_transposed: bool = False) -> Tensor:
+        """x [..., I] by a parameter [O, I], or [I, O] if it is transposed, to [..., O]."""
+        outputs, inputs = matrix.shape[::-1] if is_transposed else matrix.shape
+        weights, panels = self.storage.stored(
+            matrix, Panels(self.filter(outputs, inputs), is_transposed)
+        )
+        assert panels
+        if panels.is_transposed == is_transposed:
+            return Convolve(panels.filter)(x, weights)
+        return ConvolveTransposed(panels.filter, x.shape[:-1])(x, weights)
 
     def with_bias(self, x: Tensor, name: str = "bias") -> Tensor:
         return add(x, self.parameter(name)) if name in self.node.parameters else x
 
-    def update(self, name: str, value: Tensor) -> None:
-        self.storage.write(self.full_name(name), value)
+    def updates(self, statistic: str) -> bool:
+        return self.is_training and self.node.parameters[statistic].is_updated
 
-    def trains(self, name: str) -> bool:
-        return self.is_training and self.full_name(name) in self.trained
+    def update(self, statistic: str, value: Tensor) -> None:
+        self.storage.update(self.node.parameters[statistic], value)

@@ -8,12 +8,13 @@ from typing import Any
 
 from tvm import relax
 
-from compiler.kernels.tiling import panel_width
-from compiler.lower.tracer import Dialect, RelaxTracer
-from compiler.primitives.base import Tensor, TensorType
+from compiler.layers.parameters import Parameter
+from compiler.lower.tracer import Dialect, RelaxTracer, ShapeTracer
+from compiler.primitives.base import Leaf, Tensor, TensorType
 from compiler.primitives.contraction import Filter
-from compiler.targets import Target
-from runtime.executors.base import Controls
+from compiler.primitives.panels import Panels, unpack
+from compiler.sizes import Shape
+from runtime.executors.base import Controls, average_name
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,20 @@ class Stored:
 class Lowering:
     """What the functions of one module share."""
 
-    target: Target
-    trained: frozenset[str]
+    panel_width: Callable[[int, int], int]  # of the outputs, and the terms in each one's sum
+    layouts: dict[Parameter, Panels] = field(default_factory=dict)  # the others are PyTorch's
     dialect: Dialect = field(default_factory=Dialect)
     stored: dict[str, Stored] = field(default_factory=dict)
     constant_names: dict[Stored, str] = field(default_factory=dict)
+
+    def survey(self, body: Callable[[Trace], None]) -> None:
+        """Choose the layouts, by a dry run that meets every use of every parameter."""
+        body(
+            Trace(
+                Lowering(self.panel_width, self.layouts, self.dialect),
+                ShapeTracer(self.dialect, None),
+            )
+        )
 
     def function(self, name: str, body: Callable[[Trace], None]) -> Any:
         """Trace a function. Its attribute "writes" names the tensors that it returns."""
@@ -57,20 +67,50 @@ class Trace:
     tracer: RelaxTracer
     parameters: dict[str, Tensor] = field(default_factory=dict)
     written: dict[str, Tensor] = field(default_factory=dict)
+    reads_averages: bool = False  # in place of the trained parameters
 
-    def read(self, name: str, type: TensorType, packing: Filter | None = None) -> Tensor:
-        if name not in self.parameters:
-            self.lowering.stored.setdefault(name, Stored(type, packing))
-            variable = relax.Var(name, self.lowering.dialect.relax_type(type))
-            self.parameters[name] = Tensor(
-                type, self.tracer, variable, name in self.lowering.trained
-            )
-        return self.parameters[name]
+    def read(self, name: str, type: TensorType) -> Tensor:
+        return self._read(name, Stored(type))
 
     def read_like(self, name: str, parameter: str) -> Tensor:
         """A tensor that is laid out as a parameter is."""
-        model = self.lowering.stored[parameter]
-        return self.read(name, model.type, model.packing)
+        return self._read(name, self.lowering.stored[parameter])
+
+    def _read(self, name: str, stored: Stored, needs_gradient: bool = False) -> Tensor:
+        if name not in self.parameters:
+            self.lowering.stored.setdefault(name, stored)
+            variable = relax.Var(name, self.lowering.dialect.relax_type(stored.type))
+            self.parameters[name] = Tensor(stored.type, self.tracer, variable, needs_gradient)
+        return self.parameters[name]
+
+    def stored(
+        self, parameter: Parameter, wanted: Panels | None = None
+    ) -> tuple[Tensor, Panels | None]:
+        layouts, name = self.lowering.layouts, parameter.name
+        if wanted and parameter not in layouts:
+            layouts[parameter] = wanted
+            self.parameters.clear()  # this is the survey, which may have read it as it was
+        panels, stored = layouts.get(parameter), Stored(TensorType(parameter.shape))
+        if panels:
+            stored = Stored(
+                TensorType(panels.filter.shape), panels.filter, None, panels.is_transposed
+            )
+        if self.reads_averages and parameter.is_trained:
+            name = average_name(name)
+        return self.written.get(name) or self._read(name, stored, parameter.is_trained), panels
+
+    def plain(self, parameter: Parameter) -> Tensor:
+        tensor, panels = self.stored(parameter)
+        return unpack(tensor, panels, parameter.shape) if panels else tensor
+
+    def update(self, statistic: Parameter, value: Tensor) -> None:
+        self.write(statistic.name, value)
+
+    def leaf(self, leaf: Leaf) -> Tensor:
+        return self.tracer.apply(leaf, ())[0]
+
+    def given(self, name: str, shape: Shape) -> Tensor:
+        return self.read(name, TensorType(shape))
 
     def write(self, name: str, value: Tensor) -> None:
         self.lowering.stored.setdefault(name, Stored(value.type))
@@ -88,7 +128,7 @@ class Trace:
         return self.read(f"control/{name}", TensorType((), "uint32" if is_whole else "float32"))
 
     def panel_width(self, outputs: int, depth: int) -> int:
-        return panel_width(self.lowering.target, outputs, depth)
+        return self.lowering.panel_width(outputs, depth)
 
     def inline(self, function: Any) -> dict[str, Tensor]:
         """Repeat a traced function's work here, and give what it would have written."""

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
 from compiler.lower.checkpoints import take_checkpoints
 from compiler.lower.differentiate import differentiate
-from compiler.lower.forward import trace_forward
+from compiler.lower.forward import Mode, trace_forward
 from compiler.lower.function import Lowering
 from compiler.lower.portable import portable_module
 from compiler.lower.update import trace_apply, trace_backward, trace_step, trained_layers
 from compiler.network import Checkpoint, Network
-from compiler.targets import Target
 
 
 class Lowered:
-    def __init__(self, network: Network, target: Target) -> None:
+    def __init__(self, network: Network, panel_width: Callable[[int, int], int]) -> None:
         self.network = network
-        self.lowering = Lowering(target, network.trained)
+        self.lowering = Lowering(panel_width)
 
     @cached_property
     def forward(self) -> dict[str, Any]:
-        modes = {"predict": (False, False)}
-        if self.network.training:
-            modes |= {"evaluate": (False, True), "forward": (True, True)}
+        trains = bool(self.network.training)
+        modes = {"predict": Mode(is_training=False, has_loss=False)}
+        if trains:
+            modes |= {"evaluate": Mode(False, True), "forward": Mode(True, True)}
+        trace = partial(trace_forward, network=self.network)
+        self.lowering.survey(partial(trace, mode=Mode(False, trains)))
         return {
-            name: self.lowering.function(
-                name,
-                partial(trace_forward, network=self.network, is_training=trains, with_loss=loss),
-            )
-            for name, (trains, loss) in modes.items()
+            name: self.lowering.function(name, partial(trace, mode=mode))
+            for name, mode in modes.items()
         }
 
     @cached_property

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from itertools import accumulate, takewhile
 
-from compiler.layers.activation import Dropout
 from compiler.network import Network, Node
 from compiler.sizes import Size, most_elements
 
@@ -23,8 +22,9 @@ def sliced_nodes(network: Network) -> int:
         return 0
 
     def treats_samples_alike(node: Node) -> bool:
-        is_trained = any(f"{node.path}.{name}" in network.trained for name in node.parameters)
-        return not is_trained and not isinstance(node.layer, Dropout)
+        is_updated = any(parameter.is_updated for parameter in node.parameters.values())
+        is_plain = node.role == "layer" and node.is_batched
+        return is_plain and not is_updated and not node.layer.is_random
 
     sizes = [most_elements(node.shape) * network.training.batch for node in network.nodes]
     front = sizes[: len(list(takewhile(treats_samples_alike, network.nodes)))]

@@ -108,6 +108,14 @@ class RelaxTracer:
         )
 
 
+class ShapeTracer(RelaxTracer):
+    """Records nothing."""
+
+    def apply(self, primitive: Primitive, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        results = primitive.infer(*(operand.type for operand in operands))
+        return tuple(Tensor(type, self, None) for type in results)
+
+
 def _attribute(value: object) -> object:
     if isinstance(value, tuple):
         return f"[{', '.join(map(str, value))}]"

@@ -90,6 +90,8 @@ def read_function(lowering: Lowering, function: Any) -> Graph:
         if (primitive, operands) not in ops:
             ops[primitive, operands] = Op(primitive, operands, layer, phase)
         results = ops[primitive, operands].results
+        if isinstance(primitive, Reshape) and operands[0].viewed:
+            return operands[0].root if operands[0].root.type == results[0].type else results[0]
         if isinstance(primitive, Elementwise) and (copied := primitive.copied) is not None:
             return operands[copied] if operands[copied].type == results[0].type else results[0]
         return results if len(results) > 1 else results[0]

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from compiler.layers.base import Constant, Normal, Parameter, Uniform
+from compiler.layers.parameters import Constant, Normal, Parameter, Uniform
 from compiler.network import Network
 from runtime.artifact.streams import Blocks, Stream, Streamed, Tensors, block_shapes
 
@@ -19,7 +19,7 @@ def initial_parameters(network: Network) -> Tensors:
 
 def initial_streams(network: Network, names: Iterable[str]) -> dict[str, Stream]:
     """The same values, drawn only as they are written."""
-    seed = network.training.seed if network.training else 0
+    seed = network.seed
     parameters = network.parameters
     return {
         name: Stream(parameters[name].shape, partial(_draw, parameters[name], seed, name))
@@ -33,8 +33,8 @@ def _draw(parameter: Parameter, seed: int, name: str) -> Blocks:
         match parameter.initial:
             case Constant(value):
                 yield np.full(shape, value, np.float32)
-            case Normal():
-                yield random.standard_normal(shape, np.float32)
+            case Normal(std):
+                yield random.standard_normal(shape, np.float32) * np.float32(std)
             case Uniform(bound):
                 values = random.random(shape, np.float32)
                 values -= 0.5

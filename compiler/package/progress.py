@@ -6,8 +6,7 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from compiler.elaborate.graph import ancestors
-from compiler.network import Network, Node
+from compiler.network import Network, Node, ancestors
 from compiler.package.metadata import describe
 from compiler.package.start import INCIDENTAL_SETTINGS
 from runtime.artifact import Counters, Learned, Meta
@@ -105,7 +104,7 @@ def _with_fitting_reading(
 
 
 def _weights_of(node: Node, network: Network) -> list[str]:
-    return [f"{node.path}.{name}" for name, one in node.parameters.items() if not one.is_statistic]
+    return [one.name for one in node.parameters.values() if not one.is_statistic]
 
 
 def _outputs_for(target: str, signature: Signature) -> list[str]:
@@ -116,7 +115,7 @@ def _outputs_for(target: str, signature: Signature) -> list[str]:
 
 def _head(output: str, layers: Sequence[Node], network: Network) -> Node | None:
     """The last of `layers` that an output depends on."""
-    needed = ancestors(network.outputs[output], network.nodes)
+    needed = ancestors([network.outputs[output]], network.nodes)
     return next((node for node in reversed(layers) if node in needed), None)
 
 
@@ -145,7 +144,7 @@ def _course(meta: Meta) -> object:
 def _filled(value: object) -> object:
     """A setting that is left empty means what it did before there was such a setting."""
     if isinstance(value, dict):
-        return {name: _filled(one) for name, one in value.items() if one not in (None, [])}
+        return {name: _filled(one) for name, one in value.items() if one not in (None, 0, [], {})}
     return value
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from compiler.units import show_bytes, show_flops
@@ -12,7 +12,7 @@ _TEXT_COLUMNS = 3  # the rest are figures, and line up on the right
 
 
 def layer_table(meta: Mapping[str, Any]) -> str:
-    rows = [*_input_rows(meta), *map(_layer_row, meta["layers"])]
+    rows = [*_input_rows(meta), *(_layer_row(layer) for layer, _ in _statements(meta))]
     return "\n".join([_align(_LAYER_HEADINGS, rows), "", _parameter_summary(meta), *meta["notes"]])
 
 
@@ -20,8 +20,8 @@ def cost_table(meta: Mapping[str, Any]) -> str:
     """The layer table, with each layer's share of a full batch's arithmetic and memory."""
     costs = meta["report"]["layers"]
     rows = _input_rows(meta) + [
-        _layer_row(layer) + _cost_cells(costs.get(str(index), {}))
-        for index, layer in enumerate(meta["layers"])
+        _layer_row(layer) + _cost_cells([costs.get(str(number), {}) for number in numbers])
+        for layer, numbers in _statements(meta)
     ]
     flops = sum(cost["flops"] for cost in costs.values())
     parts = (
@@ -38,12 +38,23 @@ def cost_table(meta: Mapping[str, Any]) -> str:
     )
 
 
+def _statements(meta: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], range]]:
+    """Each layer, with the numbers of its nodes: a formula's operands come just before it."""
+    first = 0
+    for number, layer in enumerate(meta["layers"]):
+        if not layer.get("is_operand"):
+            yield layer, range(first, number + 1)
+            first = number + 1
+
+
 def _input_rows(meta: Mapping[str, Any]) -> list[list[str]]:
     def show(size: int | str) -> str:
         return str(size) if isinstance(size, int) else f"..{meta['lengths'][size]['max']}"
 
     return [
-        [one["name"], "input", f"[{', '.join(map(show, one['shape']))}]"] for one in meta["inputs"]
+        [one["name"], kind, f"[{', '.join(map(show, one['shape']))}]"]
+        for kind in ("input", "target")
+        for one in meta.get(f"{kind}s", ())
     ]
 
 
@@ -52,16 +63,19 @@ def _layer_row(layer: Mapping[str, Any]) -> list[str]:
     return [layer["path"], layer["layer"], layer["shape"], count]
 
 
-def _cost_cells(cost: Mapping[str, Any]) -> list[str]:
+def _cost_cells(costs: Sequence[Mapping[str, Any]]) -> list[str]:
+    flops, kept, recomputed = (
+        sum(cost.get(key, 0) for cost in costs) for key in ("flops", "kept_bytes", "recomputed")
+    )
     return [
-        show_flops(cost["flops"]) if cost.get("flops") else "",
-        show_bytes(cost["kept_bytes"]) if cost.get("kept_bytes") else "",
-        "yes" if cost.get("recomputed") else "",
+        show_flops(flops) if flops else "",
+        show_bytes(kept) if kept else "",
+        "yes" if recomputed else "",
     ]
 
 
 def _parameter_summary(meta: Mapping[str, Any]) -> str:
-    layers = meta["layers"]
+    layers = [layer for layer, _ in _statements(meta)]
     total, trained = (sum(layer[key] for layer in layers) for key in ("parameters", "trained"))
     share = f"{trained:,} trained" if meta["training"] else "no train section"
     return f"model {meta['name']}: {len(layers):,} layers, {total:,} parameters, {share}"

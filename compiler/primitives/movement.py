@@ -144,3 +144,28 @@ class AddRows(Primitive):
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return (TensorType((self.count, operands[0].columns)),)
+
+
+def crop(x: Tensor, axis: int, start: Size, size: Size) -> Tensor:
+    return x if size == x.shape[axis] else Slice(axis, start, size)(x)
+
+
+def pad(x: Tensor, axis: int, size: Size) -> Tensor:
+    """With zeros at the end."""
+    return x if size == x.shape[axis] else Place(axis, (0,), size)(x)
+
+
+def take_every(x: Tensor, axis: int, start: Size, count: Size, step: int) -> Tensor:
+    """The axis is cut into runs of `step`, and each gives the element at one place."""
+    if step == 1 or count == 1:
+        return crop(x, axis, start, count)
+    if not isinstance(start, int):
+        x, start = crop(x, axis, start, x.shape[axis] - start), 0  # type: ignore[operator]
+    before, runs, after = x.shape[:axis], (x.shape[axis] + step - 1) // step, x.shape[axis + 1 :]
+    cut = reshape(pad(x, axis, runs * step), [*before, runs, step, *after])
+    if after:
+        taken = crop(crop(cut, axis, start // step, count), axis + 1, start % step, 1)
+    else:
+        by_place = transpose(cut, [*range(axis), axis + 1, axis])
+        taken = crop(crop(by_place, axis, start % step, 1), axis + 1, start // step, count)
+    return reshape(taken, [*before, count, *after])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -49,7 +49,45 @@ class Call(Located):
     arguments: tuple[Argument, ...]
 
 
-Expression: TypeAlias = Name | Literal | List | Arithmetic | Call
+@dataclass(frozen=True)
+class Slice(Located):
+    start: Expression | None
+    stop: Expression | None
+    step: Expression | None
+
+
+@dataclass(frozen=True)
+class OtherAxes(Located):
+    """`...`"""
+
+
+@dataclass(frozen=True)
+class Index(Located):
+    value: Expression
+    subscripts: tuple[Expression | Slice | OtherAxes, ...]
+
+
+Expression: TypeAlias = Name | Literal | List | Arithmetic | Call | Index
+
+
+def names_in(node: Expression | Slice | OtherAxes | None, skipped: str = "") -> Iterator[Name]:
+    """Those that an expression mentions as values, except within calls of `skipped`."""
+    parts: Iterable[Expression | Slice | OtherAxes | None] = ()
+    match node:
+        case Name():
+            yield node
+        case List():
+            parts = node.items
+        case Arithmetic():
+            parts = (node.first, *(operand for _, operand in node.rest))
+        case Call() if node.callee.text != skipped:
+            parts = (argument.value for argument in node.arguments)
+        case Index():
+            parts = (node.value, *node.subscripts)
+        case Slice():
+            parts = (node.start, node.stop, node.step)
+    for part in parts:
+        yield from names_in(part, skipped)
 
 
 @dataclass(frozen=True)
@@ -63,13 +101,27 @@ class Input(Located):
     name: Name
     dtype: Name
     axes: tuple[Axis, ...]
+    keyword: str = "input"  # or "target"
+
+
+@dataclass(frozen=True)
+class Param(Located):
+    name: Name
+    dtype: Name
+    axes: tuple[Axis, ...]
+    initial: Expression | None
+
+
+@dataclass(frozen=True)
+class Output(Located):
+    names: tuple[Name, ...]
 
 
 @dataclass(frozen=True)
 class Group(Located):
-    entries: tuple[Input | Statement, ...]
+    entries: tuple[Entry, ...]
 
-    def walk(self) -> Iterator[Input | Statement]:
+    def walk(self) -> Iterator[Entry]:
         """Its entries, each followed by those nested in it."""
         for entry in self.entries:
             yield entry
@@ -104,7 +156,12 @@ class Checkpoint(Located):
     body: Group
 
 
-Thing: TypeAlias = Call | Group | Repeat | Residual | Checkpoint
+@dataclass(frozen=True)
+class Formula(Located):
+    value: Expression
+
+
+Thing: TypeAlias = Call | Formula | Group | Repeat | Residual | Checkpoint
 
 
 @dataclass(frozen=True)
@@ -112,6 +169,9 @@ class Statement(Located):
     label: Name | None
     thing: Thing
     sources: tuple[Name, ...]
+
+
+Entry: TypeAlias = Input | Param | Output | Statement
 
 
 @dataclass(frozen=True)
@@ -132,6 +192,7 @@ class BlockParameter(Located):
 class Block(Located):
     name: Name
     parameters: tuple[BlockParameter, ...]
+    sources: tuple[Name, ...]
     body: Group
 
 
@@ -142,8 +203,15 @@ class Model(Located):
 
 
 @dataclass(frozen=True)
+class ParameterGroup(Located):
+    patterns: tuple[Expression, ...]
+    settings: tuple[Binding, ...]
+
+
+@dataclass(frozen=True)
 class Train(Located):
     settings: tuple[Binding, ...]
+    groups: tuple[ParameterGroup, ...] = ()
 
 
 @dataclass(frozen=True)

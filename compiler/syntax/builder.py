@@ -15,8 +15,13 @@ _BOOLEANS = {"true": True, "false": False}
 def build(tree: Tree[Token], source: Source) -> Any:
     rules = _Rules()
     built: dict[int, Any] = {}
+    chained: dict[int, int] = {}  # these nest without any brackets around them
     for node in tree.iter_subtrees():  # children first, and without recursion
         span = Span(source, getattr(node.meta, "start_pos", 0), getattr(node.meta, "end_pos", 0))
+        below = max((chained.get(id(child), 0) for child in node.children), default=0)
+        chained[id(node)] = below + (node.data in ("power", "indexed"))
+        if chained[id(node)] > limits.NESTING:
+            raise error(span, f"powers and indexing nest deeper than the limit of {limits.NESTING}")
         children = (
             built[id(child)] if isinstance(child, Tree) else child for child in node.children
         )
@@ -51,17 +56,36 @@ class _Rules:
     def file(self, span: Span, *items: Any) -> ast.File:
         return ast.File(span, items)
 
-    def block(self, span: Span, name: ast.Name, parameters: Any, body: ast.Group) -> ast.Block:
-        return ast.Block(span, name, parameters or (), body)
+    def block(
+        self, span: Span, name: ast.Name, parameters: Any, sources: Any, body: ast.Group
+    ) -> ast.Block:
+        return ast.Block(span, name, parameters or (), sources or (), body)
 
-    def train(self, span: Span, *settings: ast.Binding) -> ast.Train:
-        return ast.Train(_keyword(span, "train"), settings)
+    def train(self, span: Span, *rules: ast.Binding | ast.ParameterGroup) -> ast.Train:
+        settings = tuple(rule for rule in rules if isinstance(rule, ast.Binding))
+        groups = tuple(rule for rule in rules if isinstance(rule, ast.ParameterGroup))
+        return ast.Train(_keyword(span, "train"), settings, groups)
 
-    def group(self, span: Span, *entries: ast.Input | ast.Statement) -> ast.Group:
+    def parameter_group(self, span: Span, patterns: Any, *settings: Any) -> ast.ParameterGroup:
+        return ast.ParameterGroup(span.to(patterns[-1].span), patterns, settings)
+
+    def group(self, span: Span, *entries: ast.Entry) -> ast.Group:
         return ast.Group(span, entries)
 
     def input(self, span: Span, name: ast.Name, dtype: ast.Name, *axes: ast.Axis) -> ast.Input:
         return ast.Input(span, name, dtype, axes)
+
+    def target(self, span: Span, name: ast.Name, dtype: ast.Name, *axes: ast.Axis) -> ast.Input:
+        return ast.Input(span, name, dtype, axes, "target")
+
+    def param(self, span: Span, name: ast.Name, dtype: ast.Name, *rest: Any) -> ast.Param:
+        return ast.Param(span, name, dtype, rest[:-1], rest[-1])
+
+    def output(self, span: Span, *names: ast.Name) -> ast.Output:
+        return ast.Output(span, self.sources(span, *names))
+
+    def formula(self, span: Span, label: ast.Name, value: ast.Expression) -> ast.Statement:
+        return ast.Statement(span, label, ast.Formula(value.span, value), ())
 
     def axis(self, span: Span, up_to: Token | None, size: ast.Expression) -> ast.Axis:
         return ast.Axis(span, up_to is not None, size)
@@ -86,7 +110,7 @@ class _Rules:
         _within(span, len(entries), limits.LIST_LENGTH, "list", "entries")
         return entries
 
-    arguments = block_parameters = sources
+    arguments = block_parameters = patterns = sources
 
     def list(self, span: Span, *items: ast.Expression) -> ast.List:
         return ast.List(span, self.sources(span, *items))
@@ -94,7 +118,12 @@ class _Rules:
     def expression(self, span: Span, first: ast.Expression, *rest: Any) -> ast.Arithmetic:
         return ast.Arithmetic(span, first, tuple(zip(map(str, rest[::2]), rest[1::2], strict=True)))
 
-    product = expression
+    sum = product = power = expression
+    slice = ast.Slice
+    ellipsis = ast.OtherAxes
+
+    def indexed(self, span: Span, value: ast.Expression, *subscripts: Any) -> ast.Index:
+        return ast.Index(span, value, self.sources(span, *subscripts))
 
     def signed(self, span: Span, sign: Token, operand: ast.Expression) -> ast.Expression:
         if isinstance(operand, ast.Literal) and not isinstance(operand.value, bool | str):
@@ -104,7 +133,7 @@ class _Rules:
     def parenthesised(self, span: Span, inner: ast.Expression) -> ast.Expression:
         return inner
 
-    override = parenthesised
+    override = step = parenthesised
 
     def number(self, span: Span, token: Token) -> ast.Literal:
         return ast.Literal(span, _number(span, token))

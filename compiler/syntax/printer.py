@@ -1,6 +1,6 @@
 """Shows a syntax tree as an outline, for `--emit ast`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from compiler.layers.arguments import show
 from compiler.syntax import ast
@@ -22,22 +22,29 @@ def _outline(node: ast.Located) -> Iterator[str]:
                 + (f"={_expression(parameter.default)}" if parameter.default else "")
                 for parameter in node.parameters
             )
-            yield f"block {node.name.text}({', '.join(parameters)})"
+            yield f"block {node.name.text}({', '.join(parameters)}){_sources(node.sources)}"
             children = node.body.entries
         case ast.Model():
             yield f"model {node.name.text}"
             children = node.body.entries
         case ast.Train():
             yield "train"
+            children = (*node.settings, *node.groups)
+        case ast.ParameterGroup():
+            yield f"for {', '.join(map(_expression, node.patterns))}"
             children = node.settings
         case ast.Input():
-            axes = (".." * axis.varies + _expression(axis.size) for axis in node.axes)
-            yield f"input {node.name.text}: {node.dtype.text}[{', '.join(axes)}]"
+            yield f"{node.keyword} {_typed_name(node)}"
+        case ast.Param():
+            yield f"param {_typed_name(node)} = {_expression(node.initial)}"
+        case ast.Output():
+            yield f"output {', '.join(name.text for name in node.names)}"
+        case ast.Formula():
+            yield f"formula {_expression(node.value)}"
         case ast.Statement():
             heading, *rest = _outline(node.thing)
             label = f"{node.label.text}: " if node.label else ""
-            sources = ", ".join(source.text for source in node.sources)
-            yield label + heading + (f" <- {sources}" if sources else "")
+            yield label + heading + _sources(node.sources)
             yield from rest
         case ast.Call():
             yield f"call {_expression(node)}"
@@ -57,9 +64,26 @@ def _outline(node: ast.Located) -> Iterator[str]:
         yield from (f"  {line}" for line in _outline(child))
 
 
-def _expression(node: ast.Expression) -> str:
+def _sources(names: Sequence[ast.Name]) -> str:
+    return f" <- {', '.join(name.text for name in names)}" if names else ""
+
+
+def _typed_name(node: ast.Input | ast.Param) -> str:
+    axes = (".." * axis.varies + _expression(axis.size) for axis in node.axes)
+    return f"{node.name.text}: {node.dtype.text}[{', '.join(axes)}]"
+
+
+def _expression(node: ast.Expression | ast.Slice | ast.OtherAxes | None) -> str:
     """With every chain of operators in parentheses, so that precedence shows."""
     match node:
+        case None:
+            return ""
+        case ast.OtherAxes():
+            return "..."
+        case ast.Slice():
+            return ":".join(map(_expression, (node.start, node.stop, node.step)))
+        case ast.Index():
+            return f"{_expression(node.value)}[{', '.join(map(_expression, node.subscripts))}]"
         case ast.Name():
             return node.text
         case ast.Literal():

@@ -1,25 +1,55 @@
-"""Losses. Each is a mean over its targets."""
+"""Losses: layers that give one number for the whole batch, a mean."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from math import inf
+from typing import Annotated, ClassVar, Literal
 
-from compiler.layers.arguments import Configured, Fraction, Integer, Positive
-from compiler.layers.base import axis_within, fixed_size
-from compiler.layers.site import Arranged
-from compiler.primitives import losses
+from compiler.layers.arguments import (
+    Configured,
+    Fraction,
+    Integer,
+    Number,
+    Positive,
+    Refusal,
+    Value,
+    expected,
+    one_or_more,
+    real,
+    show,
+)
+from compiler.layers.base import Layer, axis_within, common_size, fixed_size
+from compiler.layers.site import Arranged, Site
 from compiler.primitives.base import Tensor
-from compiler.primitives.elementwise import Elementwise, divide
+from compiler.primitives.elementwise import (
+    Count,
+    Elementwise,
+    Formula,
+    Position,
+    affine,
+    divide,
+    multiply,
+)
+from compiler.primitives.losses import negative_log_likelihood
+from compiler.primitives.matmul import BatchedProduct
+from compiler.primitives.movement import reshape
 from compiler.primitives.normalization import softmax
-from compiler.primitives.reduction import mean_to
+from compiler.primitives.reduction import RowSum, Total, mean_to
 from compiler.scalar.expression import Scalar, variable, where
-from compiler.scalar.functions import softplus
+from compiler.scalar.functions import clamp, rsqrt, softplus
 from compiler.sizes import Shape
 
 Target = tuple[Literal["float32", "int32"], Shape]
 
+_read_weights = one_or_more(real("at least 0", lambda number: number >= 0))
 
-class Loss(Configured):
-    def target(self, output: Shape) -> Target:
+
+@dataclass(frozen=True)
+class Loss(Configured, ABC):
+    takes_probabilities: ClassVar[bool] = False  # as an f32 target
+
+    def target(self, output: Shape, dtype: str | None = None) -> Target:
         """The type and shape of one sample's target. Raises Refusal for an unfit output."""
         return "float32", output
 
@@ -31,50 +61,125 @@ class Loss(Configured):
         """The same loss, given the scores before the model's last `sigmoid` or `softmax`."""
         return self
 
-    def element(self, x: Scalar, target: Scalar) -> Scalar:
-        raise NotImplementedError
+    @abstractmethod
+    def lower(self, term: "Term", site: Site, output: Arranged, target: Arranged) -> Tensor: ...
 
-    def lower(self, output: Arranged, target: Arranged) -> Tensor:
-        formula = Elementwise(self.element(variable(0), variable(1)), self.name, ())
-        return mean_to(formula(output.tensor, target.in_order(output.order).tensor), ())
+
+@dataclass(frozen=True)
+class Term(Layer):
+    """A loss applied to an output and a target."""
+
+    arity = 2
+    loss: Loss
+    target_type: str
+    reads_scores: bool = False  # from before a `sigmoid` or `softmax`
+    # The tensors that the runtime gives it, if any.
+    class_weights: str | None = None
+    divisor: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.loss.name)
+
+    def takes_indices(self, source: int) -> bool:
+        return source == 1 and isinstance(self.loss, ClassLoss)
+
+    def infer(self, *sources: Shape) -> Shape:
+        """Axes of size 1 come and go, but no other is stretched."""
+        output, given = sources
+        _, wanted = self.loss.target(output, self.target_type)
+        failure = f"`{self.name}` cannot compare {show(output)} with {show(given)}"
+        rule = f"as {self.target_type[0]}32, its second value must be {show(wanted)}"
+        sizes = [[size for size in shape if size != 1] for shape in (wanted, given)]
+        if len(sizes[0]) != len(sizes[1]):
+            raise Refusal(failure, help=rule)
+        for pair in zip(*sizes, strict=True):
+            common_size(pair, failure, rule)
+        return ()
+
+    def lower(self, site: Site, *sources: Arranged) -> Arranged:
+        output, target = sources
+        _, shape = self.loss.target(output.shape, self.target_type)
+        if target.shape != shape:
+            rows = target.row_major().tensor
+            target = Arranged.plain(reshape(rows, [rows.shape[0], *shape]))
+        loss = self.loss.on_scores() if self.reads_scores else self.loss
+        return Arranged.plain(reshape(loss.lower(self, site, output, target), [1]))
+
+
+def _read_class_weights(value: Value) -> Value:
+    if isinstance(value, tuple):
+        return _read_weights(value)
+    if value != "balanced":
+        raise expected('a list with a number for each class, or "balanced"', value)
+    return value
+
+
+ClassWeights = Annotated[tuple[float, ...] | Literal["balanced"] | None, _read_class_weights]
+
+
+@Formula
+def _given_or_own(given: Scalar, own: Scalar) -> Scalar:
+    return where(given > 0, given, own)
 
 
 class ClassLoss(Loss):
     ignore_index: int
     axis: int
+    weight: ClassWeights
 
-    def target(self, output: Shape) -> Target:
-        self.classes(output)
-        axis = self.axis % len(output)
-        return "int32", output[:axis] + output[axis + 1 :]
+    def target(self, output: Shape, dtype: str | None = None) -> Target:
+        classes, axis = self.classes(output), self.axis % len(output or [1])
+        if isinstance(self.weight, tuple) and len(self.weight) != classes:
+            message = f"`weight` has {len(self.weight)} numbers, but there are {classes} classes"
+            raise Refusal(message, argument="weight")
+        if dtype != "float32":
+            return "int32", output[:axis] + output[axis + 1 :]
+        if not self.takes_probabilities:
+            help = "declare it as i32, or use `cross_entropy` for probabilities"
+            raise Refusal(f"`{self.name}` takes classes, but its target is f32", help=help)
+        return "float32", output
 
     def classes(self, output: Shape) -> int:
         return fixed_size(self.name, output, axis_within(output, self.axis))
 
-    def lower(self, output: Arranged, target: Arranged) -> Tensor:
-        scores = output.with_last(self.axis)
-        axis = scores.order[-1]
-        labels = target.in_order([own - (own > axis) for own in scores.order[:-1]]).tensor
-        return self._lower_rows(scores.tensor, labels)
+    def _weights(self, term: Term, site: Site, logs: Arranged) -> Tensor | None:
+        if term.class_weights:
+            return site.storage.given(term.class_weights, logs.tensor.shape[-1:])
+        return site.storage.constant(self.weight) if isinstance(self.weight, tuple) else None
 
-    def _lower_rows(self, scores: Tensor, labels: Tensor) -> Tensor:
-        return divide(*losses.negative_log_likelihood(scores, labels, self.ignore_index, 0, None))
+    def _of_classes(
+        self, term: Term, site: Site, logs: Arranged, target: Arranged, smoothing: float = 0
+    ) -> Tensor:
+        """The classes are on the last axis of the logarithms' tensor."""
+        labels = target.in_order([own - (own > logs.order[-1]) for own in logs.order[:-1]]).tensor
+        total, divisor = negative_log_likelihood(
+            logs.tensor, labels, self.ignore_index, smoothing, self._weights(term, site, logs)
+        )
+        if term.divisor:
+            divisor = _given_or_own(site.storage.given(term.divisor, ()), divisor)
+        return divide(total, divisor)
 
 
 @dataclass(frozen=True)
 class CrossEntropy(ClassLoss):
     name = "cross_entropy"
+    takes_probabilities = True
     label_smoothing: Fraction = 0.0
     ignore_index: Integer = -100
     axis: Integer = -1
+    weight: ClassWeights = None
 
-    def _lower_rows(self, scores: Tensor, labels: Tensor) -> Tensor:
-        logs = softmax(scores, logarithm=True)
-        return divide(
-            *losses.negative_log_likelihood(
-                logs, labels, self.ignore_index, self.label_smoothing, None
-            )
-        )
+    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Tensor:
+        scores, smoothing = output.with_last(self.axis), self.label_smoothing
+        logs = scores.holding(softmax(scores.tensor, logarithm=True))
+        if term.target_type == "int32":
+            return self._of_classes(term, site, logs, target, smoothing)
+        even = smoothing / self.classes(output.shape)
+        shares = affine(target.in_order(logs.order).tensor, factor=smoothing - 1, offset=-even)
+        if weights := self._weights(term, site, logs):
+            shares = multiply(shares, weights)
+        rows = shares.beside(Count(shares.shape[:-1]))
+        return divide(Total()(multiply(logs.tensor, shares)), rows)
 
 
 @dataclass(frozen=True)
@@ -82,39 +187,106 @@ class Nll(ClassLoss):
     name = "nll"
     ignore_index: Integer = -100
     axis: Integer = -1
+    weight: ClassWeights = None
 
     def on_scores(self) -> Loss:
-        return CrossEntropy(ignore_index=self.ignore_index, axis=self.axis)
+        return CrossEntropy(ignore_index=self.ignore_index, axis=self.axis, weight=self.weight)
+
+    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Tensor:
+        return self._of_classes(term, site, output.with_last(self.axis), target)
 
 
-class Mse(Loss):
+class ElementLoss(Loss):
+    """The mean of a formula of each element and its target."""
+
+    formula: ClassVar[Callable[..., Scalar]]
+
+    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Tensor:
+        operands = output.tensor, target.in_order(output.order).tensor, *self._extra(site, output)
+        expression = self.formula(*map(variable, range(len(operands))))
+        return mean_to(Elementwise(expression, self.name, (*vars(self).items(),))(*operands), ())
+
+    def _extra(self, site: Site, output: Arranged) -> tuple[Tensor, ...]:
+        return ()
+
+
+class Mse(ElementLoss):
     name = "mse"
 
-    def element(self, x: Scalar, target: Scalar) -> Scalar:
+    def formula(self, x: Scalar, target: Scalar) -> Scalar:
         return (x - target) * (x - target)
 
 
-class L1(Loss):
+class L1(ElementLoss):
     name = "l1"
 
-    def element(self, x: Scalar, target: Scalar) -> Scalar:
+    def formula(self, x: Scalar, target: Scalar) -> Scalar:
         return abs(x - target)
 
 
 @dataclass(frozen=True)
-class Huber(Loss):
+class Huber(ElementLoss):
     name = "huber"
     delta: Positive = 1.0
 
-    def element(self, x: Scalar, target: Scalar) -> Scalar:
+    def formula(self, x: Scalar, target: Scalar) -> Scalar:
         error, delta = abs(x - target), self.delta
         return where(error < delta, error * error * 0.5, (error - delta / 2) * delta)
 
 
-class Bce(Loss):
-    """Takes logits."""
+@dataclass(frozen=True)
+class Bce(ElementLoss):
+    """Takes logits. `pos_weight` is one number, or one for each entry of the last axis."""
 
     name = "bce"
+    takes_probabilities = True
+    pos_weight: Annotated[tuple[float, ...], _read_weights] = ()
 
-    def element(self, x: Scalar, target: Scalar) -> Scalar:
-        return (1 - target) * softplus(x) + target * softplus(-x)
+    def target(self, output: Shape, dtype: str | None = None) -> Target:
+        if len(self.pos_weight) > 1 and output[-1:] != (len(self.pos_weight),):
+            raise Refusal(
+                f"`pos_weight` has {len(self.pos_weight)} numbers, for scores of {show(output)}",
+                argument="pos_weight",
+                help="give one number, or one for each entry of the last axis",
+            )
+        return "float32", output
+
+    def formula(self, x: Scalar, target: Scalar, weight: Scalar | None = None) -> Scalar:
+        positive = target * (weight or self.pos_weight[0]) if self.pos_weight else target
+        return (1 - target) * softplus(x) + positive * softplus(-x)
+
+    def _extra(self, site: Site, output: Arranged) -> tuple[Tensor, ...]:
+        if len(self.pos_weight) <= 1:
+            return ()
+        later_axes = len(output.order) - output.place(-1)
+        weights = site.storage.constant(self.pos_weight)
+        return (reshape(weights, [len(self.pos_weight), *[1] * later_axes]),)
+
+
+@Formula
+def _inverse_norm(squares: Scalar) -> Scalar:
+    """As `functional.normalize`, which divides by at least 1e-12."""
+    return rsqrt(clamp(squares, 1e-24, inf))
+
+
+@dataclass(frozen=True)
+class Contrastive(Loss):
+    name = "contrastive"
+    scale: Number = 20.0
+
+    def target(self, output: Shape, dtype: str | None = None) -> Target:
+        if dtype is None:
+            raise Refusal("`contrastive` needs two values", help="write contrastive(left, right)")
+        if len(output) != 1:
+            help = "pool it first, as with mean(x, 0)"
+            raise Refusal(f"`contrastive` takes vectors, not {show(output)}", help=help)
+        return "float32", output
+
+    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Tensor:
+        left, right = (
+            multiply(x, _inverse_norm(RowSum()(multiply(x, x))))
+            for x in (output.tensor, target.tensor)
+        )
+        scores = affine(BatchedProduct(False, True)(left, right), factor=self.scale)
+        own = scores.beside(Position(scores.shape[:1]))
+        return divide(*negative_log_likelihood(softmax(scores, logarithm=True), own, -1, 0, None))

@@ -12,8 +12,8 @@ from compiler.layers.arguments import (
     NonNegative,
     Refusal,
     Value,
+    below_one,
     expected,
-    real,
 )
 from compiler.primitives.base import Tensor
 from compiler.primitives.elementwise import Fill, Formula, affine, multiply
@@ -25,13 +25,11 @@ Slots = Callable[[str], Tensor]
 # The new weights, and the new value of each slot.
 Update = tuple[Tensor, dict[str, Tensor]]
 
-_read_beta = real("at least 0 and below 1", lambda number: 0 <= number < 1)
-
 
 def _read_betas(value: Value) -> tuple[float, float]:
     if not isinstance(value, tuple) or len(value) != 2:
         raise expected("a list of two numbers", value)
-    return _read_beta(value[0]), _read_beta(value[1])
+    return below_one(value[0]), below_one(value[1])
 
 
 @dataclass(frozen=True)
@@ -109,10 +107,12 @@ class RmsProp(Optimizer):
     lr: NonNegative = 1e-2
     alpha: Fraction = 0.99
     eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
 
     def lower(
         self, weights: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, updates: Tensor
     ) -> Update:
+        gradient = _plus(gradient, weights, self.weight_decay)
         square = _blend_square(slots("square_avg"), gradient, kept=self.alpha, added=1 - self.alpha)
         direction = _over_root(gradient, square, rate.beside(Fill((), 1)), eps=self.eps)
         return _descend(weights, direction, rate), {"square_avg": square}
@@ -123,10 +123,12 @@ class Adagrad(Optimizer):
     name = "adagrad"
     lr: NonNegative = 1e-2
     eps: NonNegative = 1e-10
+    weight_decay: NonNegative = 0.0
 
     def lower(
         self, weights: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, updates: Tensor
     ) -> Update:
+        gradient = _plus(gradient, weights, self.weight_decay)
         square = _blend_square(slots("sum"), gradient, kept=1, added=1)
         direction = _over_root(gradient, square, rate.beside(Fill((), 1)), eps=self.eps)
         return _descend(weights, direction, rate), {"sum": square}

@@ -7,12 +7,12 @@ from compiler.layers.arguments import (
     Configured,
     Count,
     Value,
+    below_one,
     expected,
     one_or_more,
     positive,
     whole,
 )
-from compiler.training.losses import Loss
 from compiler.training.optimizers import Optimizer
 from compiler.training.schedules import Schedule
 
@@ -32,17 +32,25 @@ def _read_precision(value: Value) -> Value:
     return value
 
 
-@dataclass(frozen=True)
-class Training(Configured):
+@dataclass(frozen=True, kw_only=True)
+class Settings(Configured):
+    """Those that also apply to a model that only predicts."""
+
     name = "train"
-    batch: Count
-    loss: Loss
+    batch: Count = 32
+    memory: Annotated[int | None, whole(1, _INT64_MAX)] = None  # in bytes
+    precision: Annotated[Literal["f32", "bf16"], _read_precision] = "f32"
+    seed: Annotated[int, whole(0, _INT64_MAX)] = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Settings):
+    """The loss is part of the network, and the groups are with its parameters."""
+
     optimizer: Optimizer
     schedule: Schedule | None = None
     clip_norm: Annotated[float | None, positive] = None
     accumulate: Count = 1
     update: Annotated[tuple[str, ...], one_or_more(_read_pattern)] = ("*",)
-    memory: Annotated[int | None, whole(1, _INT64_MAX)] = None  # in bytes
-    precision: Annotated[Literal["f32", "bf16"], _read_precision] = "f32"
+    ema: Annotated[float | None, below_one] = None
     epochs: Count = 1
-    seed: Annotated[int, whole(0, _INT64_MAX)] = 0

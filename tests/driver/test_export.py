@@ -11,7 +11,7 @@ from compiler.cli import main
 from compiler.elaborate import read_network
 from compiler.export import to_onnx
 from compiler.layers import LAYERS
-from compiler.layers.base import Constant
+from compiler.layers.parameters import Constant
 from compiler.package.initial import initial_parameters
 from tests.driver.support import ROOT, samples
 from tests.parity import cases

@@ -9,7 +9,7 @@ from torch import nn
 
 from compiler.diagnostics import SpecError
 from compiler.elaborate import read_network
-from compiler.layers.base import Constant, Normal, Uniform
+from compiler.layers.parameters import Constant, Normal, Uniform
 from compiler.training.optimizers import Optimizer
 
 IMAGE, SEQUENCE = [48, 9, 11], [5, 96]

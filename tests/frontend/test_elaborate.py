@@ -7,7 +7,7 @@ import pytest
 
 from compiler.elaborate import read_network
 from compiler.sizes import Varying, evaluate
-from compiler.training.losses import CrossEntropy, Mse
+from compiler.training.losses import CrossEntropy
 from compiler.training.optimizers import Sgd
 from compiler.training.schedules import Cosine
 from compiler.training.settings import Training
@@ -154,7 +154,7 @@ def test_trained_leaves_out_statistics_frozen_and_unused_parameters():
 
 
 def test_settings_and_their_overrides():
-    assert network("dense(2)", rest=TRAIN).training == Training(4, Mse(), Sgd())
+    assert network("dense(2)", rest=TRAIN).training == Training(batch=4, optimizer=Sgd())
     overrides = {
         "loss": "cross_entropy(0.1)",
         "optimizer": "sgd(lr=0.1, momentum=0.9)",
@@ -163,11 +163,12 @@ def test_settings_and_their_overrides():
         "precision": "bf16",
         "update": '"0.*"',
     }
-    assert network("dense(2)", rest=TRAIN, **overrides).training == Training(
-        4,
-        CrossEntropy(label_smoothing=0.1),
-        Sgd(0.1, 0.9),
-        Cosine(1000, 10),
+    overridden = network("dense(2)", rest=TRAIN, **overrides)
+    assert overridden.objective.value.layer.loss == CrossEntropy(label_smoothing=0.1)
+    assert overridden.training == Training(
+        batch=4,
+        optimizer=Sgd(0.1, 0.9),
+        schedule=Cosine(1000, 10),
         memory=28 * 2**20,
         precision="bf16",
         update=("0.*",),

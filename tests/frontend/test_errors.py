@@ -37,7 +37,7 @@ def test_override_error_text(golden):
         refusal(trained, {"width": "0", "optimizer": "sdg(lr=0.1)"}),
         refusal(trained, {"update": "fc.*"}),
         refusal(trained, {"memory": ""}),
-        refusal(untrained, {"memory": "28MiB"}),
+        refusal(untrained, {"epochs": "2"}),
     ]
     golden("errors/overrides.txt", "---\n".join(f"{error}\n" for error in errors))
 

@@ -44,7 +44,7 @@ def test_a_spec_that_is_now_refused_still_exports_and_rebuilds(tmp_path, monkeyp
     source.write_text(spec("x: f32[4]", "rms_norm; dense(3)", loss="nll"))
     with monkeypatch.context() as patch:
         patch.setattr("runtime.artifact.meta.FORMAT_VERSION", 1)
-        patch.setattr("compiler.elaborate.check_loss", lambda *_: None)
+        patch.setattr("compiler.elaborate.objective.find_scores", lambda *_: None)
         compiler.build(source, old)
     weights = runtime.load(old).get_params()
     x = np.full((1, 4), 0.001, np.float32)

@@ -15,7 +15,7 @@ import compiler
 import runtime
 from benchmarks.workload import Batch, draw_batch, sized, training_of
 from compiler.elaborate import read_network
-from compiler.layers.base import Constant
+from compiler.layers.parameters import Constant
 from compiler.network import Network
 from compiler.sizes import Length, evaluate
 from runtime.executors.pool import Pool

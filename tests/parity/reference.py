@@ -20,7 +20,7 @@ from torch import Tensor
 
 from benchmarks.twins.torch_model import TorchTwin
 from benchmarks.twins.torch_training import Updater, loss_function
-from benchmarks.workload import Batch, training_of
+from benchmarks.workload import Batch, sole_loss, training_of
 from compiler.network import Network
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -53,7 +53,7 @@ class Reference:
     def __init__(self, network: Network) -> None:
         training = training_of(network)
         self.exact, self.rounded = TorchTwin(network).double(), TorchTwin(network)
-        self.loss = loss_function(training, network.scores)
+        self.loss = loss_function(*sole_loss(network))
         self.nudge = NUDGES[training.precision]
         self.statistics = [name for name, it in network.parameters.items() if it.is_statistic]
 
@@ -142,7 +142,7 @@ class UpdateReference:
         ]
         self.updaters = [Updater(replace(training, accumulate=1), c.values()) for c in self.copies]
         self.accumulate = training.accumulate
-        self.ignored = getattr(training.loss, "ignore_index", None)
+        self.ignored = getattr(sole_loss(network)[0], "ignore_index", None)
         self.pending: list[tuple[Mapping[str, Expected], int]] = []
 
     def expect(

@@ -4,6 +4,7 @@ import torch
 
 from benchmarks.twins.torch_model import TorchTwin
 from benchmarks.twins.torch_training import Updater, loss_function
+from benchmarks.workload import sole_loss
 
 
 def starting_parameters(network):
@@ -15,6 +16,7 @@ class TorchStandIn:
     def __init__(self, network):
         self.twin, self.training = TorchTwin(network), network.training
         self.twin.load(starting_parameters(network))
+        self.criterion = loss_function(*sole_loss(network))
         self.updater = Updater(self.training, self.twin.trained_parameters().values())
 
     def get_params(self):
@@ -27,7 +29,7 @@ class TorchStandIn:
         return self.twin.train(training)(*map(torch.tensor, x.values()))
 
     def _loss(self, x, y, training):
-        return loss_function(self.training)(self._output(x, training), torch.tensor(y))
+        return self.criterion(self._output(x, training), torch.tensor(y))
 
     def predict(self, x):
         return self._output(x, False).detach().numpy()

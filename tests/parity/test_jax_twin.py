@@ -9,7 +9,10 @@ jax = pytest.importorskip("jax")
 
 from benchmarks.twins.jax_model import JaxTwin  # noqa: E402
 from benchmarks.twins.jax_training import mean_loss  # noqa: E402
-from benchmarks.workload import Batch  # noqa: E402
+from benchmarks.workload import (  # noqa: E402
+    Batch,
+    sole_loss,
+)
 from compiler.elaborate import read_network  # noqa: E402
 from tests.parity import cases  # noqa: E402
 from tests.parity.harness import assert_model_matches  # noqa: E402
@@ -35,7 +38,7 @@ class JaxStandIn:
         return self._forward(self.twin.state.trained, self.twin.state, inputs)[0]
 
     def evaluate(self, x, y):
-        return {"loss": jax.jit(partial(mean_loss, self.network.training.loss))(self.predict(x), y)}
+        return {"loss": jax.jit(partial(mean_loss, sole_loss(self.network)[0]))(self.predict(x), y)}
 
     def gradients(self, x, y):
         state, batch = self.twin.state, self.twin.place(Batch(x, y))

@@ -1,0 +1,113 @@
+"""NumPy's basic indexing. A sample too short for a bound is refused, where NumPy would clip."""
+
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import NamedTuple, TypeAlias
+
+from compiler.layers.arguments import Refusal, show
+from compiler.layers.shaping import Rearrangement
+from compiler.layers.site import Arranged, Site
+from compiler.primitives.movement import reshape, take_every
+from compiler.sizes import Shape, Size, Varying, largest
+
+
+class Span(NamedTuple):
+    start: Size | None = None
+    stop: Size | None = None
+    step: int = 1
+
+
+Subscript: TypeAlias = int | Span | EllipsisType | None  # None adds an axis
+
+
+class Cut(NamedTuple):
+    """What is taken from one axis of the source."""
+
+    start: Size
+    size: Size
+    step: int
+    place: int | None  # the axis of the result, unless it is dropped
+    spare: Size = 0  # which must not be negative
+
+
+@dataclass(frozen=True)
+class Index(Rearrangement):
+    subscripts: tuple[Subscript, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", "index")
+
+    def cuts(self, source: Shape) -> list[Cut]:
+        cuts: list[Cut] = []
+        place = 0
+        for subscript in self._spelled_out(source):
+            if isinstance(subscript, int):
+                cuts.append(_element(subscript, source, len(cuts)))
+                continue
+            if subscript is not None:
+                cuts.append(_run(subscript, source, len(cuts), place))
+            place += 1
+        return cuts
+
+    def infer(self, *sources: Shape) -> Shape:
+        sizes = {cut.place: cut.size for cut in self.cuts(sources[0])}
+        rank = sum(not isinstance(one, int) for one in self._spelled_out(sources[0]))
+        return tuple(sizes.get(axis, 1) for axis in range(rank))
+
+    def positive_sizes(self, *sources: Shape) -> Shape:
+        return tuple(cut.spare + 1 for cut in self.cuts(sources[0]))
+
+    def lower(self, site: Site, *sources: Arranged) -> Arranged:
+        (x,), shape = sources, site.node.shape
+        cuts, tensor = self.cuts(x.shape), x.tensor
+        for place, axis in enumerate(x.order, 1):
+            tensor = take_every(tensor, place, *cuts[axis][:3])
+        kept = [own for axis in x.order if (own := cuts[axis].place) is not None]
+        order = [axis for axis in range(len(shape)) if axis not in kept] + kept
+        return Arranged(reshape(tensor, [tensor.shape[0], *(shape[a] for a in order)]), (*order,))
+
+    def _spelled_out(self, source: Shape) -> list[int | Span | None]:
+        given = sum(isinstance(one, int | Span) for one in self.subscripts)
+        if given > len(source):
+            help = "indices are for one sample, without the batch axis"
+            raise Refusal(f"{given} indices are too many for {show(source)}", help=help)
+        if self.subscripts.count(...) > 1:
+            raise Refusal("an index can have only one `...`")
+        spelled: list[int | Span | None] = []
+        for one in self.subscripts if ... in self.subscripts else (*self.subscripts, ...):
+            spelled += [Span()] * (len(source) - given) if isinstance(one, EllipsisType) else [one]
+        return spelled
+
+
+def _element(index: int, source: Shape, axis: int) -> Cut:
+    size = source[axis]
+    if not -largest(size) <= index < largest(size):
+        raise Refusal(f"index {index} is outside axis {axis} of {show(source)}")
+    return Cut(size + index if index < 0 else index, 1, 1, None, size - max(index + 1, -index))
+
+
+def _run(span: Span, source: Shape, axis: int, place: int) -> Cut:
+    size = source[axis]
+    start, stop = _bound(span.start, size, 0), _bound(span.stop, size, size)
+    length, after = stop + start * -1, size + stop * -1
+    if largest(length) < 1:
+        raise Refusal(f"this takes nothing from axis {axis} of {show(source)}")
+    is_within = largest(after) >= 0 and (isinstance(size, int) or _grows(after))
+    if not (is_within and _grows(length) and _grows(start)):
+        help = "count both ends from the front, or both from the back"
+        raise Refusal(f"this does not stay within axis {axis} of {show(source)}", help=help)
+    spare = start if isinstance(start, Varying) else after if isinstance(size, Varying) else 0
+    return Cut(start, (length + span.step - 1) // span.step, span.step, place, spare)
+
+
+def _bound(bound: Size | None, size: Size, default: Size) -> Size:
+    if not isinstance(bound, int):
+        return default if bound is None else bound
+    if abs(bound) >= largest(size):
+        return 0 if bound < 0 else size
+    return size + bound if bound < 0 else bound
+
+
+def _grows(size: Size) -> bool:
+    """Whether it never shrinks as a length grows."""
+    return isinstance(size, int) or all(weight > 0 for _, weight in size.terms)
