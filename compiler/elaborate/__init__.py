@@ -15,7 +15,7 @@ from compiler.elaborate.report import AlreadyReported, Report, Stopped
 from compiler.elaborate.train import assign_groups, read_settings, select_updated, written_setting
 from compiler.network import Network
 from compiler.syntax import ast, parse
-from compiler.training.settings import Settings, Training
+from compiler.training.settings import Settings
 from runtime.executors.base import OUTPUT
 
 
