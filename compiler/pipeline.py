@@ -16,6 +16,7 @@ from compiler.backends.capacity import within_capacity
 from compiler.kernels.tiling import panel_width
 from compiler.lower.module import Lowered
 from compiler.network import Network
+from compiler.optimise.as_relax import scheduled_module
 from compiler.optimise.fuse import fuse
 from compiler.optimise.graph import read_function
 from compiler.optimise.kernel import Schedules
@@ -69,6 +70,15 @@ class Pipeline:
             as_written[name] = recompute(kernels, runs_of(kernels, self.lowered.checkpoints))
         return fit_budget(budget, self.fused, as_written, self._plan) if budget else as_written
 
+    @property
+    def training_module(self) -> Any:
+        """What a training step runs, with the update if that is a call of its own."""
+        names = ["step"] if "step" in self.scheduled else list(self.lowered.training)
+        attributes: dict[str, object] = {"precision": "bf16" if self.target.bfloat16 else "f32"}
+        if self.network.memory:
+            attributes["memory_budget"] = self.network.memory
+        return scheduled_module({name: self.scheduled[name] for name in names}, attributes)
+
     @cached_property
     def program(self) -> Program:
         """Generated kernels, and an address for everything."""
@@ -105,7 +115,7 @@ def compile_network(
     files, described = pipeline.backend.build(program, description)
     modules = {"forward": pipeline.lowered.forward_module}
     if network.training:
-        modules["training"] = pipeline.lowered.training_module
+        modules["training"] = pipeline.training_module
     for title, module in modules.items():
         files[f"ir/{title}.txt"] = module.script().encode()
         files[f"ir/{title}.json"] = tvm.ir.save_json(module).encode()
@@ -120,7 +130,7 @@ def emit(network: Network, target: Target, stage: str) -> str:
         case "relax":
             return str(pipeline.lowered.forward_module.script())
         case "grad":
-            return str(pipeline.lowered.training_module.script())
+            return str(pipeline.training_module.script())
         case "fused":
             return show_kernels(pipeline.scheduled)
     return pipeline.backend.show(pipeline.program, stage)

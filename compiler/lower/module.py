@@ -65,9 +65,3 @@ class Lowered:
     @property
     def forward_module(self) -> Any:
         return portable_module(self.lowering, self.forward)
-
-    @property
-    def training_module(self) -> Any:
-        """The function that a training step runs, with the update if that is a call of its own."""
-        names = ["step"] if "step" in self.training else list(self.training)
-        return portable_module(self.lowering, {name: self.training[name] for name in names})

@@ -1,15 +1,55 @@
-"""Relax that any TVM can load: each primitive becomes a pure call of a named function."""
+"""Relax that any TVM can load: each primitive becomes a pure call of a named function.
+
+Its constants, if it has any, are a last argument of text.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tvm import IRModule, ir, relax
 
 from compiler.lower.function import Lowering
-from compiler.lower.tracer import Dialect
-from compiler.primitives.base import Primitive
+from compiler.lower.tracer import PREFIX, Dialect
+from compiler.primitives.base import Primitive, TensorType
+
+
+class PortableFunction:
+    """One under construction. Functions may not share their sizes' variables."""
+
+    def __init__(self, builder: Any) -> None:
+        self.builder, self.dialect = builder, Dialect()
+        # Equal calls share their name and constants, which keeps a deep model's JSON small.
+        self._shared: dict[tuple[str, Primitive], tuple[Any, list[Any]]] = {}
+
+    def variable(self, name: str, type: TensorType) -> Any:
+        return relax.Var(identifier(name), self.dialect.relax_type(type))
+
+    def call(
+        self, primitive: Primitive, arguments: Sequence[Any], results: Sequence[TensorType]
+    ) -> list[Any]:
+        key = primitive.name, primitive
+        if key not in self._shared:
+            text = [ir.StringImm(primitive.constants_text)] * bool(primitive.attributes())
+            self._shared[key] = relax.ExternFunc(PREFIX + primitive.name), text
+        callee, constants = self._shared[key]
+        types = [self.dialect.relax_type(type) for type in results]
+        call = relax.Call(
+            ir.Op.get("relax.call_pure_packed"), [callee, *arguments, *constants], None, types
+        )
+        return self.fields(self.builder.emit(call, primitive.name), len(types))
+
+    def fields(self, result: Any, count: int) -> list[Any]:
+        if count == 1:
+            return [result]
+        return [self.builder.emit(relax.TupleGetItem(result, field)) for field in range(count)]
+
+
+def identifier(name: str) -> str:
+    """As TVMScript can read it. A function's attribute "reads" has its parameters' true names."""
+    return re.sub(r"\W+|^(?=\d)", "_", name.strip("<>"))
 
 
 def portable_module(lowering: Lowering, functions: Mapping[str, Any]) -> Any:
@@ -17,43 +57,27 @@ def portable_module(lowering: Lowering, functions: Mapping[str, Any]) -> Any:
 
 
 def _portable(lowering: Lowering, name: str, function: Any) -> Any:
-    own, builder = Dialect(), relax.BlockBuilder()  # functions may not share their sizes' variables
-    types = (own.relax_type(lowering.stored[old.name].type) for old in function.params)
-    parameters = [
-        relax.Var(old.name, type) for old, type in zip(function.params, types, strict=True)
-    ]
+    builder = relax.BlockBuilder()
+    own, reads = PortableFunction(builder), [old.name for old in function.params]
+    parameters = [own.variable(read, lowering.stored[read].type) for read in reads]
     known = dict(zip(function.params, parameters, strict=True))
-    packed_call = ir.Op.get("relax.call_pure_packed")
-    shared: dict[Primitive, tuple[Any, Any]] = {}
 
-    def rewrite(expression: Any, hint: str = "") -> Any:
-        """Aliases and literal tuples, of which `Gradient` makes many, leave no trace."""
-        if isinstance(expression, relax.Tuple):
-            return [rewrite(field) for field in expression.fields]
-        if isinstance(expression, relax.TupleGetItem):
-            return rewrite(expression.tuple_value)[expression.index]
-        if not isinstance(expression, relax.Call):
-            return known.get(expression, expression)
-        if expression.op.name == "relax.zeros":  # the adjoint of a result that has none
-            return None
-        arguments = [rewrite(argument) for argument in expression.args]
-        if not (application := lowering.dialect.application(expression)):
-            return builder.emit(relax.Call(expression.op, arguments, expression.attrs), hint)
-        # Equal calls share their name and attributes, which keeps a deep model's JSON small.
-        callee, attributes = shared.setdefault(
-            application.primitive, (relax.ExternFunc(expression.op.name), expression.attrs)
-        )
-        result_types = [own.relax_type(type) for type in application.results]
-        call = relax.Call(packed_call, [callee, *arguments], attributes, result_types)
-        result = builder.emit(call, hint)
-        if len(result_types) == 1:
-            return result
-        return [relax.TupleGetItem(result, field) for field in range(len(result_types))]
+    def rewrite(value: Any) -> Any:
+        if isinstance(value, relax.TupleGetItem):
+            return known[value.tuple_value][value.index]
+        if not isinstance(value, relax.Call):
+            return known[value]
+        arguments = [known[argument] for argument in value.args]
+        if not (application := lowering.dialect.application(value)):
+            return builder.emit(relax.Call(value.op, arguments, value.attrs))
+        results = own.call(application.primitive, arguments, application.results)
+        return results if len(results) > 1 else results[0]
 
-    with builder.function(name, parameters, {"writes": function.attrs["writes"]}):
+    with builder.function(name, parameters, {"reads": reads, "writes": function.attrs["writes"]}):
         with builder.dataflow():
             for binding in function.body.blocks[0].bindings:
-                known[binding.var] = rewrite(binding.value, binding.var.name)
-            results = builder.emit_output(relax.Tuple(rewrite(function.body.body)))
-        builder.emit_func_output(results)
+                known[binding.var] = rewrite(binding.value)
+            results = relax.Tuple([known[field] for field in function.body.body.fields])
+            output = builder.emit_output(results)
+        builder.emit_func_output(output)
     return builder.get()[name]

@@ -42,18 +42,18 @@ class Dialect:
 
     def relax_type(self, type: TensorType) -> Any:
         if type not in self.types:
-            shape = [evaluate(size, self._length) for size in type.shape]
+            shape = [evaluate(size, self.length) for size in type.shape]
             self.types[type] = relax.TensorType(shape, type.dtype)
         return self.types[type]
 
-    def _length(self, length: Length) -> Any:
+    def length(self, length: Length) -> Any:
         if length not in self.lengths:
             self.lengths[length] = tirx.Var(length.name, "int64")
         return self.lengths[length]
 
     def application(self, call: Any) -> Application | None:
         """None for Relax's own operators."""
-        return self.applications[_key(call.attrs)][0] if call.op.name.startswith(_PREFIX) else None
+        return self.applications[_key(call.attrs)][0] if call.op.name.startswith(PREFIX) else None
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:
@@ -64,7 +64,7 @@ class Dialect:
             _differentiating.reset(token)
 
 
-_PREFIX = "tvmnet."
+PREFIX = "tvmnet."
 _differentiating: ContextVar[Dialect] = ContextVar("dialect")
 
 
@@ -82,8 +82,7 @@ class RelaxTracer:
     def apply(self, primitive: Primitive, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         types = tuple(operand.type for operand in operands)
         results = primitive.infer(*types)
-        described = {name: _attribute(value) for name, value in primitive.attributes().items()}
-        attributes = ir.make_node("ir.DictAttrs", **described)
+        attributes = ir.make_node("ir.DictAttrs")
         needs = tuple(operand.needs_gradient for operand in operands)
         application = Application(primitive, types, results, self.layer, self.phase, needs)
         self.dialect.applications[_key(attributes)] = application, attributes
@@ -116,15 +115,9 @@ class ShapeTracer(RelaxTracer):
         return tuple(Tensor(type, self, None) for type in results)
 
 
-def _attribute(value: object) -> object:
-    if isinstance(value, tuple):
-        return f"[{', '.join(map(str, value))}]"
-    return value if isinstance(value, int | float) else str(value)
-
-
 @cache
 def operator(name: str, gradient: Callable[..., list[Any]]) -> Any:
-    name = _PREFIX + name
+    name = PREFIX + name
     ir.register_op_attr(name, "FPurity", True)
     ir.register_op_attr(name, "FInferType", lambda call, *context: call.ty_args[0])
     relax.op.register_gradient(name)(gradient)

@@ -29,12 +29,7 @@ def _lines(entry: str, kernels: Sequence[Kernel]) -> Iterator[str]:
             results = (
                 name(value) + f": {value.type}" * (value in kernel.writes) for value in op.results
             )
-            constants = (
-                f"{key}={_show(value)}" for key, value in op.primitive.attributes().items()
+            arguments = ", ".join(
+                filter(None, [*map(name, op.operands), op.primitive.constants_text])
             )
-            arguments = ", ".join([*map(name, op.operands), *constants])
             yield f"    {', '.join(results)} = {op.primitive.name}({arguments})"
-
-
-def _show(value: object) -> str:
-    return f"[{', '.join(map(str, value))}]" if isinstance(value, tuple) else str(value)

@@ -96,6 +96,13 @@ class Primitive(ABC):
     def attributes(self) -> dict[str, object]:
         return dict(vars(self))
 
+    @property
+    def constants_text(self) -> str:
+        def show(value: object) -> str:
+            return f"[{', '.join(map(str, value))}]" if isinstance(value, tuple) else str(value)
+
+        return ", ".join(f"{name}={show(value)}" for name, value in self.attributes().items())
+
     # How many leading operands its kernel can compute as it reads them, instead of loading them.
     fused_operands: ClassVar[int] = 0
     # Whether its kernel can hand each result on to elementwise work, instead of storing it.
