@@ -1,7 +1,5 @@
 """Products of two values: `@` and `einsum`."""
 
-from __future__ import annotations
-
 import re
 from abc import abstractmethod
 from dataclasses import dataclass
