@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from errno import ENOMEM
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -77,13 +78,13 @@ class StaticExecutor(PlannedExecutor):
         row = 0
         for shape in block_shapes(self._shapes[name]):
             yield unpack(self._view(name), self.program["tensors"][name], shape, row)
-            row += shape[0]
+            row += prod(shape[:1])
 
     def fill(self, name: str, blocks: Iterator[NDArray[Any]]) -> None:
         row = 0
         for block in blocks:
             pack(block, self.program["tensors"][name], self._view(name), row)
-            row += len(block)
+            row += prod(block.shape[:1])
 
     def combine_gradients(self, combine: Callable[[NDArray[Any]], object]) -> None:
         combine(self._gradients.view(np.float32))
