@@ -90,7 +90,7 @@ class _Module:
                 results.append(self._read(memory, interface.loss, []))
             elif returned:
                 for port in interface.outputs:
-                    results.append(self._read(memory, port.word, sized(port.shape), port.dtype))
+                    results.append(self._read(memory, port.word, sized(port.shape)))
 
     def define_create(self) -> None:
         with self._function("create") as results:
@@ -142,11 +142,10 @@ class _Module:
         memory: Expr,
         word: int,
         shape: Sequence[Expr],
-        dtype: str = "float32",
         panels: Panels = _PLAIN,
     ) -> Expr:
-        tensor = self._allocate(relax.ShapeExpr(list(shape)), dtype)
-        self._call(f"read_{dtype}", memory, word, *panels, self._flat(tensor))
+        tensor = self._allocate(relax.ShapeExpr(list(shape)), "float32")
+        self._call("read_float32", memory, word, *panels, self._flat(tensor))
         return tensor
 
 
