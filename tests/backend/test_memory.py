@@ -135,3 +135,18 @@ def test_work_is_in_place_unless_the_targets_masked_stores_would_stall_it(
     product, softmax, *_ = pipeline(text, target).program.entries["predict"].launches
     (scores,), results = product.kernel.writes, softmax.kernel.writes
     assert (product.buffer(scores) in map(softmax.buffer, results)) == is_in_place
+
+
+def test_a_model_that_only_predicts_is_held_to_its_budget():
+    text = "model m { input x: f32[1000]; dense(1000); relu; dense(2) }"
+    with pytest.raises(UserError, match=r"(?s)a prediction cannot fit.*`batch` from 32") as refusal:
+        _ = pipeline(text, memory=1000).program
+    assert "optimizer" not in str(refusal.value)
+    least = int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1])
+    assert pipeline(text, memory=least).program.memory["total"] == least
+    assert pipeline(text, memory=least - 1, batch=1).program.memory["total"] < least
+
+
+def test_averages_count_as_the_optimizers_memory():
+    plain, averaged = (example("mlp", **more).program.memory for more in ({}, {"ema": 0.9}))
+    assert averaged["optimizer"] - plain["optimizer"] == plain["params"] == averaged["params"]
