@@ -41,6 +41,10 @@ def translate(node: Node, graph: Graph, sources: Sequence[str], weights: Tensors
             return graph.apply("Add", x, rows)
         case layers.attention.Attention():
             return sequences.attention(layer, graph, x, weights, node.shape)
+        case layers.attention.Attend():
+            return sequences.attend(layer, graph, sources, [one.shape for one in node.sources])
+        case layers.attention.Rotary():
+            return sequences.rotary(layer, graph, x, node.shape)
         case layers.recurrent.Recurrent():
             return sequences.recurrence(layer, graph, x, weights)
 

@@ -3,15 +3,20 @@
 # ruff: noqa: E501  (a case reads best as one line)
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 import runtime
 from benchmarks.twins import torch_layers
+from benchmarks.twins.torch_model import TorchTwin
+from benchmarks.workload import draw_batch
 from compiler.diagnostics import SpecError
 from compiler.elaborate import read_network
-from compiler.layers.attention import Attend
+from compiler.export import to_onnx
+from compiler.package.initial import initial_parameters
 from tests.backend.machines import assert_c_steps_as_native_does, pairings, running_on
 from tests.parity.harness import assert_model_matches, built, spec
 
@@ -45,7 +50,6 @@ def twins(monkeypatch):
     def twin(function):
         return lambda node, **given: torch_layers.Function(lambda *x: function(*x, **given))
 
-    monkeypatch.setattr(Attend, "joins", True)
     monkeypatch.setitem(torch_layers._BUILDERS, "attend", twin(attend))
     monkeypatch.setitem(torch_layers._BUILDERS, "rotary", twin(rotary))
 
@@ -94,6 +98,20 @@ def test_a_case_matches_pytorch(pairing):
 def test_as_c(tmp_path):
     body = "q: dense(12); v: dense(6); k: rotary(1); attend(2, 1, true, 5, dropout=0.3) <- q, k, v"
     assert_c_steps_as_native_does(spec("x: f32[29, 3]", body), tmp_path)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_as_onnx(case):
+    network = read_network(CASES[case])
+    parameters, twin = initial_parameters(network), TorchTwin(network)
+    twin.load(parameters)
+    model = to_onnx(network, parameters)
+    onnx.checker.check_model(model, full_check=True)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for lengths in ({}, network.least_lengths):
+        inputs = draw_batch(network, np.random.default_rng(0), 2, lengths).inputs
+        expected = twin(*map(torch.tensor, inputs.values())).detach()
+        np.testing.assert_allclose(session.run(None, inputs)[0], expected, atol=1e-5)
 
 
 def test_late_positions_turn_as_far_as_in_transformers():

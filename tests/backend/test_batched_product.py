@@ -29,7 +29,6 @@ class Unlisted:
 class Product(Unlisted, Layer):
     """The primitive as it is. A formula would choose for itself what to transpose."""
 
-    joins = True
     arity = 2
     left: Flag = False
     right: Flag = False
