@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -32,7 +33,9 @@ def describe(network: Network) -> dict[str, Any]:
             length.name: {"min": network.least_lengths[length.name], "max": length.limit}
             for length in input_lengths(network.inputs + _declared_targets(network))
         },
-        "inputs": [_input(one) | {"is_raw": one in raw} for one in network.inputs],
+        "inputs": [
+            _input(one) | {"is_raw": one in raw} | _twin(one, network) for one in network.inputs
+        ],
         "targets": [
             _input(one) | {"ignore_index": one.ignore_index} for one in _declared_targets(network)
         ],
@@ -84,6 +87,26 @@ def _raw_values(network: Network) -> set[Source]:
             is_raw = node.role != "layer" or is_function
         raw.update(node.sources if is_raw else ())
     return raw
+
+
+def _twin(own: Input, network: Network) -> dict[str, str]:
+    """The first input that other layers take through the same weights, as in a siamese network."""
+    readers = _first_with_weights(own, network)
+    for other in network.inputs[: network.inputs.index(own)]:
+        theirs = _first_with_weights(other, network)
+        pairs = product(readers - theirs, theirs - readers)
+        if own.shape == other.shape and any(a.parameters == b.parameters for a, b in pairs):
+            return {"twin": other.name}
+    return {}
+
+
+def _first_with_weights(source: Input, network: Network) -> set[Node]:
+    reached: set[Source] = {source}
+    readers: set[Node] = set()
+    for node in network.nodes:
+        if not reached.isdisjoint(node.sources):
+            (readers if node.parameters else reached).add(node)
+    return readers
 
 
 def _sole_length(size: Varying) -> Length:
