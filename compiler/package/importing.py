@@ -25,16 +25,25 @@ class Imported(NamedTuple):
 
 
 def import_weights(network: Network, path: Path, reinit: Sequence[str]) -> Imported:
-    wanted = network.parameters
-    file = read_weights(path).named_for(wanted)
-    ties = {name: stored for name, stored in file.ties.items() if name in wanted}
+    wanted, aliases = network.parameters, _aliases(network)
+    known = {*wanted, *aliases}
+    file = read_weights(path).named_for(known)
+    ties = {name: stored for name, stored in file.ties.items() if name in known}
     offered = {
         name: stream
         for name, stream in file.streams.items()
-        if name in wanted or name not in ties.values()
+        if name in known or name not in ties.values()
     } | {name: file.streams[stored] for name, stored in ties.items()}
 
     redrawn = matching(reinit, {*wanted, *file.streams, *file.integers})
+    unequal = []
+    for alias, name in aliases.items():
+        stream = offered.pop(alias, None)
+        if stream is None or alias in redrawn:
+            continue
+        first = offered.setdefault(name, stream)
+        if name not in redrawn and first is not stream and not first.equals(stream):
+            unequal.append(f"not tied: {alias} differs from {name}, and the model shares them")
     kept = {name: stream for name, stream in offered.items() if name not in redrawn}
     absent = [name for name in wanted if name not in kept and name not in redrawn]
     faults = [
@@ -43,6 +52,7 @@ def import_weights(network: Network, path: Path, reinit: Sequence[str]) -> Impor
             for name in absent
         ),
         *misfits(network, kept),
+        *unequal,
         *(f"not finite: {name}" for name in sorted(kept) if not kept[name].is_finite()),
     ]
     if faults:
@@ -51,10 +61,21 @@ def import_weights(network: Network, path: Path, reinit: Sequence[str]) -> Impor
 
     _log.info("imported %d tensors from %s", len(kept), path)
     for name in sorted(ties.keys() & kept.keys()):
-        _log.warning("%s is tied to %s in that file; here it is a copy", name, ties[name])
+        if aliases.get(ties[name]) != name:
+            _log.warning("%s is tied to %s in that file; here it is a copy", name, ties[name])
     if passed := [name for name in file.integers if not name.endswith("num_batches_tracked")]:
         _log.info("passed over the integer buffers %s", ", ".join(passed))
     return Imported(offered, kept, file.reading)
+
+
+def _aliases(network: Network) -> dict[str, str]:
+    """The name that each later user of a shared parameter has for it in PyTorch's state_dict."""
+    names = {
+        f"{node.path}.{own}": parameter.name
+        for node in network.nodes
+        for own, parameter in node.parameters.items()
+    }
+    return {alias: name for alias, name in names.items() if alias not in network.parameters}
 
 
 def _prefix_advice(missing: Sequence[str], extra: Collection[str]) -> str | None:

@@ -97,7 +97,16 @@ def is_same_experiment(recipe: Recipe, directory: Path, meta: Meta) -> bool:
 
 def _experiment(network: Network) -> object:
     described = describe(network)
-    numbers = {one: number for number, one in enumerate((*network.inputs, *network.nodes))}
-    layers = [(n.path, n.layer, [numbers[source] for source in n.sources]) for n in network.nodes]
+    values = (*network.inputs, *network.targets, *network.all_nodes)
+    numbers = {one: number for number, one in enumerate(values)}
+    layers = [
+        (
+            node.path,
+            node.layer,
+            [numbers[source] for source in node.sources],
+            [(one.name, one.shape, one.initial) for one in node.parameters.values()],
+        )
+        for node in network.all_nodes
+    ]
     settings = {**(described["training"] or {}), **INCIDENTAL_SETTINGS, "epochs": None}
-    return described["inputs"], layers, settings
+    return described["inputs"], described["targets"], layers, settings

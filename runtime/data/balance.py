@@ -6,7 +6,6 @@ import numpy as np
 
 from runtime.data.dataset import Dataset
 from runtime.data.signature import Array, Signature
-from runtime.data.terms import Term
 
 
 def balanced_weights(train: Dataset, signature: Signature) -> dict[str, list[float]]:
@@ -15,17 +14,10 @@ def balanced_weights(train: Dataset, signature: Signature) -> dict[str, list[flo
     counts: dict[str, Array] = {}
     for feeds in train.blocks() if terms else ():
         for name, term in terms.items():
+            labels = feeds[name][feeds[name] != term.ignored].astype(np.intp)
             classes = signature.slots[name].class_count
-            counts[name] = counts.get(name, 0) + _counts(feeds[name], term, classes)
+            counts[name] = counts.get(name, 0) + np.bincount(labels, minlength=classes)
     return {
         name: np.divide(one.sum() / len(one), one, out=np.ones(len(one)), where=one > 0).tolist()
         for name, one in counts.items()
     }
-
-
-def _counts(labels: Array, term: Term, classes: int) -> Array:
-    if term.is_soft:
-        rows = np.moveaxis(labels, term.batch_axis, -1)
-        sums: Array = rows.reshape(-1, rows.shape[-1]).sum(axis=0, dtype=np.float64)
-        return sums
-    return np.bincount(labels[labels != term.ignored].astype(np.intp), minlength=classes)

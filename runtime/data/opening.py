@@ -150,7 +150,7 @@ def _far_from_unit(train: Dataset, signature: Signature) -> list[Slot]:
         for slot in signature.slots.values()
         if not (slot.is_integer or slot.is_probability)
         and (slot.is_target or slot.name in compared)
-        and (slot.is_raw or signature.whole_loss is None)
+        and scaling.is_in_formula(slot, signature)
     ]
     typical, unscaled = train.typical() if slots else {}, train.conversion.unscaled
     return [
@@ -220,19 +220,22 @@ def _split(
 
 def _with_scales(train: Dataset, signature: Signature, reading: Reading) -> Reading:
     """Only numbers that need it are scaled, so that other weights mean what PyTorch's would."""
-    slots = [
-        slot
-        for slot in signature.slots.values()
-        if reading.is_open(slot)
-        and scaling.is_scalable(slot, signature)
-        and reading.units.get(slot.name) != "8-bit"
-    ]
-    typical, unscaled = train.typical() if slots else {}, train.conversion.unscaled
+
+    def is_free(slot: Slot) -> bool:
+        is_scalable = scaling.is_scalable(slot, signature)
+        return is_scalable and reading.is_open(slot) and reading.units.get(slot.name) != "8-bit"
+
+    # A siamese network must see a sample alike through either of its inputs.
+    twins: dict[str, list[Slot]] = {}
+    for slot in signature.slots.values():
+        twins.setdefault(slot.twin or slot.name, []).append(slot)
+    groups = [group for group in twins.values() if all(map(is_free, group))]
+    typical, unscaled = train.typical() if groups else {}, train.conversion.unscaled
     scales = dict(reading.scales)
-    for slot in slots:
-        name = slot.name
-        some = unscaled(name, typical[name])
-        if scaling.trains_poorly(slot, signature, some, reading.units.get(name) == "16-bit"):
-            blocks = (unscaled(name, feeds[name]) for feeds in train.blocks())
-            scales[name] = scaling.measure(slot, signature, some, blocks)
+    for group in groups:
+        slot, names = group[0], [one.name for one in group]
+        some = np.concatenate([unscaled(name, typical[name]) for name in names])
+        if scaling.trains_poorly(slot, signature, some, reading.units.get(slot.name) == "16-bit"):
+            blocks = (unscaled(name, feeds[name]) for feeds in train.blocks() for name in names)
+            scales |= dict.fromkeys(names, scaling.measure(slot, signature, some, blocks))
     return replace(reading, scales=scales)

@@ -12,7 +12,7 @@ import numpy as np
 from runtime.data.dataset import Dataset
 from runtime.data.reading import Reading
 from runtime.data.signature import Array, Signature
-from runtime.data.terms import Output, Term
+from runtime.data.terms import REGRESSION_LOSSES, Output, Term
 from runtime.errors import UserError
 from runtime.executors.base import OUTPUT
 
@@ -49,8 +49,11 @@ class Rows:
         return list(chain(*headers)), [list(chain(*cells)) for cells in zip(*rows, strict=True)]
 
     def _term(self, output: Output) -> Term | None:
-        """The one that says what the output means."""
-        return next((term for term in self.signature.terms if term.output == output.name), None)
+        """The one that says most about what the output means."""
+        terms = (term for term in self.signature.terms if term.output == output.name)
+        return min(
+            terms, key=lambda term: (term.loss in REGRESSION_LOSSES, not term.target), default=None
+        )
 
     def _has_positions(self, output: Output) -> bool:
         term = self._term(output)

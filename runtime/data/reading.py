@@ -203,7 +203,7 @@ class Reading:
         return (
             len(classes) <= target.class_count
             and len(columns) <= prod(target.sized(signature.longest))
-            and (not weights or len(weights) in (target.limit, *target.shape))
+            and (not weights or len(weights) == target.limit)
         )
 
     def encode(self, text: str, source: str = "the text") -> Array:

@@ -35,7 +35,7 @@ def report(data: TrainingData, signature: Signature) -> Iterator[str]:
         yield f"the model has no target, so it ignores {listed(unread) if unread else 'any labels'}"
     for name, weights in reading.class_weights.items():
         pairs = zip_longest(range(len(weights)), reading.names_of(name).classes)
-        shown = [f"{known or index} {weights[index]:.3g}" for index, known in pairs]
+        shown = [f"{known or index} = {weights[index]:.3g}" for index, known in pairs]
         more = [f"and {len(shown) - _MOST_WEIGHTS} more"] * (len(shown) > _MOST_WEIGHTS)
         title = signature.slots[name].title
         yield f"class weights of {title}: {', '.join(shown[:_MOST_WEIGHTS] + more)}"

@@ -9,7 +9,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from runtime.data.signature import Array, Signature, Slot
+from runtime.data.signature import FORMULA, Array, Signature, Slot
 from runtime.data.terms import REGRESSION_LOSSES
 
 # Initial weights and learning rates are meant for numbers of about 1.
@@ -62,13 +62,18 @@ class Scale:
 
 def is_scalable(slot: Slot, signature: Signature) -> bool:
     """Tokens, classes and probabilities have no scale, and a spec may see to it itself."""
-    if slot.is_integer or slot.is_raw or slot.is_probability:
+    if slot.is_integer or slot.is_probability or is_in_formula(slot, signature):
         return False
     if slot.is_target:
         is_regression = signature.loss in (None, *REGRESSION_LOSSES) and len(signature.outputs) == 1
         return is_regression and _last_layer(signature) not in _OF_FIXED_RANGE
     layers = [name for name in signature.layers if name not in _REARRANGING]
     return "normalize" not in layers[:-1] and layers[:1] not in (["batch_norm"], ["normalize"])
+
+
+def is_in_formula(slot: Slot, signature: Signature) -> bool:
+    """Whether the spec computes with these very values, or computes what is to match them."""
+    return slot.is_raw or (slot.is_target and FORMULA in (signature.loss, _last_layer(signature)))
 
 
 def trains_poorly(slot: Slot, signature: Signature, samples: Array, are_pixels: bool) -> bool:

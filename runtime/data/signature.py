@@ -18,9 +18,9 @@ from runtime.executors.base import OUTPUT, TARGET
 if TYPE_CHECKING:
     from runtime.data.scaling import Scale
 
-__all__ = ["Array", "Batch", "Signature", "Slot", "axis_size"]
+__all__ = ["FORMULA", "Array", "Batch", "Signature", "Slot", "axis_size"]
 
-FORMULA = "formula"  # the name of a loss that is more than one call
+FORMULA = "formula"  # the name of such a layer, and of a loss that is more than one call
 _REMEMBERED_SHAPES = 4096
 
 

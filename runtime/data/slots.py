@@ -30,6 +30,7 @@ class Slot:
     is_probability: bool = False
     is_target: bool = False
     is_raw: bool = False  # the spec reads its very values, so a scale would change the model
+    twin: str | None = None  # an earlier input that goes through the same weights
 
     @staticmethod
     def from_meta(described: Mapping[str, Any], is_target: bool = False) -> Slot:
@@ -42,6 +43,7 @@ class Slot:
             described.get("is_probability", False),
             is_target,
             described.get("is_raw", is_target),
+            described.get("twin"),
         )
 
     @property

@@ -1,9 +1,13 @@
 """The small models and data that the runtime's tests share."""
 
+import itertools
+import signal
+
 import numpy as np
 
 from runtime.artifact import read_learned
 from runtime.artifact.streams import Streamed
+from runtime.engine import Engine
 
 SPECS = {
     # Statistics, dropout, moments and a schedule: every kind of state that a save must carry.
@@ -38,8 +42,51 @@ SPECS = {
         model characters { input tokens: i32[..6]; embedding(8, 8); dense(8) }
         train { batch = 4; loss = cross_entropy; optimizer = adam(lr=0.05) }
     """,
+    "heads": """
+        model heads {
+          input x: f32[6]; target label: i32[]; target flag: f32[1]; target width: f32[2]
+          body: dense(5); hidden: tanh
+          kind: dense(3); mark: dense(1) <- hidden; size: dense(2) <- hidden
+          output kind, mark, size
+        }
+        train {
+          batch = 8; optimizer = sgd(lr=0.1)
+          loss = (cross_entropy(kind, label, weight=[1, 3, 0.5]) + bce(mark, flag)
+            + 0.3 * mse(size, width))
+        }
+    """,
+    "coder": """
+        model coder { input x: f32[6]; code: dense(2); back: dense(6); output back, code }
+        train { batch = 8; loss = bce(back, x) + 0.1 * mean(code ** 2); optimizer = sgd(lr=0.5) }
+    """,
+    "balanced": """
+        model balanced { input x: f32[6]; target label: i32[]; scores: dense(3) }
+        train {
+          batch = 8; accumulate = 2; optimizer = sgd(lr=0.1)
+          loss = cross_entropy(scores, label, weight="balanced")
+        }
+    """,
+    "soft": """
+        model soft { input x: f32[6]; target chances: f32[3]; scores: dense(3) }
+        train {
+          batch = 8; optimizer = adam
+          loss = cross_entropy(scores, chances, weight=[1, 3, 0.5])
+        }
+    """,
+    "spanning": """
+        model spanning { input x: f32[4]; dense(2) }
+        train {
+          batch = 8; accumulate = 2; loss = mse
+          optimizer = sgd(lr=0.05); schedule = linear(warmup=0.25)
+        }
+    """,
+    "averaging": """
+        model averaging { input x: f32[4]; dense(2) }
+        train { batch = 8; loss = mse; optimizer = sgd(lr=0.05, momentum=0.5); ema = 0.75 }
+    """,
     "pair": "model pair { input left: f32[3]; input right: f32[3]; mul <- left, right }",
 }
+SPECS["large with averages"] = SPECS["large"].replace('update = ["head.*"]', "ema = 0.9")
 
 
 def clusters(count, seed=0):
@@ -49,10 +96,34 @@ def clusters(count, seed=0):
     return (random.normal(size=(count, 6)) + 3 * np.eye(6)[y]).astype(np.float32), y
 
 
+def three_targets(count, seed=0):
+    """Samples for "heads", of which every fifth has no label."""
+    x, label = clusters(count, seed)
+    label[4::5] = -100
+    return x, {"label": label, "flag": (x[:, :1] > 1).astype(np.float32), "width": x[:, 1:3] / 2}
+
+
 def line(count, seed=0):
     """Samples for "linear" and "accumulating"."""
     x = np.random.default_rng(seed).normal(size=(count, 4)).astype(np.float32)
     return x, x[:, :2] - 2 * x[:, 2:]
+
+
+def overfitting():
+    """Data whose validation loss falls as the weights pass its answer, and then rises."""
+    x, y = line(16)
+    return {"x": x, "y": y, "valid": (x, y / 2)}
+
+
+def signal_at_call(monkeypatch, method, number):
+    original, calls = getattr(Engine, method), itertools.count(1)
+
+    def signalling(*arguments):
+        if next(calls) == number:
+            signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
+
+    monkeypatch.setattr(Engine, method, signalling)
 
 
 def linear_gradients(params, x, y):
@@ -62,7 +133,8 @@ def linear_gradients(params, x, y):
 
 
 def write_npz(path, samples):
-    np.savez(path, x=samples[0], y=samples[1])
+    x, y = samples
+    np.savez(path, x=x, **(y if isinstance(y, dict) else {"y": y}))
     return str(path)
 
 

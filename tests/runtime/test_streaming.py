@@ -43,9 +43,10 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(streams, "_BLOCK_ELEMENTS", 70)
 
 
-def test_nothing_holds_a_whole_tensor(fresh, tmp_path):
-    directory, data = fresh("large"), wide(12)
-    (tmp_path / "large.tvmnet").write_text(SPECS["large"])
+@pytest.mark.parametrize("name", ["large", "large with averages"])
+def test_nothing_holds_a_whole_tensor(fresh, tmp_path, name):
+    directory, data = fresh(name), wide(12)
+    (tmp_path / "large.tvmnet").write_text(SPECS[name])
     runtime.load(directory).fit(*data, progress=False)  # imports all that the rest needs
     with allocating_at_most(12 * MIB):  # the largest tensor has 17
         model = runtime.load(directory)

@@ -1,6 +1,5 @@
 import re
 import signal
-from itertools import count
 
 import numpy as np
 import pytest
@@ -11,10 +10,17 @@ import compiler
 import runtime
 from runtime.artifact import read_learned
 from runtime.data import Signature, from_arrays
-from runtime.engine import Engine
 from runtime.errors import NonFiniteError, UserError
 from runtime.settings import ScheduleEnd
-from tests.runtime.support import bits, clusters, line, linear_gradients, saved_state
+from tests.runtime.support import (
+    bits,
+    clusters,
+    line,
+    linear_gradients,
+    overfitting,
+    saved_state,
+    signal_at_call,
+)
 
 
 def epoch_batches(model, x, y, epoch):
@@ -128,12 +134,6 @@ def test_fit_checks_everything_before_its_first_step(load, options, message):
     assert saved_state(model.save()) == before
 
 
-def overfitting():
-    """Data whose validation loss falls as the weights pass its answer, and then rises."""
-    x, y = line(16)
-    return {"x": x, "y": y, "valid": (x, y / 2)}
-
-
 def test_early_stopping_keeps_the_best_weights(load):
     model, data = load("linear"), overfitting()
     losses = [record["valid_loss"] for record in model.fit(**data, epochs=100, patience=3)]
@@ -143,17 +143,6 @@ def test_early_stopping_keeps_the_best_weights(load):
     best = bits(model.get_params())
     assert len(model.fit(**data, epochs=100, patience=2)) == 2
     assert bits(model.get_params()) == best
-
-
-def signal_at_call(monkeypatch, method, number):
-    original, calls = getattr(Engine, method), count(1)
-
-    def signalling(*arguments):
-        if next(calls) == number:
-            signal.raise_signal(signal.SIGINT)
-        return original(*arguments)
-
-    monkeypatch.setattr(Engine, method, signalling)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import asdict
 from functools import cache
 from importlib.util import find_spec
 from itertools import count
@@ -20,7 +21,7 @@ from benchmarks.ranks import LAUNCHER, launch
 from runtime.artifact import ArtifactWriter, read_learned
 from runtime.cli import main
 from runtime.data.dataset import Share
-from tests.runtime.support import SPECS, clusters, line, saved_state, write_npz
+from tests.runtime.support import SPECS, clusters, line, saved_state, three_targets, write_npz
 
 needs_mpi = pytest.mark.skipif(
     not (find_spec("mpi4py") and LAUNCHER.exists()), reason="needs mpi4py and mpich from PyPI"
@@ -80,8 +81,8 @@ def train(ranks, directory, *options):
 
 def assert_same_training(together, alone):
     ours, theirs = read_learned(together), read_learned(alone)
-    assert ours.counters == theirs.counters
-    for kind in ("parameters", "optimizer", "gradients"):
+    assert asdict(ours.counters) == pytest.approx(asdict(theirs.counters))
+    for kind in ("parameters", "averages", "optimizer", "gradients"):
         assert getattr(ours, kind).keys() == getattr(theirs, kind).keys()
         for name, tensor in getattr(theirs, kind).items():
             np.testing.assert_allclose(getattr(ours, kind)[name], tensor, rtol=1e-4, atol=1e-6)
@@ -125,6 +126,20 @@ def test_ignored_targets_accumulation_clipping_and_augmentation_match(fresh, tmp
         assert main(["train", str(alone), *options, "--epochs", epochs]) == 0
         assert read_learned(together).gradients
         assert_same_training(together, alone)
+
+
+@needs_mpi
+@pytest.mark.parametrize("name", ["heads", "balanced", "coder", "spanning", "averaging"])
+def test_loss_formulas_class_weights_run_lengths_and_averages_match(fresh, tmp_path, name):
+    x, y = three_targets(33)
+    y["label"][::2] = y["label"][1::4] = -100  # so that some shares, and batches, have no label
+    samples = {"coder": (x.clip(0, 1), {}), "spanning": line(33), "averaging": line(33)}
+    options = ["--data", write_npz(tmp_path / "d.npz", samples.get(name, (x, y)))]
+    options += ["--valid-fraction", "0.25", "--epochs", "3"]
+    together, alone = fresh(name), fresh(name)
+    train(2, together, *options)
+    assert main(["train", str(alone), *options]) == 0
+    assert_same_training(together, alone)
 
 
 @needs_mpi
