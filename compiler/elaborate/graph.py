@@ -172,7 +172,9 @@ class Graph:
             if origin and origin.dtype == "int32" and not layer.takes_indices(number):
                 is_target = origin in self.targets
                 remedy = (
-                    "compare it with `==`" if is_target else "pass it through `embedding` first"
+                    "use it as a loss's classes or in a comparison"
+                    if is_target
+                    else "pass it through `embedding` first"
                 )
                 raise Refusal(
                     f"`{layer.name}` takes f32 values, but `{origin.name}` is i32",

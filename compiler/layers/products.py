@@ -3,6 +3,7 @@
 import re
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, NamedTuple
 
 from compiler.layers.arguments import Refusal, Value, expected, show, text
@@ -88,7 +89,8 @@ class Einsum(Product):
 
     def equation_for(self, left: Shape, right: Shape) -> Equation:
         terms, is_explicit, result = self.equation.partition("->")
-        first, second = map(self._labels, terms.split(","), (left, right))
+        failure = self._failure(left, right)
+        first, second = map(partial(_labels, failure), terms.split(","), (left, right))
         labels = first + second
         unnamed = _unnamed(len(set(filter(str.isdigit, labels))))
         if not is_explicit:
@@ -101,14 +103,15 @@ class Einsum(Product):
                 raise Refusal(f"`{label}` {fault}", argument="equation")
         return Equation(first, second, result)
 
-    def _labels(self, term: str, shape: Shape) -> str:
-        letters = term.replace("...", "")
-        spare = len(shape) - len(letters)
-        if spare < 0 or (spare and letters == term):
-            help = "the equation is for one sample, without the batch axis"
-            message = f"`{term}` names {len(letters)} axes, but its operand is {show(shape)}"
-            raise Refusal(message, argument="equation", help=help)
-        return term.replace("...", _unnamed(spare))
+
+def _labels(failure: str, term: str, shape: Shape) -> str:
+    letters = term.replace("...", "")
+    spare = len(shape) - len(letters)
+    if spare < 0 or (spare and letters == term):
+        help = "the equation is for one sample, without the batch axis"
+        message = f"{failure}: `{term}` does not name each axis of {show(shape)} once"
+        raise Refusal(message, argument="equation", help=help)
+    return term.replace("...", _unnamed(spare))
 
 
 def _unnamed(count: int) -> str:

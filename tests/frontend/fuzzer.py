@@ -15,10 +15,14 @@ from compiler import limits
 from compiler.diagnostics import SpecError
 from compiler.elaborate import read_network
 from compiler.elaborate.calls import signature_of
+from compiler.elaborate.train import SETTINGS
 from compiler.layers import LAYERS
+from compiler.layers.indexing import Index
+from compiler.package.metadata import describe
+from compiler.package.tables import layer_table
 from compiler.sizes import evaluate, most_elements
 from compiler.syntax import decode, format_ast, parse
-from compiler.training.settings import Training
+from compiler.training.losses import Loss
 
 HERE = Path(__file__).parent
 CORPUS = [
@@ -32,6 +36,7 @@ WORDS = sorted({token for spec in CORPUS for token in TOKEN.findall(spec)} | LAY
 EXTREMES = [
     *["0", "-1", "0.5", "1e308", "1e-320", "2147483647", "9223372036854775807", "65536", "3 TiB"],
     *["true", '""', '"same"', '"["', "[]", "[1]", "[-1, 2]", "[1, 0]", "[0.9, 0.99]", "adam", "n"],
+    *['"i,i"', '"ij,kj->ik"', '"...i,...->i..."', '"ii,j"', "inf", "-inf", "pi", '"balanced"'],
     *["dim(x, 0)", "dim(in, -1)", "[dim(x, 0), -1]", "[-1, dim(x, -1)]", "[1 - dim(x, 0), -1]"],
 ]
 
@@ -69,9 +74,43 @@ def call(rng, name, kind):
     return f"{name}({', '.join(given)})"
 
 
+def formula(rng, labels, depth=0):
+    def inner():
+        return formula(rng, labels, depth + 1)
+
+    match rng.randrange(6) if depth < 3 else 0:
+        case 1:
+            return value(rng)
+        case 2 | 3:
+            symbol = rng.choice(["+", "-", "*", "/", "**", "@", "<", "==", "//"])
+            return f"({inner()} {symbol} {inner()})"
+        case 4:
+            bounds = ["", "", "", "1", "-1", "2", "-4", "dim(x, 0)"]
+            forms = [
+                value(rng),
+                "...",
+                "None",
+                *(":".join(rng.choices(bounds, k=k)) for k in (2, 2, 3)),
+            ]
+            return f"{inner()}[{', '.join(rng.choices(forms, k=rng.randint(1, 2)))}]"
+        case 5:
+            name, kind = rng.choice(list(LAYERS.items()))
+            sources = ", ".join(inner() for _ in range(kind.arity or 2))
+            return call(rng, name, kind).replace("(", f"({sources}, ", 1)
+    return rng.choice([*labels, "it"])
+
+
 def statement(rng, labels, depth=0):
     sources = rng.random() < 0.1
-    if depth < 3 and rng.random() < 0.25:
+    if rng.random() < 0.3:
+        label = f"v{len(labels)}"
+        forms = [f"{label} = {formula(rng, labels)}"] * 4
+        forms += [f"param {label}: f32[{value(rng)}, {value(rng)}] = {value(rng)}"]
+        labels.append(label)
+        return rng.choice(forms)
+    if rng.random() < 0.1:
+        thing = f"reuse({rng.choice(labels)})"
+    elif depth < 3 and rng.random() < 0.25:
         heads = ["", f"repeat {value(rng)}", "residual", "residual {} shortcut", "checkpoint"]
         head = rng.choice([*heads, f"checkpoint({value(rng)})"])
         body = "; ".join(statement(rng, labels, depth + 1) for _ in range(rng.randrange(4)))
@@ -80,7 +119,7 @@ def statement(rng, labels, depth=0):
         thing = "unit"
     else:
         name, kind = rng.choice(list(LAYERS.items()))
-        thing, sources = call(rng, name, kind), 2 if kind.joins else sources
+        thing, sources = call(rng, name, kind), sources if kind.arity == 1 else kind.arity or 2
     thing += f" <- {', '.join(rng.choices(labels, k=sources))}" * bool(sources)
     if rng.random() < 0.4:
         labels.append(f"v{len(labels)}")
@@ -105,6 +144,9 @@ def generated(rng):
         if rng.random() < 0.05 or outcome(longer + "}") == "model":
             text, labels = longer, more_labels
     loss = rng.choice(["mse", "cross_entropy", f"nll(axis={value(rng)})"])
+    if rng.random() < 0.5:
+        values = ", ".join(formula(rng, labels, depth=2) for _ in range(2))
+        loss = f"{rng.choice(list(Loss.kinds()))}({values}) + {formula(rng, labels, depth=2)}"
     return (
         text + "}\n" + f"train {{ batch = 2; loss = {loss}; optimizer = adam }}" * rng.randrange(2)
     )
@@ -112,13 +154,14 @@ def generated(rng):
 
 def check_network(network):
     """What the back end relies on."""
-    batch = network.training.batch if network.training else 1
-    seen = set(network.inputs)
-    for node in network.nodes:
-        assert seen.issuperset(node.sources)
+    layer_table(describe(network))
+    seen = {*network.inputs, *network.targets}
+    for node in network.all_nodes:
+        batch = network.batch if node.is_batched else 1
+        assert seen.issuperset(node.sources) or not network.training
         seen.add(node)
         assert batch * most_elements(node.shape) <= limits.ELEMENTS
-        assert all(min(parameter.shape) > 0 for parameter in node.parameters.values())
+        assert all(min(parameter.shape, default=1) > 0 for parameter in node.parameters.values())
         for choose in (lambda n: network.least_lengths[n.name], lambda n: n.limit):
             # At any allowed lengths, the varying shape is what fixed sources would give.
             *sources, result = (
@@ -128,7 +171,7 @@ def check_network(network):
             assert all(size > 0 for size in result)
             if node.layer.name == "reshape":
                 assert most_elements(result) == most_elements(sources[0])
-            else:
+            elif not isinstance(node.layer, Index):  # its bounds may be lengths
                 assert node.layer.infer(*sources) == result
     assert network.output in seen
     assert len({node.path for node in network.nodes}) == len(network.nodes)
@@ -145,7 +188,7 @@ def try_seed(seed):
     overrides = {}
     if rng.random() < 0.1:
         written = value(rng) if rng.random() < 0.7 else "".join(rng.choices(WORDS, k=3))
-        overrides[rng.choice(["n", *signature_of(Training)])] = written
+        overrides[rng.choice(["n", *SETTINGS])] = written
     return outcome(text, overrides)
 
 

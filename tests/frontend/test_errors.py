@@ -75,6 +75,9 @@ PAST_LIMITS = {
     "this list has": f"let l = [{'1,' * 4097}]",
     "at most 256 inputs": model("".join(f"input x{i}: f32[1];" for i in range(256))),
     "at most 8 varying axes": model("".join(f"input x{i}: f32[..4];" for i in range(9))),
+    "powers and indexing nest": model("y = x" + " ** x" * 10_000),
+    "this formula nests": model("y = " + "x + 2 * -exp(" * 30 + "x" + ")" * 30),
+    "limit of 20,000 layers": model("y = x" + " + x" * 20_001),
     "at most 256 patterns": model("dense(1)") + "\n" + PATTERNS,
 }
 
