@@ -7,7 +7,7 @@ from dataclasses import replace
 from compiler.elaborate.definitions import gather
 from compiler.elaborate.expansion import Expansion
 from compiler.elaborate.expressions import Evaluator
-from compiler.elaborate.graph import Graph
+from compiler.elaborate.graph import NetworkDraft
 from compiler.elaborate.lengths import LengthsTied, least_lengths
 from compiler.elaborate.objective import LossFormula
 from compiler.elaborate.outputs import check_outputs, unused_warnings
@@ -54,7 +54,7 @@ def _attempt(
     definitions = gather(file, overrides, report)
     train, evaluator = definitions.train, Evaluator(report, definitions.constants)
     settings = read_settings(train, evaluator) if train else Settings()
-    graph = Graph(report, settings.batch if settings else 1, ties)
+    graph = NetworkDraft(report, settings.batch if settings else 1, ties)
     expansion = Expansion(definitions, graph, report)
     outputs = expansion.expand_model()
     nodes = tuple(graph.nodes)

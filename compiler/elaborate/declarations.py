@@ -2,7 +2,7 @@
 
 from compiler.elaborate.calls import as_call, construct
 from compiler.elaborate.expressions import BUILT_IN, FUNCTIONS
-from compiler.elaborate.graph import Graph
+from compiler.elaborate.graph import NetworkDraft
 from compiler.elaborate.scopes import Scope
 from compiler.layers.arguments import any_number, whole
 from compiler.layers.parameters import Constant, Initial, Parameter
@@ -15,7 +15,7 @@ _DISTRIBUTIONS = Initial.kinds()
 _INITIAL_HELP = "it starts as a number, normal(std) or uniform(bound)"
 
 
-def declare_parameter(declared: ast.Param, scope: Scope, graph: Graph) -> Node:
+def declare_parameter(declared: ast.Param, scope: Scope, graph: NetworkDraft) -> Node:
     report, evaluator = scope.report, scope.evaluator
     if declared.dtype.text != "f32":
         report.fail(declared.dtype.span, f"a parameter is f32, not `{declared.dtype.text}`")

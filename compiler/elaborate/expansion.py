@@ -11,7 +11,7 @@ from compiler.elaborate.checkpoints import Segmentation
 from compiler.elaborate.declarations import declare_parameter, read_outputs
 from compiler.elaborate.definitions import Definitions
 from compiler.elaborate.formulas import Formula
-from compiler.elaborate.graph import Graph
+from compiler.elaborate.graph import NetworkDraft
 from compiler.elaborate.lengths import reconcile
 from compiler.elaborate.report import AlreadyReported, Report
 from compiler.elaborate.scopes import Path, Scope, Template, Tensor
@@ -27,7 +27,7 @@ _STEPS_PER_CALL = 5  # opening a block's scope takes about as long as this many 
 class Expansion:
     """A statement that fails gives None, and those that take its value check what they can."""
 
-    def __init__(self, definitions: Definitions, graph: Graph, report: Report) -> None:
+    def __init__(self, definitions: Definitions, graph: NetworkDraft, report: Report) -> None:
         self.checkpoints: set[Checkpoint] = set()
         self.is_incomplete = False  # a statement failed, so some parameters may be missing
         self.scope = Scope(report, Path(), definitions.constants)  # the model's

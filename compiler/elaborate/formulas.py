@@ -10,7 +10,7 @@ from compiler import limits
 from compiler.diagnostics import Span, did_you_mean
 from compiler.elaborate.calls import construct
 from compiler.elaborate.expressions import BUILT_IN, FUNCTIONS, stays_a_size
-from compiler.elaborate.graph import Graph
+from compiler.elaborate.graph import NetworkDraft
 from compiler.elaborate.report import AlreadyReported
 from compiler.elaborate.scopes import Path, Scope
 from compiler.layers import LAYERS
@@ -48,7 +48,9 @@ _PYTORCH_FUNCTIONS = {
 class Formula:
     """Reads one. Only its outermost operation gets the statement's own path."""
 
-    def __init__(self, graph: Graph, scope: Scope, path: Path, blocks: Container[str] = ()) -> None:
+    def __init__(
+        self, graph: NetworkDraft, scope: Scope, path: Path, blocks: Container[str] = ()
+    ) -> None:
         self.graph, self.scope, self.report = graph, scope, scope.report
         self._path, self._blocks = path, blocks
         self._numbers = count(1)

@@ -26,7 +26,7 @@ Role = Literal["layer", "formula", "operand"]
 _DTYPES: dict[str, Dtype] = {"f32": "float32", "i32": "int32"}
 
 
-class Graph:
+class NetworkDraft:
     def __init__(self, report: Report, batch: int, ties: Mapping[str, str]) -> None:
         self.inputs: list[Input] = []
         self.targets: list[Input] = []

@@ -6,7 +6,7 @@ from dataclasses import replace
 from compiler.diagnostics import did_you_mean, suggest
 from compiler.elaborate.calls import blame, construct
 from compiler.elaborate.formulas import Formula, Operand
-from compiler.elaborate.graph import Graph, limit_indices
+from compiler.elaborate.graph import NetworkDraft, limit_indices
 from compiler.elaborate.loss import Scores, find_scores, loss_notes
 from compiler.elaborate.report import AlreadyReported
 from compiler.elaborate.scopes import Path, Scope
@@ -24,7 +24,9 @@ _LOSSES = Loss.kinds()
 
 
 class LossFormula(Formula):
-    def __init__(self, graph: Graph, scope: Scope, output: Source | None, checks: bool) -> None:
+    def __init__(
+        self, graph: NetworkDraft, scope: Scope, output: Source | None, checks: bool
+    ) -> None:
         """`output` is what a loss with no values reads, unless the model has several."""
         super().__init__(graph, scope, Path("<loss>", "<loss>"))
         self.notes: list[str] = []

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from itertools import islice
 
-from compiler.elaborate.graph import Graph
+from compiler.elaborate.graph import NetworkDraft
 from compiler.network import Network, Source, ancestors
 
 _MOST_WARNINGS = 5
 
 
-def check_outputs(outputs: Mapping[str, Source], graph: Graph) -> bool:
+def check_outputs(outputs: Mapping[str, Source], graph: NetworkDraft) -> bool:
     is_sound = True
     for output in outputs.values():
         needed = ancestors([output], graph.nodes) if graph.targets else set()

@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 import onnx
 
-from compiler.export.graph import Graph
+from compiler.export.graph import OnnxGraph
 from compiler.export.layers import translate
 from compiler.layers.joining import Concat
 from compiler.network import Network, Source, ancestors
@@ -35,7 +35,7 @@ def to_onnx(
     """A model that takes the network's inputs by name, at any batch size and length."""
     if sum(tensor.nbytes for tensor in parameters.values()) > _MOST_BYTES:
         raise UserError(f"the weights of {network.name} exceed the 2 GiB that an ONNX file holds")
-    graph = Graph(network)
+    graph = OnnxGraph(network)
     values: dict[Source, str] = {one: one.name for one in network.inputs}
     for one in network.inputs:
         if one.name in scales:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from compiler.export import scalars
-from compiler.export.graph import Graph
+from compiler.export.graph import OnnxGraph
 from compiler.layers import indexing, products, reductions, values
 from compiler.layers.pointwise import Pointwise
 from compiler.network import Node, Source
@@ -24,7 +24,7 @@ _REDUCTIONS = {
 }
 
 
-def translate(node: Node, graph: Graph, sources: Sequence[str], weights: Tensors) -> str | None:
+def translate(node: Node, graph: OnnxGraph, sources: Sequence[str], weights: Tensors) -> str | None:
     """None for any other layer."""
     match node.layer:
         case Pointwise() as layer:
@@ -50,12 +50,12 @@ def translate(node: Node, graph: Graph, sources: Sequence[str], weights: Tensors
     return None
 
 
-def lined_up(node: Node, graph: Graph, sources: Sequence[str]) -> list[str]:
+def lined_up(node: Node, graph: OnnxGraph, sources: Sequence[str]) -> list[str]:
     pairs = zip(sources, node.sources, strict=True)
     return [graph.with_rank(value, source, len(node.shape)) for value, source in pairs]
 
 
-def _index(layer: indexing.Index, node: Node, graph: Graph, x: str) -> str:
+def _index(layer: indexing.Index, node: Node, graph: OnnxGraph, x: str) -> str:
     cuts = layer.cuts(node.sources[0].shape)
     starts = graph.sizes([cut.start for cut in cuts])
     stops = graph.sizes([cut.start + (cut.size - 1) * cut.step + 1 for cut in cuts])
@@ -68,7 +68,7 @@ def _index(layer: indexing.Index, node: Node, graph: Graph, x: str) -> str:
     )
 
 
-def _product(layer: products.Product, node: Node, graph: Graph, sources: Sequence[str]) -> str:
+def _product(layer: products.Product, node: Node, graph: OnnxGraph, sources: Sequence[str]) -> str:
     """Axes of size 1 are left out, since they are the ones that broadcast."""
     *terms, result = layer.equation_for(*(source.shape for source in node.sources))
     samples, letters = ascii_letters[0], ascii_letters[1:]

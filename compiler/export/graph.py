@@ -21,7 +21,7 @@ from runtime.executors.base import OUTPUT
 OPSET = 20
 
 
-class Graph:
+class OnnxGraph:
     """Values are known by their ONNX names, and have a batch axis before a sample's axes.
 
     That axis has size 1 in a value that is the same for all samples.

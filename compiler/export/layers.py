@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 
 from compiler import layers
 from compiler.export import formulas, sequences
-from compiler.export.graph import Graph
+from compiler.export.graph import OnnxGraph
 from compiler.network import Node
 from runtime.artifact.learned import Tensors
 
 
-def translate(node: Node, graph: Graph, sources: Sequence[str], weights: Tensors) -> str:
+def translate(node: Node, graph: OnnxGraph, sources: Sequence[str], weights: Tensors) -> str:
     """Add a node's operators to the graph, and return its value."""
     if result := formulas.translate(node, graph, sources, weights):
         return result
@@ -87,7 +87,7 @@ def translate(node: Node, graph: Graph, sources: Sequence[str], weights: Tensors
 
 
 def _convolution(
-    layer: layers.convolution.Convolution, graph: Graph, x: str, weights: Tensors
+    layer: layers.convolution.Convolution, graph: OnnxGraph, x: str, weights: Tensors
 ) -> str:
     before, after = zip(*layer.margins, strict=True)
     return graph.apply(
@@ -102,26 +102,26 @@ def _convolution(
     )
 
 
-def _pool(layer: layers.pooling.Pool, graph: Graph, x: str) -> str:
+def _pool(layer: layers.pooling.Pool, graph: OnnxGraph, x: str) -> str:
     window = {"kernel_shape": layer.kernel, "strides": layer.stride, "pads": layer.padding * 2}
     if isinstance(layer, layers.pooling.MaxPool):
         return graph.apply("MaxPool", x, **window)
     return graph.apply("AveragePool", x, count_include_pad=1, **window)
 
 
-def _upsample(layer: layers.pooling.Upsample, graph: Graph, x: str, rank: int) -> str:
+def _upsample(layer: layers.pooling.Upsample, graph: OnnxGraph, x: str, rank: int) -> str:
     scales = graph.floats([1, 1, *[layer.scale] * (rank - 1)])
     return graph.apply("Resize", x, "", scales, mode="nearest")
 
 
-def _unit_rms(graph: Graph, x: str, eps: float) -> str:
+def _unit_rms(graph: OnnxGraph, x: str, eps: float) -> str:
     """x over its root mean square along the last axis."""
     square = graph.apply("ReduceMean", graph.apply("Mul", x, x), graph.integers([-1]))
     return graph.apply("Div", x, graph.apply("Sqrt", graph.apply("Add", square, graph.floats(eps))))
 
 
 def _group_norm(
-    layer: layers.normalization.GroupNorm, graph: Graph, x: str, weights: Tensors, rank: int
+    layer: layers.normalization.GroupNorm, graph: OnnxGraph, x: str, weights: Tensors, rank: int
 ) -> str:
     # ONNX's own GroupNormalization has a weight per group before opset 21, not one per channel.
     groups = graph.reshape(x, [layer.groups, -1])
@@ -131,5 +131,5 @@ def _group_norm(
     return graph.apply("Add", scaled, _per_channel(graph, weights["bias"], rank))
 
 
-def _per_channel(graph: Graph, values: ArrayLike, rank: int) -> str:
+def _per_channel(graph: OnnxGraph, values: ArrayLike, rank: int) -> str:
     return graph.floats(np.reshape(values, (-1, *[1] * (rank - 1))))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from onnx import helper
 
-from compiler.export.graph import Graph
+from compiler.export.graph import OnnxGraph
 from compiler.scalar.expression import CAST, VARIABLE, Scalar
 
 # Functions that are one operator. Any other is expanded, unless `_apply` knows it.
@@ -42,7 +42,7 @@ _NAMESAKES = {
 _BY_HAND = ("relu6", "leaky_relu")
 
 
-def translate(expression: Scalar, graph: Graph, variables: Sequence[str]) -> str:
+def translate(expression: Scalar, graph: OnnxGraph, variables: Sequence[str]) -> str:
     expression = expression.expanding(lambda one: one.name not in (*_NAMESAKES, *_BY_HAND))
     known: dict[Scalar, str] = {}
 
@@ -57,7 +57,7 @@ def translate(expression: Scalar, graph: Graph, variables: Sequence[str]) -> str
     return value(expression)
 
 
-def _apply(part: Scalar, graph: Graph, value: Callable[[Scalar], str]) -> str:
+def _apply(part: Scalar, graph: OnnxGraph, value: Callable[[Scalar], str]) -> str:
     if part.is_constant:
         return graph.constant(np.asarray(part.value, part.dtype))
     x, name = value(part.operands[0]), part.function.name

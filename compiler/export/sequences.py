@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from compiler.export.graph import Graph
+from compiler.export.graph import OnnxGraph
 from compiler.layers.attention import Attending, Attention, Rotary
 from compiler.layers.recurrent import Recurrent
 from compiler.sizes import Shape
@@ -20,14 +20,16 @@ _CELLS = {
 }
 
 
-def attention(layer: Attention, graph: Graph, x: str, weights: Tensors, shape: Shape) -> str:
+def attention(layer: Attention, graph: OnnxGraph, x: str, weights: Tensors, shape: Shape) -> str:
     matrices, biases = (np.split(weights[f"in_proj_{kind}"], 3) for kind in ("weight", "bias"))
     projected = [graph.affine(x, *pair) for pair in zip(matrices, biases, strict=True)]
     mixed = attend(layer, graph, projected, [shape])
     return graph.affine(mixed, weights["out_proj.weight"], weights["out_proj.bias"])
 
 
-def attend(layer: Attending, graph: Graph, sources: Sequence[str], shapes: Sequence[Shape]) -> str:
+def attend(
+    layer: Attending, graph: OnnxGraph, sources: Sequence[str], shapes: Sequence[Shape]
+) -> str:
     primitive, (q, k, v) = layer.primitive(*shapes), sources
 
     def by_head(x: str, group: int, last_axes: list[int]) -> str:
@@ -49,7 +51,7 @@ def attend(layer: Attending, graph: Graph, sources: Sequence[str], shapes: Seque
     return graph.reshape(graph.apply("Transpose", mixed, perm=[0, 3, 1, 2, 4]), [0, shapes[0][1]])
 
 
-def rotary(layer: Rotary, graph: Graph, x: str, shape: Shape) -> str:
+def rotary(layer: Rotary, graph: OnnxGraph, x: str, shape: Shape) -> str:
     frequencies = layer.frequencies(shape)
     length = graph.apply("Squeeze", graph.sizes(shape[:1]))
     times = graph.apply("Range", graph.integers(0), length, graph.integers(1))
@@ -65,7 +67,7 @@ def rotary(layer: Rotary, graph: Graph, x: str, shape: Shape) -> str:
     )
 
 
-def recurrence(layer: Recurrent, graph: Graph, x: str, weights: Tensors) -> str:
+def recurrence(layer: Recurrent, graph: OnnxGraph, x: str, weights: Tensors) -> str:
     operator, gate_order, attributes = _CELLS[layer.name]
 
     def stacked(level: int, *kinds: str) -> str:
