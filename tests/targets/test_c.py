@@ -63,6 +63,18 @@ SPECS = {
           batch = 4; loss = cross_entropy(ignore_index=7); optimizer = adam(lr=0.02, eps=1e-3)
           accumulate = 2; clip_norm = 0.5; schedule = cosine(steps=9, warmup=1)
         }""",
+    "formulas": """
+        model formulas {
+          input x: f32[..9, 3]
+          param mixing: f32[8, 4] = normal(0.4)
+          h: dense(8); q: rotary(2); kv = einsum("tc,cd->td", h, mixing)
+          a: attend(2, kv_heads=1, causal=true, window=3, dropout=0.1) <- q, kv, kv
+          b = where(a > 0, exp(-a), sin(a) * cos(h)) + erf(a) * detach(h) + randn_like(a) / 10
+          c = minimum(sqrt(softplus(b)), 1) - maximum(log(1 + abs(b)), 0.2) * rsqrt(1 + h ** 2)
+          d = amax(c, 0) + logsumexp(c, 0) + sum(clamp(c, -0.5, 0.5), 0) / 9
+          dense(2)
+        }
+        train { batch = 4; loss = huber; optimizer = sgd(lr=0.02, momentum=0.9); ema = 0.5 }""",
 }
 
 
@@ -114,7 +126,7 @@ def assert_close(actual, expected):
 
 def test_the_specs_here_use_every_layer():
     used = {node.layer.name for text in SPECS.values() for node in read_network(text).nodes}
-    assert used == Layer.kinds().keys()
+    assert used >= Layer.kinds().keys()
 
 
 @pytest.mark.parametrize("name", SPECS)
@@ -133,7 +145,7 @@ def test_a_native_run_goes_on_in_c(cases, name, tmp_path):
             assert_close(library.loss("step", batch, **fields), model.step(*batch))
         learned = read_learned(model.save(tmp_path / "later"))
     assert learned.optimizer
-    assert_close(library.state(), {**learned.parameters, **learned.optimizer})
+    assert_close(library.state(), {**learned.parameters, **learned.averages, **learned.optimizer})
 
 
 @pytest.mark.parametrize("name", SPECS)
@@ -152,7 +164,7 @@ def test_the_example_trains_under_sanitizers_and_its_weights_come_back(cases, na
         epochs = [[model.step(*batch) for batch in batches] for _ in range(2)]
         assert_close(losses, np.average(epochs, axis=1, weights=sizes))
         back = compiler.build(case.artifact, tmp_path / "back", target="c", params=weights)
-        assert_close(read_learned(back).parameters, model.get_params())
+        assert_close(read_learned(back).parameters, model.get_params(averaged=True))
     assert (back / "c/weights.c").read_bytes() != (case.artifact / "c/weights.c").read_bytes()
 
     assert run(example, **options).count("loss") == 10
