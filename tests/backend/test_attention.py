@@ -65,6 +65,7 @@ def crossed(queries, keys, arguments, **settings):
 # fmt: off
 CASES = {
     "grouped": crossed("..41, 42", "..75, 14", "6, kv_heads=2, scale=0.9"),
+    "rows_a_kibibyte_apart": crossed("..80, 256", "..45, 256", "8", batch=2),
     "more_keys": crossed("38, 20", "..70, 5", "4, kv_heads=1, causal=true"),
     "more_queries": crossed("..70, 16", "36, 8", "2, kv_heads=1, causal=true"),
     "window": crossed("..101, 36", "..101, 18", "4, kv_heads=2, causal=true, window=19"),
@@ -81,6 +82,7 @@ CASES = {
 QUICK = [
     "grouped on native",
     "more_keys on neon",
+    "rows_a_kibibyte_apart on native",
     "window on avx2",
     "window on ordinary_cores",
     "only_values_train on scalar",

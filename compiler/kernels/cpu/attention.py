@@ -77,6 +77,15 @@ class _Blocks(Heads):
         copy_transposed(source, out, self.keys, self.size, (self.key_lanes, width))
         return out
 
+    def close_rows(self, name: str, source: Matrix) -> Matrix:
+        """Keys or values as [S, D], copied if they would evict one another and are read often."""
+        is_reread = self.most_queries * self.group > 2 * self.block
+        if not (is_reread and shares_cache_sets(source.row)):
+            return source
+        out = self.by_feature.matrix(name, self.most_keys)
+        copy_rows(source, out, self.keys, self.size, self.worker.lanes)
+        return out
+
     def each(self, sample: Index, kv_head: Index, numbers: Interval) -> Iterator[_Queries]:
         """Loop over blocks that share a head of keys, all heads' earlier queries first."""
         is_even = isinstance(self.queries, int) and self.queries % self.block == 0
@@ -153,6 +162,7 @@ def attend(team: Team) -> None:
             sample, kv_head = divide(task, kv_heads)
             keys, values = (blocks.matrix(part, sample, kv_head) for part in (blocks.k, blocks.v))
             keys_across = blocks.transposed("keys", keys)
+            values = blocks.close_rows("value_rows", values)
             for block in blocks.each(sample, kv_head, Interval(first, first + count)):
                 weights = blocks.probabilities(block, keys_across, drops)
                 blocks.mix(block, weights, values, Part(blocks.results[0]))
@@ -169,6 +179,7 @@ def attend_back(team: Team) -> None:
             keys, values = (blocks.matrix(part, sample, kv_head) for part in (blocks.k, blocks.v))
             keys_across = blocks.transposed("keys", keys)
             values_across = blocks.transposed("values", values)
+            keys = blocks.close_rows("key_rows", keys)
             key_sums = _KeySums(blocks, "key_sums", for_keys)
             value_sums = _KeySums(blocks, "value_sums", for_values)
             for block in blocks.each(sample, kv_head, Interval(0, blocks.count)):
