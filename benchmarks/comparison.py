@@ -68,6 +68,10 @@ def compare(
         names = [name for name in names if name != "eager-nhwc"]  # it would be the same program
     if training.precision == "bf16":
         names = [name for name in names if name not in ("jax", "onnxruntime")]  # float32 only
+    if "jax" in names:
+        from benchmarks.twins.jax_scope import is_within_jax_scope  # JAX need not be installed
+
+        names = [name for name in names if name != "jax" or is_within_jax_scope(network)]
     samples = samples or training.batch
     title = network.name if task == "step" else f"{network.name}, batch {samples}"
     flops = samples * (step_flops if task == "step" else forward_flops)(network)

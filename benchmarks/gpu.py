@@ -31,8 +31,8 @@ from benchmarks.comparison import STANDARD
 from benchmarks.contest import OURS, ROOT
 from benchmarks.job import BATCHES
 from benchmarks.twins.torch_model import TorchTwin
-from benchmarks.twins.torch_training import Updater, loss_function
-from benchmarks.workload import Batch, draw_batch, sole_loss, training_of
+from benchmarks.twins.torch_training import Updater
+from benchmarks.workload import Batch, draw_batch, training_of
 from compiler.network import Network
 from compiler.package.initial import initial_parameters
 from compiler.package.source import read_source
@@ -48,17 +48,12 @@ _TF32 = " TF32"
 
 
 def _device_step(network: Network, compiled: bool) -> tuple[Callable[..., Tensor], Updater]:
-    """From the inputs and the target, on the device, to the loss there."""
-    training, twin = training_of(network), TorchTwin(network)
+    """From the inputs and the targets, on the device, to the loss there."""
+    twin = TorchTwin(network)
     twin.load(initial_parameters(network))
     twin.cuda()
-    criterion = loss_function(*sole_loss(network))
-    updater = Updater(training, twin.trained_parameters().values())
-
-    def loss_on(*tensors: Tensor) -> Tensor:
-        return criterion(twin(*tensors[:-1]), tensors[-1])
-
-    forward: Any = torch.compile(loss_on, dynamic=False) if compiled else loss_on
+    updater = Updater.of(network, twin.trained_parameters())
+    forward: Any = torch.compile(twin.loss, dynamic=False) if compiled else twin.loss
 
     def step(*tensors: Tensor) -> Tensor:
         loss: Any = forward(*tensors)
@@ -70,7 +65,7 @@ def _device_step(network: Network, compiled: bool) -> tuple[Callable[..., Tensor
 
 
 def _host_tensors(batch: Batch) -> list[Tensor]:
-    return [torch.from_numpy(array) for array in (*batch.inputs.values(), batch.target)]
+    return [torch.from_numpy(array) for array in batch.feeds.values()]
 
 
 def eager(network: Network, example: Batch) -> Step:

@@ -18,7 +18,7 @@ Task = Literal["step", "predict"]
 Call = Callable[[], Any]  # does the task on one batch, and returns when its result is ready
 
 BATCHES = 4
-TARGET = "<target>"
+RUN_LENGTH = 10**6  # in updates, for a schedule that takes its length from the run
 
 
 class Job(NamedTuple):
@@ -38,10 +38,10 @@ class Job(NamedTuple):
     def parameters(self) -> Arrays:
         return dict(np.load(self.directory / "parameters.npz"))
 
-    def batches(self) -> list[tuple[Arrays, NDArray[Any]]]:
-        """Inputs by name, and the target."""
-        files = (dict(np.load(self.directory / f"batch{index}.npz")) for index in range(BATCHES))
-        return [(arrays, arrays.pop(TARGET)) for arrays in files]
+    def batches(self) -> list[tuple[Arrays, Any]]:
+        """The arguments of `Model.step`."""
+        files = (self.directory / f"batch{index}.pickle" for index in range(BATCHES))
+        return [pickle.loads(file.read_bytes()) for file in files]
 
 
 def write_files(directory: Path, network: Network, samples: int) -> None:
@@ -53,5 +53,5 @@ def write_files(directory: Path, network: Network, samples: int) -> None:
     np.savez(directory / "parameters.npz", allow_pickle=False, **initial_parameters(network))
     rng = np.random.default_rng(0)
     for index in range(BATCHES):
-        inputs, target = draw_batch(network, rng, samples, {})
-        np.savez(directory / f"batch{index}.npz", allow_pickle=False, **inputs, **{TARGET: target})
+        batch = tuple(draw_batch(network, rng, samples, {}))
+        (directory / f"batch{index}.pickle").write_bytes(pickle.dumps(batch))

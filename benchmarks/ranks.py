@@ -41,10 +41,11 @@ def measure(options: Namespace, conditions: Conditions) -> command.Report:
     network, cores = entry.network(), conditions.threads
     samples = _EPOCH_BATCHES * training_of(network).batch
     inputs, target = draw_batch(network, np.random.default_rng(0), samples, {})
+    targets = {"y": target} if isinstance(target, np.ndarray) else target or {}
     rounds: dict[tuple[int, int], list[float]] = {(1, 1): [], (cores, 1): [], (1, cores): []}
     with TemporaryDirectory() as folder:
         data = Path(folder, "data.npz")
-        np.savez(data, allow_pickle=False, **inputs, y=target)
+        np.savez(data, allow_pickle=False, **inputs, **targets)
         for _ in range(conditions.rounds):
             for (ranks, threads), times in rounds.items():
                 times.append(_step_seconds(entry.artifact(conditions), data, ranks, threads))

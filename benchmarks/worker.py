@@ -48,6 +48,7 @@ def main() -> None:
     began = monotonic()
     result = next(calls)()
     done = monotonic()
+    result = next(iter(result.values())) if isinstance(result, dict) else result
     first = {"done": done, "seconds": done - began, "result": float(np.abs(result).mean())}
     pickle.dump(first, replies)
     with suppress(EOFError):

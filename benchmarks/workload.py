@@ -9,28 +9,33 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from compiler.network import Input, Network, Node
+from compiler.layers.products import Product
+from compiler.network import Input, Network, Node, ancestors
 from compiler.sizes import Shape, evaluate, largest, most_elements
 from compiler.training.settings import Training
 from runtime.errors import UserError
+from runtime.executors.base import TARGET
+
+_COMPARED_INDICES = 4  # the values of an i32 input that only comparisons read
 
 
 class Batch(NamedTuple):
+    """The arguments of `Model.step`."""
+
     inputs: dict[str, NDArray[Any]]
-    target: NDArray[Any]
+    target: Any  # an array if it is implicit, a dict if they are declared, or None
+
+    @property
+    def feeds(self) -> dict[str, NDArray[Any]]:
+        """The inputs and then the targets, by name."""
+        is_implicit = isinstance(self.target, np.ndarray)
+        return self.inputs | ({TARGET: self.target} if is_implicit else self.target or {})
 
 
 def training_of(network: Network) -> Training:
     if network.training is None:
         raise UserError(f"model {network.name} has no train section")
     return network.training
-
-
-def sole_loss(network: Network) -> tuple[Any, str | None]:
-    """The loss, and the activation that it reads past, if any."""
-    assert network.objective
-    ((node, (_, activation)),) = network.objective.terms.items()
-    return node.layer.loss, activation
 
 
 def sized(shape: Shape, lengths: Mapping[str, int]) -> tuple[int, ...]:
@@ -41,33 +46,37 @@ def sized(shape: Shape, lengths: Mapping[str, int]) -> tuple[int, ...]:
 def draw_batch(
     network: Network, rng: np.random.Generator, samples: int, lengths: Mapping[str, int]
 ) -> Batch:
-    def draw(shape: Shape, classes: int | None) -> NDArray[Any]:
-        size = (samples, *sized(shape, lengths))
-        if classes is None:
-            return rng.standard_normal(size, dtype=np.float32)
-        return rng.integers(classes, size=size)
+    def draw(fed: Input) -> NDArray[Any]:
+        size = (samples, *sized(fed.shape, lengths))
+        if fed.dtype == "int32":
+            return rng.integers(fed.index_limit or _COMPARED_INDICES, size=size)
+        values = rng.standard_normal(size, dtype=np.float32)
+        return 1 / (1 + np.exp(values)) if fed.is_probability else values
 
-    inputs = {source.name: draw(source.shape, source.index_limit) for source in network.inputs}
-    loss, output = sole_loss(network)[0], network.output.shape
-    target = draw(loss.target(output)[1], loss.classes(output))
-    return Batch(inputs, 1 / (1 + np.exp(target)) if loss.name == "bce" else target)
+    inputs = {fed.name: draw(fed) for fed in network.inputs}
+    targets = {fed.name: draw(fed) for fed in network.targets}
+    return Batch(inputs, targets.get(TARGET, targets or None))
 
 
 def forward_flops(network: Network) -> int:
     """The matrix arithmetic of predicting one sample."""
-    return 2 * sum(map(_forward_products, network.nodes))
+    needed = ancestors(network.outputs.values(), network.nodes)
+    return 2 * sum(map(_forward_products, filter(needed.__contains__, network.nodes)))
 
 
 def step_flops(network: Network) -> int:
     """The matrix arithmetic of training on one sample, done plainly and without recomputation."""
     differentiated: set[Input | Node] = set()
     total = 0
-    for node in network.nodes:
-        is_trained = any(f"{node.path}.{name}" in network.trained for name in node.parameters)
-        passes_gradient = not differentiated.isdisjoint(node.sources)
-        if is_trained or passes_gradient:
+    for node in network.all_nodes:
+        is_trained = any(parameter.is_trained for parameter in node.parameters.values())
+        gradients = sum(
+            source in differentiated and node.layer.passes_gradient(place)
+            for place, source in enumerate(node.sources)
+        )
+        if is_trained or gradients:
             differentiated.add(node)
-        total += _forward_products(node) * (1 + is_trained + passes_gradient)
+        total += _forward_products(node) * (1 + min(is_trained + gradients, 2))
     return 2 * total
 
 
@@ -84,4 +93,10 @@ def _forward_products(node: Node) -> int:
             return weights * most_elements(node.sources[0].shape[1:])
         case "attention":
             return (weights + 2 * most_elements(node.shape)) * largest(node.shape[0])
+        case "attend":
+            return 2 * most_elements(node.shape) * largest(node.sources[1].shape[0])
+        case "@" | "einsum" if isinstance(node.layer, Product):
+            left, right = (source.shape for source in node.sources)
+            labels = "".join(node.layer.equation_for(left, right)[:2])
+            return prod(dict(sorted(zip(labels, map(largest, left + right), strict=True))).values())
     return 0

@@ -20,4 +20,7 @@ def calls(job: Job) -> list[Call]:
             name: x.astype(np.int32) if x.dtype == np.int64 else x for name, x in inputs.items()
         }
 
-    return [partial(session.run, None, narrowed(inputs)) for inputs, _ in job.batches()]
+    def predict(inputs: Arrays) -> object:
+        return session.run(None, inputs)[0]
+
+    return [partial(predict, narrowed(inputs)) for inputs, _ in job.batches()]

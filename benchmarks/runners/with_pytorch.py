@@ -10,8 +10,8 @@ from torch import Tensor
 
 from benchmarks.job import Call, Job
 from benchmarks.twins.torch_model import TorchTwin
-from benchmarks.twins.torch_training import Updater, loss_function
-from benchmarks.workload import sole_loss, training_of
+from benchmarks.twins.torch_training import Updater
+from benchmarks.workload import Batch, training_of
 
 
 def calls(
@@ -21,38 +21,38 @@ def calls(
     torch.set_num_threads(job.threads)
     layout = torch.channels_last if channels_last else torch.contiguous_format
     network = job.network()
-    training = training_of(network)
     twin = TorchTwin(network, recompute).to(memory_format=layout)  # type: ignore[call-overload]
     twin.load(job.parameters())
-    precision = partial(torch.autocast, "cpu") if training.precision == "bf16" else nullcontext
+    precision = partial(torch.autocast, "cpu") if network.precision == "bf16" else nullcontext
 
     def tensor(array: NDArray[Any]) -> Tensor:
         shared = torch.from_numpy(array)
         return shared.to(memory_format=layout) if array.ndim == 4 else shared
 
-    batches = [([*map(tensor, inputs.values())], tensor(y)) for inputs, y in job.batches()]
+    batches = [[*map(tensor, Batch(*batch).feeds.values())] for batch in job.batches()]
     prepare: Any = partial(torch.compile, dynamic=False) if compiled else lambda function: function
 
     if job.task == "predict":
         forward = prepare(twin.eval())
 
-        def predict(inputs: list[Tensor]) -> NDArray[Any]:
+        def predict(inputs: list[Tensor]) -> Any:
             with torch.inference_mode(), precision():
-                output: Tensor = forward(*inputs)
+                output = forward(*inputs)
+            if isinstance(output, dict):
+                return {name: one.float().numpy() for name, one in output.items()}
             return output.float().numpy()
 
-        return [partial(predict, inputs) for inputs, _ in batches]
+        return [partial(predict, fed[: len(network.inputs)]) for fed in batches]
 
-    criterion = loss_function(*sole_loss(network))
-    loss_on = prepare(lambda inputs, target: criterion(twin(*inputs), target))
-    updater = Updater(training, twin.trained_parameters().values())
-    share = torch.tensor(1 / training.accumulate)
+    loss_on = prepare(twin.loss)
+    updater = Updater.of(network, twin.trained_parameters())
+    share = torch.tensor(1 / training_of(network).accumulate)
 
-    def step(inputs: list[Tensor], target: Tensor) -> float:
+    def step(fed: list[Tensor]) -> float:
         with precision():
-            loss = loss_on(inputs, target)
+            loss = loss_on(*fed)
         loss.backward(share)
         updater.finish_batch()
         return float(loss.item())
 
-    return [partial(step, inputs, target) for inputs, target in batches]
+    return [partial(step, fed) for fed in batches]

@@ -3,11 +3,12 @@
 from functools import partial
 
 import runtime
-from benchmarks.job import Call, Job
+from benchmarks.job import RUN_LENGTH, Call, Job
 
 
 def calls(job: Job) -> list[Call]:
     model = runtime.load(job.artifact, job.threads)
     if job.task == "predict":
         return [partial(model.predict, inputs) for inputs, _ in job.batches()]
+    model._engine.set_run_length(RUN_LENGTH)  # as `fit` would
     return [partial(model.step, inputs, target) for inputs, target in job.batches()]

@@ -1,6 +1,6 @@
 """What a twin passes on. It leaves defaults to PyTorch, so that a wrong one of ours shows."""
 
-from dataclasses import MISSING, asdict, fields
+from dataclasses import MISSING, fields
 from typing import Any
 
 from compiler.layers.arguments import Configured
@@ -8,11 +8,11 @@ from compiler.layers.arguments import Configured
 
 def chosen_arguments(configured: Configured, **renamed: str) -> dict[str, Any]:
     """Those that the spec had to write, or that differ from what leaving them out would give."""
-    values = asdict(configured)
+    values = {it.name: getattr(configured, it.name) for it in fields(configured)}
     required = {it.name: values[it.name] for it in fields(configured) if it.default is MISSING}
-    defaults = asdict(type(configured)(**required))
+    defaults = type(configured)(**required)
     return {
         renamed.get(name, name): value
         for name, value in values.items()
-        if name in required or value != defaults[name]
+        if name in required or value != getattr(defaults, name)
     }

@@ -14,8 +14,9 @@ from jax import Array
 from numpy.typing import NDArray
 
 from benchmarks.twins.jax_layers import ANY_ORDER, CHANNELS_LAST, PYTORCH_ORDER, Call, stored_axes
+from benchmarks.twins.jax_scope import sole_loss
 from benchmarks.twins.jax_training import mean_loss, optimizer_for
-from benchmarks.workload import Batch, sole_loss, training_of
+from benchmarks.workload import Batch, training_of
 from compiler.network import Input, Network, Node
 
 Tensors = dict[str, Array]

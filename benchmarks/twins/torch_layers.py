@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,19 +12,9 @@ from torch.nn import functional
 
 from benchmarks.twins.arguments import chosen_arguments
 from benchmarks.twins.axes import batched_axis, reshaped_sizes
+from benchmarks.twins.torch_formulas import FORMULA_BUILDERS, Function
 from compiler.network import Node
 from compiler.sizes import largest
-
-
-class Function(nn.Module):
-    """A layer that PyTorch offers only as a function."""
-
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *sources: Tensor) -> Tensor:
-        return self.function(*sources)
 
 
 class Normalize(nn.Module):
@@ -59,13 +49,64 @@ class SelfAttention(nn.MultiheadAttention):
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         projected = functional.linear(x, self.in_proj_weight, self.in_proj_bias)
-        query, key, value = (
-            part.view(*x.shape[:2], self.num_heads, self.head_dim).transpose(1, 2)
-            for part in projected.chunk(3, dim=-1)
-        )
-        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
-        joined = mixed.transpose(1, 2).flatten(2)
+        query, key, value = projected.chunk(3, dim=-1)
+        joined = attend(query, key, value, self.num_heads, causal=self.causal)
         return functional.linear(joined, self.out_proj.weight, self.out_proj.bias)
+
+
+def by_head(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    kv_heads: int | None = None,
+    causal: bool = False,
+    window: int = 0,
+    scale: float | None = None,
+    dropout: float = 0,
+) -> Tensor:
+    q, k, v = by_head(q, heads), by_head(k, kv_heads or heads), by_head(v, kv_heads or heads)
+    is_seen = None
+    if window:
+        is_seen = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril().triu(1 - window)
+    mixed = functional.scaled_dot_product_attention(
+        q, k, v, is_seen, dropout, causal and not window, scale=scale, enable_gqa=bool(kv_heads)
+    )
+    return mixed.transpose(1, 2).flatten(2)
+
+
+class Attend(nn.Module):
+    def __init__(self, node: Node, dropout: float = 0, **arguments: Any) -> None:
+        super().__init__()
+        self.dropout, self.arguments = dropout, arguments
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q, k, v, dropout=self.dropout * self.training, **self.arguments)
+
+
+def rotary(x: Tensor, heads: int, base: float = 10000.0) -> Tensor:
+    """The angles are float32 whatever x is, as in Transformers."""
+    x, count = by_head(x, heads), partial(torch.arange, dtype=torch.float32, device=x.device)
+    frequencies = 1.0 / base ** (count(0, x.shape[-1], 2) / x.shape[-1])
+    angles = torch.outer(count(x.shape[2]), frequencies).repeat(1, 2)
+    first, second = x.chunk(2, -1)
+    turned = x * angles.cos() + torch.cat((-second, first), -1) * angles.sin()
+    return turned.transpose(1, 2).flatten(2)
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """For samples of any rank, since `reuse` may give it several."""
+
+    def __init__(self, node: Node, **arguments: Any) -> None:
+        super().__init__(_channels(node), **arguments)
+        self.num_batches_tracked = None
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        pass
 
 
 def module_for(node: Node) -> nn.Module:
@@ -102,25 +143,9 @@ def _recurrence(module: type[nn.Module]) -> Callable[..., nn.Module]:
     return build
 
 
-def _batch_norm(node: Node, **arguments: Any) -> nn.Module:
-    by_rank = nn.BatchNorm1d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
-    module = by_rank[len(node.shape) - 1](_channels(node), **arguments)
-    module.num_batches_tracked = None
-    return module
-
-
 def _rms_norm(node: Node, eps: float = torch.finfo(torch.float32).eps) -> nn.Module:
     """PyTorch's default follows the type, and a twin in float64 must keep that of float32."""
     return nn.RMSNorm(_width(node), eps)
-
-
-def _broadcast(operation: Callable[[Tensor, Tensor], Tensor], node: Node) -> nn.Module:
-    rank = len(node.shape) + 1
-
-    def aligned(x: Tensor) -> Tensor:
-        return x if x.dim() == rank else aligned(x.unsqueeze(1))
-
-    return Function(lambda *sources: reduce(operation, map(aligned, sources)))
 
 
 def _reshape(node: Node, **_: Any) -> nn.Module:
@@ -135,7 +160,8 @@ def _global_avg_pool(node: Node) -> nn.Module:
 
 
 _BUILDERS: dict[str, Callable[..., nn.Module]] = {
-    "dense": lambda node, out, **rest: nn.Linear(_width(node), out, **rest),
+    **FORMULA_BUILDERS,
+    "dense": lambda node, out, weight=None, **rest: nn.Linear(_width(node), out, **rest),
     "conv1d": _convolution(nn.Conv1d),
     "conv2d": _convolution(nn.Conv2d),
     "conv_transpose2d": _convolution(nn.ConvTranspose2d),
@@ -145,17 +171,19 @@ _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "avg_pool2d": _pool(nn.AvgPool2d),
     "global_avg_pool": _global_avg_pool,
     "upsample": lambda node, scale: nn.Upsample(scale_factor=scale),
-    "batch_norm": _batch_norm,
+    "batch_norm": BatchNorm,
     "layer_norm": lambda node, **rest: nn.LayerNorm(_width(node), **rest),
     "rms_norm": _rms_norm,
     "group_norm": lambda node, groups, **rest: nn.GroupNorm(groups, _channels(node), **rest),
     "normalize": Normalize,
     "dropout": _as_is(nn.Dropout),
-    "embedding": lambda node, count, width: nn.Embedding(count, width),
+    "embedding": lambda node, count, width, weight=None: nn.Embedding(count, width),
     "position_embedding": PositionEmbedding,
     "lstm": _recurrence(nn.LSTM),
     "gru": _recurrence(nn.GRU),
     "attention": SelfAttention,
+    "attend": Attend,
+    "rotary": lambda node, **arguments: Function(partial(rotary, **arguments)),
     "relu": _as_is(nn.ReLU),
     "relu6": _as_is(nn.ReLU6),
     "leaky_relu": _as_is(nn.LeakyReLU),
@@ -164,14 +192,10 @@ _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "tanh": _as_is(nn.Tanh),
     "sigmoid": _as_is(nn.Sigmoid),
     "hardswish": _as_is(nn.Hardswish),
-    "softmax": lambda node: nn.Softmax(-1),
-    "log_softmax": lambda node: nn.LogSoftmax(-1),
+    "softmax": lambda node, axis=-1: nn.Softmax(batched_axis(axis)),
+    "log_softmax": lambda node, axis=-1: nn.LogSoftmax(batched_axis(axis)),
     "flatten": _reshape,
     "reshape": _reshape,
     "transpose": lambda node, axes: Function(lambda x: x.permute(0, *map(batched_axis, axes))),
-    "mean": lambda node, axis: Function(lambda x: x.mean(batched_axis(axis[0]))),
     "last": lambda node: Function(lambda x: x[:, -1]),
-    "add": partial(_broadcast, torch.add),
-    "mul": partial(_broadcast, torch.mul),
-    "concat": lambda node, axis=0: Function(lambda *parts: torch.cat(parts, batched_axis(axis))),
 }

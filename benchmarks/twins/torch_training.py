@@ -1,29 +1,22 @@
-"""A spec's `train` section in PyTorch: the loss, and what follows each backward pass."""
+"""What follows each backward pass, in PyTorch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn, optim
-from torch.nn import functional
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+from benchmarks.job import RUN_LENGTH
 from benchmarks.twins.arguments import chosen_arguments
-from benchmarks.twins.axes import batched_axis
-from compiler.training.losses import ClassLoss
+from benchmarks.workload import training_of
+from compiler.layers.parameters import Group
+from compiler.network import Network
 from compiler.training.settings import Training
-
-_LOSSES: dict[str, Callable[..., Tensor]] = {
-    "cross_entropy": functional.cross_entropy,
-    "nll": functional.nll_loss,
-    "mse": functional.mse_loss,
-    "l1": functional.l1_loss,
-    "huber": functional.huber_loss,
-    "bce": functional.binary_cross_entropy_with_logits,
-}
 
 _OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
     "sgd": partial(optim.SGD, fused=True),
@@ -34,44 +27,36 @@ _OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
 }
 
 
-# From probabilities to scores that give them.
-_INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
-    "sigmoid": lambda p: p.logit(torch.finfo(p.dtype).eps),
-    "softmax": lambda p: p.clamp(min=torch.finfo(p.dtype).tiny).log(),
-}
-
-
-def loss_function(kind: Any, scores: str | None = None) -> Callable[[Tensor, Tensor], Tensor]:
-    """Of the model's output, which is probabilities if the network has `scores`."""
-    if scores:
-        on_scores, inverse = loss_function(kind), _INVERSES[scores]
-        return lambda output, target: on_scores(inverse(output), target)
-    arguments = chosen_arguments(kind)
-    class_axis = arguments.pop("axis", -1)
-    loss = partial(_LOSSES[kind.name], **arguments)
-    if not isinstance(kind, ClassLoss):
-        return loss
-
-    def class_loss(output: Tensor, target: Tensor) -> Tensor:
-        if class_axis == 0:
-            return loss(output, target)
-        rows = output.movedim(batched_axis(class_axis), -1).flatten(0, -2)
-        return loss(rows, target.flatten())
-
-    return class_loss
-
-
 class Updater:
-    """Accumulates, clips, updates and follows the schedule."""
+    """Accumulates, clips, updates, follows the schedule and keeps the moving average."""
 
-    def __init__(self, training: Training, parameters: Iterable[Tensor]) -> None:
+    def __init__(
+        self,
+        training: Training,
+        groups: Mapping[Group, list[Tensor]],
+        run_length: int = RUN_LENGTH,
+    ) -> None:
         self.training = training
-        self.parameters = list(parameters)
+        self.parameters = [tensor for tensors in groups.values() for tensor in tensors]
+        param_groups = [
+            {"params": tensors} | {k: v for k, v in group._asdict().items() if v is not None}
+            for group, tensors in groups.items()
+        ]
         self.optimizer = _OPTIMIZERS[training.optimizer.name](
-            self.parameters, **chosen_arguments(training.optimizer)
+            param_groups, **chosen_arguments(training.optimizer)
         )
-        self.scheduler = _scheduler(self.optimizer, training.schedule)
+        self.scheduler = _scheduler(self.optimizer, training.schedule, run_length)
+        self.average = None if training.ema is None else Average(self.parameters, training.ema)
         self.batches = 0
+
+    @staticmethod
+    def of(
+        network: Network, trained: Mapping[str, Tensor], run_length: int = RUN_LENGTH
+    ) -> Updater:
+        groups: dict[Group, list[Tensor]] = {}
+        for name, tensor in trained.items():
+            groups.setdefault(network.parameters[name].group, []).append(tensor)
+        return Updater(training_of(network), groups, run_length)
 
     def finish_batch(self) -> None:
         """Call once a batch has added its share, 1 / accumulate, to each `grad`."""
@@ -84,23 +69,41 @@ class Updater:
         self.optimizer.zero_grad()
         if self.scheduler:
             self.scheduler.step()
+        if self.average:
+            self.average.update()
 
 
-def _scheduler(optimizer: optim.Optimizer, schedule: Any) -> optim.lr_scheduler.LRScheduler | None:
+class Average:
+    def __init__(self, parameters: Iterable[Tensor], decay: float) -> None:
+        self.followed = nn.ParameterList(parameters)
+        blend = get_ema_multi_avg_fn(decay)  # type: ignore[no-untyped-call]
+        self.model = AveragedModel(self.followed, multi_avg_fn=blend)
+
+    def update(self) -> None:
+        self.model.update_parameters(self.followed)
+
+
+def _scheduler(
+    optimizer: optim.Optimizer, schedule: Any, run_length: int
+) -> optim.lr_scheduler.LRScheduler | None:
     if schedule is None:
         return None
     if schedule.name == "step":
         arguments = chosen_arguments(schedule, every="step_size", factor="gamma")
         return optim.lr_scheduler.StepLR(optimizer, **arguments)
     floor = schedule.min_lr / optimizer.defaults["lr"]
+    steps, warmup = schedule.steps or run_length, schedule.warmup
+    if warmup < 1:
+        warmup = math.ceil(Fraction(str(warmup)) * steps)
 
     # CosineAnnealingLR climbs again after its last step, where the language stays at `min_lr`.
     def factor(update: int) -> Any:
-        if update < schedule.warmup:
-            return (update + 1) / schedule.warmup
-        if update >= schedule.steps:
+        if update < warmup:
+            return (update + 1) / warmup
+        if update >= steps:
             return floor
-        progress = (update - schedule.warmup) / (schedule.steps - schedule.warmup)
-        return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
+        progress = (update - warmup) / (steps - warmup)
+        left = 1 - progress if schedule.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return floor + (1 - floor) * left
 
     return optim.lr_scheduler.LambdaLR(optimizer, factor)

@@ -7,10 +7,10 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import linear
 
 import runtime
-from benchmarks.twins import torch_layers
+from benchmarks.twins.torch_layers import attend, by_head, rotary
 from benchmarks.twins.torch_model import TorchTwin
 from benchmarks.workload import draw_batch
 from compiler.diagnostics import SpecError
@@ -19,39 +19,6 @@ from compiler.export import to_onnx
 from compiler.package.initial import initial_parameters
 from tests.backend.machines import assert_c_steps_as_native_does, pairings, running_on
 from tests.parity.harness import assert_model_matches, built, spec
-
-
-def by_head(x, heads):
-    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
-
-
-def attend(q, k, v, heads, kv_heads=None, causal=False, window=0, scale=None):
-    q, k, v = by_head(q, heads), by_head(k, kv_heads or heads), by_head(v, kv_heads or heads)
-    masking = {"is_causal": causal}
-    if window:
-        is_seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril().triu(1 - window)
-        masking = {"attn_mask": is_seen}
-    mixed = scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True, **masking)
-    return mixed.transpose(1, 2).flatten(2)
-
-
-def rotary(x, heads, base=10000.0):
-    """The angles are float32 whatever x is, as in Transformers."""
-    x = by_head(x, heads)
-    frequencies = 1.0 / base ** (torch.arange(0, x.shape[-1], 2).float() / x.shape[-1])
-    angles = torch.outer(torch.arange(x.shape[2]).float(), frequencies).repeat(1, 2)
-    first, second = x.chunk(2, -1)
-    turned = x * angles.cos() + torch.cat((-second, first), -1) * angles.sin()
-    return turned.transpose(1, 2).flatten(2)
-
-
-@pytest.fixture(autouse=True)
-def twins(monkeypatch):
-    def twin(function):
-        return lambda node, **given: torch_layers.Function(lambda *x: function(*x, **given))
-
-    monkeypatch.setitem(torch_layers._BUILDERS, "attend", twin(attend))
-    monkeypatch.setitem(torch_layers._BUILDERS, "rotary", twin(rotary))
 
 
 def crossed(queries, keys, arguments, **settings):

@@ -5,6 +5,21 @@
 from tests.parity.harness import spec
 
 # fmt: off
+FORMULAS = {
+    "operators": spec("x: f32[..4, 3]", "a: dense(19); b: dense(19) <- x; p = abs(a) + 0.5; c = -a + b * 2 - a / p + 3 / p - (1 - b) / 4; d = p ** b + 2 ** a + a ** 2 + b ** 3 + p ** -2 + p ** 0.5 + p ** -0.5 + p ** 1.7 + a ** 0 + a ** 1; e = (a < b) * a + (a <= 0.3) * b + (0.1 > a) + (a >= b) * 3 + (a == a) * b + (a != b); concat(axis=1) <- c, d, e", optimizer="sgd(lr=0.01)"),
+    "functions": spec("x: f32[3]", "a: dense(21); b: dense(21) <- x; p = softplus(b) + 0.1; y = concat(exp(a), log(p), sqrt(p), rsqrt(p), sin(a * 3), cos(b), erf(a), minimum(a, b), maximum(a, 0.2), clamp(a, -0.3, 0.5), clamp(a, low=b), clamp(a, b, p), where(a > b, a, 2), where(relu(a), b, p), a * detach(a + b), gelu(a, approximate=\"tanh\"), sigmoid(b))"),
+    "broadcast_parameters": spec("x: f32[3, ..5, 4]", "param s: f32[] = 0.5; param row: f32[4] = normal(1); param column: f32[3, 1, 1] = uniform(1); param unused: f32[2] = 1; a = x * s + row / (1 + column ** 2) - [1, 2, 3, 4] * exp(s); transpose([2, 0, 1]); softmax(axis=1); transpose([1, 2, 0]); b = maximum(it, row * column) * dim(x, 1) + concat(row[:2] * s, a[0, 0, 2:]); group_norm(1)"),
+    "indexing": spec("x: f32[3, 6, 7]", "a: conv2d(5, 1); z = concat(a[0, -1], a[-2, 1:5, 3], flatten(a[1::2, ::4, -5:-1:3]), flatten(a[..., 2]), flatten(a[None, :, None, 4:99, 0] * a[:, 0, None, :2]), a[4, 5, 6][None], flatten(a[...]))"),
+    "indexing_varying_lengths": spec("x: f32[..11, 3]; t: i32[dim(x, 0), 2]", "a: dense(5) <- x; ids = t[1:, -1]; e: embedding(4, 5); z = concat(a[1:] - a[:-1] + e, a[::3], a[-2:], a[:2], a[-1][None], a[:-1] * (t[:-1, :1] != 2), axis=0)"),
+    "products_with_parameters": spec("x: f32[..5, 7]", "param w: f32[7, 19] = normal(0.3); param v: f32[19] = normal(0.3); param m: f32[4, 7] = normal(0.3); param stack: f32[2, 7, 3] = normal(0.3); h = tanh(x @ w); back = h @ transpose(w, [1, 0]); z = concat(h @ v, flatten(back), flatten(m @ transpose(back, [1, 0])), flatten(back @ stack), w @ h[0], (m @ w)[1] * (v @ v), back[0] @ stack[1], einsum(\"ti,oi->o\", back, m), w[2])"),
+    "products_of_values": spec("x: f32[2, ..6, 3]", "a: dense(5); b: dense(5) <- x; s = a @ transpose(b, [0, 2, 1]); z = concat(flatten(softmax(s) @ b), flatten(einsum(\"htd,hte->de\", a, b)), flatten(a[0, 0] @ transpose(b, [0, 2, 1])), flatten(a @ b[1, 0]), (a[0, 0] @ b[0, 0])[None], flatten(a[0] @ transpose(b, [0, 2, 1]) @ b), flatten(einsum(\"...d,...d\", a, b[:1])))"),
+    "einsums": spec("x: f32[4, 3]", "param p: f32[4, 4] = normal(1); a: dense(4); b: dense(1) <- x; z = concat(einsum(\"ii,ij->j\", a, p), einsum(\"ii,jj->i\", p, a), flatten(einsum(\"ij,ij->ji\", a, b)), flatten(einsum(\"ba,cb\", a, p)), flatten(einsum(\"i,j->ij\", a[0], p[1])), einsum(\"ij,kj->k\", b, a), einsum(\"ij,ji->\", a, p)[None], einsum(\",i->i\", a[0, 0], a[1]))"),
+    "reductions": spec("x: f32[3, ..5, 4]", "param p: f32[3, 2] = normal(1); a: conv2d(19, 1); z = concat(sum(a, [1, 2]), flatten(mean(a, -1)), flatten(amax(a, 0)), amax(a, [1, -1]), flatten(logsumexp(a, 1)), flatten(a - logsumexp(a, 0, keepdim=true)), flatten(a / amax(abs(a), keepdim=true)), (sum(a) / 50 + mean(a) + amax(a) + logsumexp(a))[None], logsumexp(p, 1) * amax(p) + sum(p))", optimizer="sgd(lr=0.002)"),
+    "tied_embeddings": spec("x: i32[..6]", "table: embedding(21, 7); h: tanh; dense(21, weight=\"table.weight\"); again: embedding(21, 7, weight=\"table.weight\") <- x; scores: dense(21, bias=false, weight=\"table.weight\") <- h; z = scores + again @ transpose(table.weight, [1, 0])", loss="cross_entropy", optimizer="adam(lr=0.01)"),
+    "reuse": spec("x: f32[2, 5, 4]; y: f32[2, 6, ..4]", "a: { conv2d(7, 2); batch_norm; relu; global_avg_pool; dense(4) } <- x; b: reuse(a) <- y; c: dense(4); reuse(c); z = abs(a - it)", optimizer="sgd(lr=0.05, momentum=0.5)"),
+    "attend_and_rotary": spec("x: f32[..9, 3]; y: f32[5, 2]", "dense(12) <- x; q: rotary(2); k: dense(6) <- y; attend(2, kv_heads=1) <- q, k, k; attend(3, causal=true, window=4) <- it, q, it", batch=3),
+}
+
 LAYERS = {
     "dense": spec("x: f32[7]", "dense(3)"),
     "dense_channel_counts": spec("x: f32[33]", "dense(70); relu; dense(33, bias=false); dense(7); dense(1); dense(3)", batch=19),
@@ -39,6 +54,7 @@ LAYERS = {
     "several_inputs": spec("a: f32[..6, 3]; t: i32[..6]; u: f32[..4, 7]", "p: dense(7); q: embedding(5, 7) <- t; r: add <- p, q; concat <- r, u; gru(4); mean(0)"),
     "shared_values": spec("x: f32[5]", "a: dense(7); b: relu; c: mul <- a, a; d: dense(7) <- b; e: add <- a, b, c, d, d; residual { residual { tanh } } shortcut { dense(7) }"),
     "batch_of_one": spec("x: f32[3, 6, 6]", "conv2d(7, 3); batch_norm; relu; max_pool2d(2); flatten; dense(3)", batch=1, loss="cross_entropy"),
+    **FORMULAS,
 }
 
 _SMALL = "x: f32[2, 4, 3]", "conv2d(7, 2); batch_norm; tanh; flatten; dense(33); relu; dense(5)"
@@ -52,6 +68,13 @@ TRAINING = {
     "huber_rmsprop_warmup": spec(*_SMALL, loss="huber(delta=0.6)", optimizer="rmsprop(lr=0.003, alpha=0.9)", schedule="cosine(steps=9, warmup=3)"),
     "bce_adagrad_unclipped": spec(*_SMALL, loss="bce", optimizer="adagrad(lr=0.02, eps=1e-4)", clip_norm=1000),
     "accumulate": spec(*_SMALL, optimizer="sgd(lr=0.1, momentum=0.5)", accumulate=3, clip_norm=0.5, schedule="cosine(steps=2, min_lr=0.02)"),
+    "two_heads": spec("x: f32[4]; target kind: i32[]; target size: f32[2]", "h: dense(9); scores: dense(3); width: dense(2) <- h; output scores, width", loss="cross_entropy(scores, kind, weight=[1, 0.2, 3], label_smoothing=0.1) + 0.3 * huber(width, size) + 0.1 * sum(h.weight ** 2) + abs(width)", accumulate=2),
+    "class_weights_accumulated": spec("x: f32[..4, 3]", "dense(4); log_softmax", loss="nll(weight=[0.5, 2, 0.1, 1])", accumulate=2, ema=0.6),
+    "soft_targets_and_pos_weight": spec("x: f32[3, ..4]; target p: f32[5, dim(x, 1)]; target q: f32[3]", "a: conv1d(5, 1); global_avg_pool; b: dense(3); c: sigmoid", loss="cross_entropy(a, p, axis=0, weight=[1, 2, 3, 0.5, 1], label_smoothing=0.2) + bce(b, q, pos_weight=[0.5, 1, 3]) + bce(c, q, pos_weight=2) + cross_entropy(b, softmax(a[:3, 0])) + mse(b, 1)"),
+    "contrastive_without_targets": spec("x: f32[4]; y: f32[4]", "a: dense(19) <- x; b: reuse(a) <- y; output a", loss="contrastive(a, b, scale=5) + contrastive(b, a) + l1(a[:4], x)", optimizer="sgd(lr=0.01)"),
+    "noise_and_dropout": spec("x: f32[..3, 5]", "mu: dense(19); checkpoint { n = randn_like(mu); z = tanh(mu + exp(mu / 2) * n); d: dropout(0.4); y: dense(5) }; output y, n, d", loss="bce(y, x) + mean(mu ** 2)"),
+    "groups_linear_ema": spec(*_SMALL, 'for "*.bias", "1.*" { weight_decay = 0; lr = 0.03 }', 'for "1.weight" { lr = 0.001 }', optimizer="adamw(lr=0.01, weight_decay=0.5)", schedule="linear(steps=4, warmup=0.3, min_lr=1e-3)", ema=0.9),
+    "schedule_over_the_run": spec(*_SMALL, 'for "*.weight" { weight_decay = 0.5 }', schedule="cosine(warmup=0.1, min_lr=0.01)"),
 }
 
 _BACKBONE = "x: f32[3, 7, 6]", "c1: conv2d(7, 3); n1: batch_norm; relu; residual { c2: conv2d(7, 3, padding=1, bias=false); n2: batch_norm }; relu; global_avg_pool; head: dense(3)"

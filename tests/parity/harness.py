@@ -18,17 +18,20 @@ from compiler.elaborate import read_network
 from compiler.layers.parameters import Constant
 from compiler.network import Network
 from compiler.sizes import Length, evaluate
+from runtime.executors.base import OUTPUT, output_name
 from runtime.executors.pool import Pool
-from tests.parity.reference import Arrays, Expected, Reference, UpdateReference
+from tests.parity.reference import Arrays, Expected, Reference
+from tests.parity.update_reference import RUN_LENGTH, AverageReference, UpdateReference
 
 BatchEdit = Callable[[Batch], Batch]
 
 
-def spec(inputs: str, body: str, **settings: object) -> str:
+def spec(inputs: str, body: str, *groups: str, **settings: object) -> str:
     """A whole spec from its parts: `spec("x: f32[5]", "dense(3); relu", loss="l1")`."""
     settings = {"batch": 5, "loss": "mse", "optimizer": "sgd(lr=0.05)"} | settings
-    declarations = "".join(f"  input {declared.strip()}\n" for declared in inputs.split(";"))
-    train = "; ".join(f"{name} = {value}" for name, value in settings.items())
+    fed = (declared.strip() for declared in inputs.split(";"))
+    declarations = "".join(f"  {'input ' * (not one.startswith('target '))}{one}\n" for one in fed)
+    train = "; ".join([*(f"{name} = {value}" for name, value in settings.items()), *groups])
     return f"model case {{\n{declarations}  {body}\n}}\ntrain {{ {train} }}\n"
 
 
@@ -89,26 +92,33 @@ def assert_model_matches(
     """Every step starts PyTorch from the model's own parameters, so errors do not compound."""
     rng = np.random.default_rng(seed)
     reference, updates = Reference(network), UpdateReference(network)
+    averaging = AverageReference(network)
     model.set_params({**_unsettled_constants(network, rng), **(parameters or {})})
+    if (schedule := training_of(network).schedule) and schedule.needs_run_length:
+        model._engine.set_run_length(RUN_LENGTH)  # as `fit` would
 
     for step, (samples, lengths) in enumerate(_batch_sizes(network, rng)):
         batch = draw_batch(network, rng, samples, lengths)
         batch = edit(batch) if edit else batch
         where = f"step {step}, {samples} samples" + (f", lengths {lengths}" if lengths else "")
         before = model.get_params()
+        averages = model.get_params(averaged=True) if network.averaged else before
 
-        expected = reference.expect(before, batch, training=False)
-        actual = {"output": model.predict(batch.inputs), "loss": model.evaluate(*batch)["loss"]}
+        expected = reference.expect(averages, batch, training=False)
+        outputs = model.predict(batch.inputs)
+        outputs = outputs if isinstance(outputs, dict) else {OUTPUT: outputs}
+        actual = {output_name(name): output for name, output in outputs.items()}
+        actual["loss"] = model.evaluate(*batch)["loss"]
         assert_close(actual, expected, f"evaluation mode at {where}")
 
-        expected = reference.expect(before, batch, training=True)
         gradients = model.gradients(*batch)
+        expected = reference.expect(before, batch, training=True, drawn=_drawn(model, network))
         assert_close(
             {f"gradient of {name}": gradient for name, gradient in gradients.items()},
             {name: it for name, it in expected.items() if name.startswith("gradient of ")},
             f"gradients() at {where}",
         )
-        unchanged = {name: Expected(value, 0.0) for name, value in before.items()}
+        unchanged = _exactly(before)
         assert_close(model.get_params(), unchanged, f"the state after reading calls at {where}")
 
         # Where both gradients are exactly zero, as in an unused embedding row, nothing is in doubt.
@@ -116,11 +126,31 @@ def assert_model_matches(
         for name, gradient in gradients.items():
             value, tolerance = expected[f"gradient of {name}"]
             doubtful[name] = Expected(value, tolerance * ((value != 0) | (gradient != 0)))
-        after = {name: expected.get(name, unchanged[name]) for name in before}
-        after |= updates.expect(before, doubtful, batch.target)
+        updated = updates.expect(before, doubtful, batch)
         loss = model.step(*batch)
         assert_close({"loss": loss}, {"loss": expected["loss"]}, f"step() at {where}")
-        assert_close(model.get_params(), after, f"the state after step() at {where}")
+        after = model.get_params()
+        expected = {name: expected.get(name, unchanged[name]) for name in before} | updated
+        assert_close(after, expected, f"the state after step() at {where}")
+
+        if network.averaged:
+            expected = _exactly(after | {name: averages[name] for name in network.averaged})
+            expected |= averaging.expect(averages, after) if updated else {}
+            assert_close(model.get_params(averaged=True), expected, f"the averages at {where}")
+
+
+def _exactly(arrays: Arrays) -> dict[str, Expected]:
+    return {name: Expected(value, 0.0) for name, value in arrays.items()}
+
+
+def _drawn(model: Any, network: Network) -> dict[int, Any]:
+    """The results of the random layers in the model's last call. Each must be an output."""
+    names = {node: name for name, node in network.outputs.items()}
+    return {
+        number: model._engine.executor.output(names[node]).copy()
+        for number, node in enumerate(network.all_nodes)
+        if node.layer.is_random and getattr(node.layer, "p", 1)
+    }
 
 
 def assert_close(actual: Mapping[str, Any], expected: Mapping[str, Expected], where: str) -> None:
@@ -167,7 +197,7 @@ def _batch_sizes(network: Network, rng: np.random.Generator) -> list[tuple[int, 
     def note(length: Length) -> int:
         return limits.setdefault(length.name, length.limit)
 
-    for source in network.inputs:
+    for source in (*network.inputs, *network.targets):
         for size in source.shape:
             evaluate(size, note)
     least = {name: network.least_lengths[name] for name in limits}
@@ -176,9 +206,7 @@ def _batch_sizes(network: Network, rng: np.random.Generator) -> list[tuple[int, 
     def at_least(samples: int, lengths: dict[str, int]) -> tuple[int, dict[str, int]]:
         # PyTorch refuses to train a batch norm on one value per channel.
         has_lone_value = any(
-            node.layer.name == "batch_norm"
-            and f"{node.path}.weight" in network.trained
-            and np.prod(sized(node.shape[1:], lengths)) == 1
+            node.uses_batch_statistics and np.prod(sized(node.shape[1:], lengths)) == 1
             for node in network.nodes
         )
         return max(samples, 1 + has_lone_value), lengths

@@ -10,7 +10,6 @@ of a tensor's largest element.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +17,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from benchmarks.twins.torch_formulas import Noise
 from benchmarks.twins.torch_model import TorchTwin
-from benchmarks.twins.torch_training import Updater, loss_function
-from benchmarks.workload import Batch, sole_loss, training_of
+from benchmarks.workload import Batch
 from compiler.network import Network
+from runtime.executors.base import output_name
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -47,24 +47,56 @@ class _Contiguous(torch.autograd.Function):
     backward = forward
 
 
+class NotFinite(AssertionError):
+    """The reference overflowed or left a function's domain, so it can vouch for nothing."""
+
+
+class _VisitedTwin(TorchTwin):
+    """Passes each value through `visit`, and takes its masks and noise from the model's results."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network, inverts=True)
+        self.visit: Callable[[Tensor], Tensor] = lambda value: value
+        self.drawn: Mapping[int, NDArray[Any]] = {}
+
+    def apply_layer(self, number: int, sources: list[Any]) -> Tensor:
+        layer = self.layers[number]
+        if number not in self.drawn:
+            result = layer(*sources)
+        elif isinstance(layer, Noise):
+            result = torch.tensor(self.drawn[number], dtype=sources[0].dtype)
+        else:
+            # Where the source is 0 the mask cannot be seen, but then no parameter moves the source.
+            result = sources[0] * torch.from_numpy(self.drawn[number] != 0) / (1 - layer.p)
+        return _Contiguous.apply(self.visit(result)) if result.is_floating_point() else result
+
+
 class Reference:
     """Runs single passes from given parameters."""
 
     def __init__(self, network: Network) -> None:
-        training = training_of(network)
-        self.exact, self.rounded = TorchTwin(network).double(), TorchTwin(network)
-        self.loss = loss_function(*sole_loss(network))
-        self.nudge = NUDGES[training.precision]
+        self.exact, self.rounded = _VisitedTwin(network).double(), _VisitedTwin(network)
+        self.nudge = NUDGES[network.precision]
         self.statistics = [name for name, it in network.parameters.items() if it.is_statistic]
 
-    def expect(self, state: Arrays, batch: Batch, training: bool) -> dict[str, Expected]:
-        """The output and loss; in training, the gradients and the new statistics too."""
+    def expect(
+        self,
+        state: Arrays,
+        batch: Batch,
+        training: bool,
+        drawn: Mapping[int, NDArray[Any]] | None = None,
+    ) -> dict[str, Expected]:
+        """The outputs and loss; in training, the gradients and the new statistics too.
+
+        `drawn` holds what the model's random layers gave, by their numbers.
+        """
         clean: list[Tensor] = []
 
         def record(value: Tensor) -> Tensor:
-            clean.append(value.detach().clone())
+            clean.append(value.detach().nan_to_num(0, 0, 0))  # a mask of -inf stays as it is
             return value
 
+        self.exact.drawn = self.rounded.drawn = drawn or {}
         exact = self._run(self.exact, state, batch, training, record)
         others = [
             self._run(self.rounded, state, batch, training, _nudger(clean, size, seed))
@@ -72,15 +104,18 @@ class Reference:
             # Opposite nudges: one of the two takes a value that lies by a kink across it.
             for size in (self.nudge, -self.nudge)
         ]
+        for name in exact:
+            if not all(np.isfinite(run[name]).all() for run in (exact, *others)):
+                raise NotFinite(f"{name} is not finite in the reference")
 
         gradients = [name for name in exact if name.startswith("gradient of ")]
         # A gradient that cancels inside one layer is left with the rounding of the terms.
-        residue = ULP * max((_peak(exact[name]) for name in gradients), default=0.0)
+        residue = ULP * max((peak(exact[name]) for name in gradients), default=0.0)
         return {
             name: Expected(
                 value,
-                SPREAD_MARGIN * max(_peak(other[name] - value) for other in others)
-                + SUMMATION_ERROR * _peak(value)
+                SPREAD_MARGIN * max(peak(other[name] - value) for other in others)
+                + SUMMATION_ERROR * peak(value)
                 + residue * (name in gradients),
             )
             for name, value in exact.items()
@@ -88,7 +123,7 @@ class Reference:
 
     def _run(
         self,
-        twin: TorchTwin,
+        twin: _VisitedTwin,
         state: Arrays,
         batch: Batch,
         training: bool,
@@ -102,78 +137,18 @@ class Reference:
             return visit(torch.tensor(array, dtype=dtype))
 
         twin.load(state)
-        twin.train(training)
-        hooks = [
-            layer.register_forward_hook(lambda _, __, y: _Contiguous.apply(visit(y)))
-            for layer in twin.layers
-        ]
+        twin.train(training).visit = visit
         with torch.set_grad_enabled(training):
-            output = twin(*map(tensor, batch.inputs.values()))
-            results = {"output": output, "loss": self.loss(output, tensor(batch.target))}
-        for hook in hooks:
-            hook.remove()
+            outputs, loss = twin.outputs_and_loss(*map(tensor, batch.feeds.values()))
+        results = {output_name(name): value for name, value in outputs.items()} | {"loss": loss}
         if training:
             trained = twin.trained_parameters()
-            gradients = torch.autograd.grad(
-                results["loss"], list(trained.values()), materialize_grads=True
-            )
+            # A loss may depend on no parameter at all.
+            loss = loss if loss.requires_grad else loss.clone().requires_grad_()
+            gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
             results |= {f"gradient of {n}": g for n, g in zip(trained, gradients, strict=True)}
             results |= {name: twin.state_dict()[name] for name in self.statistics}
         return {name: value.detach().numpy().astype(np.float64) for name, value in results.items()}
-
-
-class UpdateReference:
-    """Follows a run with PyTorch's optimizer, and with copies whose gradients are at tolerance.
-
-    Adam makes a whole step of either sign from a gradient that is zero up to rounding. The copies
-    allow that for exactly those elements, and leave the tolerance of all others tight.
-    """
-
-    # How each copy's gradients err at successive updates: not at all, upwards, downwards, or
-    # towards zero, after which an adaptive optimizer overreacts most. The first is the reference.
-    ERRORS = "====", "++++", "----", "+-+-", "-+-+", "0+++", "0---", "00++", "00--", "000+", "000-"
-
-    def __init__(self, network: Network) -> None:
-        training = training_of(network)
-        shapes = {name: network.parameters[name].shape for name in sorted(network.trained)}
-        self.copies = [
-            {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
-            for _ in self.ERRORS
-        ]
-        self.updaters = [Updater(replace(training, accumulate=1), c.values()) for c in self.copies]
-        self.accumulate = training.accumulate
-        self.ignored = getattr(sole_loss(network)[0], "ignore_index", None)
-        self.pending: list[tuple[Mapping[str, Expected], int]] = []
-
-    def expect(
-        self, state: Arrays, gradients: Mapping[str, Expected], target: NDArray[Any]
-    ) -> dict[str, Expected]:
-        """The parameters that one more batch changes, starting from `state`."""
-        self.pending.append((gradients, np.count_nonzero(target != self.ignored)))
-        if len(self.pending) < self.accumulate:
-            return {}
-        total = max(sum(count for _, count in self.pending), 1)
-        means = {
-            name: sum(np.array(it[name]) * (count / total) for it, count in self.pending)
-            for name in gradients
-        }
-        self.pending.clear()
-
-        for errors, copy, updater in zip(self.ERRORS, self.copies, self.updaters, strict=True):
-            for name, (value, tolerance) in means.items():
-                shrunk = -value.clip(-tolerance, tolerance)
-                error = {"=": 0, "+": tolerance, "-": -tolerance, "0": shrunk}
-                copy[name].copy_(torch.from_numpy(state[name]))
-                copy[name].grad = torch.from_numpy(value + error[errors[updater.batches]])
-            updater.finish_batch()
-
-        expected = {}
-        for name in gradients:
-            value, *others = (copy[name].numpy().copy() for copy in self.copies)
-            spread = np.max([np.abs(other - value) for other in others], axis=0)
-            rounding = 2 * ULP * np.abs(state[name]) + SUMMATION_ERROR * _peak(value - state[name])
-            expected[name] = Expected(value, 2 * spread + rounding)
-        return expected
 
 
 def _nudger(clean: list[Tensor], size: float, seed: int) -> Callable[[Tensor], Tensor]:
@@ -203,5 +178,5 @@ def _rms(tensor: Tensor) -> float:
     return float(tensor.double().square().mean().sqrt())
 
 
-def _peak(array: NDArray[Any]) -> float:
+def peak(array: NDArray[Any]) -> float:
     return float(np.abs(array).max())

@@ -3,8 +3,8 @@
 import torch
 
 from benchmarks.twins.torch_model import TorchTwin
-from benchmarks.twins.torch_training import Updater, loss_function
-from benchmarks.workload import sole_loss
+from benchmarks.twins.torch_training import Updater
+from benchmarks.workload import Batch
 
 
 def starting_parameters(network):
@@ -16,8 +16,7 @@ class TorchStandIn:
     def __init__(self, network):
         self.twin, self.training = TorchTwin(network), network.training
         self.twin.load(starting_parameters(network))
-        self.criterion = loss_function(*sole_loss(network))
-        self.updater = Updater(self.training, self.twin.trained_parameters().values())
+        self.updater = Updater.of(network, self.twin.trained_parameters())
 
     def get_params(self):
         return {name: tensor.numpy().copy() for name, tensor in self.twin.state_dict().items()}
@@ -25,14 +24,11 @@ class TorchStandIn:
     def set_params(self, arrays):
         self.twin.load(self.get_params() | arrays)
 
-    def _output(self, x, training):
-        return self.twin.train(training)(*map(torch.tensor, x.values()))
-
     def _loss(self, x, y, training):
-        return self.criterion(self._output(x, training), torch.tensor(y))
+        return self.twin.train(training).loss(*map(torch.tensor, Batch(x, y).feeds.values()))
 
     def predict(self, x):
-        return self._output(x, False).detach().numpy()
+        return self.twin.eval()(*map(torch.tensor, x.values())).detach().numpy()
 
     def evaluate(self, x, y):
         return {"loss": self._loss(x, y, False).item()}

@@ -25,7 +25,7 @@ def test_accepts_float32_pytorch():
 @pytest.mark.parametrize(
     ("mistake", "named"),
     [
-        ({"norm": "(eps=2e-4)"}, "output"),
+        ({"norm": "(eps=2e-4)"}, "<output>"),
         ({"norm": "(momentum=0.1002)"}, "norm.running_var"),
         ({"loss": "cross_entropy(label_smoothing=1e-3)"}, "loss"),
         ({"optimizer": "adam(lr=0.010002)"}, "head.weight"),
@@ -61,7 +61,7 @@ def test_the_twin_has_the_networks_parameters():
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_twins_attention_is_multihead_attention(causal):
     text = spec("x: f32[5, 6]", f"attention(2, causal={str(causal).lower()})")
-    (attention,) = TorchTwin(read_network(text)).layers
+    attention = TorchTwin(read_network(text)).layers[0]
     x = torch.randn(3, 5, 6, generator=torch.Generator().manual_seed(0))
     future = torch.ones(5, 5, dtype=torch.bool).triu(1) if causal else None
     expected, _ = torch.nn.MultiheadAttention.forward(attention, x, x, x, attn_mask=future)

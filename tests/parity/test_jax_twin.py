@@ -8,11 +8,9 @@ import pytest
 jax = pytest.importorskip("jax")
 
 from benchmarks.twins.jax_model import JaxTwin  # noqa: E402
+from benchmarks.twins.jax_scope import is_within_jax_scope, sole_loss  # noqa: E402
 from benchmarks.twins.jax_training import mean_loss  # noqa: E402
-from benchmarks.workload import (  # noqa: E402
-    Batch,
-    sole_loss,
-)
+from benchmarks.workload import Batch  # noqa: E402
 from compiler.elaborate import read_network  # noqa: E402
 from tests.parity import cases  # noqa: E402
 from tests.parity.harness import assert_model_matches  # noqa: E402
@@ -53,4 +51,5 @@ class JaxStandIn:
 )
 def test_matches_pytorch(name):
     network = read_network((cases.LAYERS | cases.TRAINING | cases.FROZEN)[name])
+    assert is_within_jax_scope(network)
     assert_model_matches(JaxStandIn(network), network)

@@ -6,6 +6,7 @@ import pytest
 
 from compiler.elaborate import read_network
 from compiler.layers import LAYERS
+from compiler.layers.functions import ARITHMETIC, COMPARISONS
 from compiler.training.losses import Loss
 from compiler.training.optimizers import Optimizer
 from compiler.training.schedules import Schedule
@@ -37,8 +38,8 @@ def test_narrower_vectors(name, target):
 
 def test_the_cases_cover_the_language():
     networks = [read_network(text) for text in (cases.LAYERS | cases.TRAINING).values()]
-    used = {node.layer.name for network in networks for node in network.nodes}
-    assert used == LAYERS.keys() - {"dropout"}  # its masks are not PyTorch's: see test_dropout.py
-    for setting, kind in ("loss", Loss), ("optimizer", Optimizer), ("schedule", Schedule):
+    used = {node.layer.name for network in networks for node in network.all_nodes}
+    assert used >= {*LAYERS, *Loss.kinds(), *ARITHMETIC, *COMPARISONS, "@", "index", "param", "dim"}
+    for setting, kind in ("optimizer", Optimizer), ("schedule", Schedule):
         chosen = filter(None, (getattr(network.training, setting) for network in networks))
         assert {choice.name for choice in chosen} == kind.kinds().keys()

@@ -6,8 +6,7 @@ import torch
 
 import runtime
 from benchmarks.twins.torch_model import TorchTwin
-from benchmarks.twins.torch_training import loss_function
-from benchmarks.workload import Batch, draw_batch, sole_loss
+from benchmarks.workload import Batch, draw_batch
 from compiler.elaborate import read_network
 from runtime.artifact import read_learned
 from runtime.executors.base import optimizer_name
@@ -45,7 +44,7 @@ def pytorch_results(network, parameters, batch, dtype):
     twin, x = TorchTwin(network).to(dtype), tensor(batch.inputs["x"])
     twin.load(parameters)
     output = twin.eval()(x)
-    loss = loss_function(*sole_loss(network))(twin.train()(x), tensor(batch.target))
+    loss = twin.train().loss(x, tensor(batch.target))
     loss.backward()
     if limit := network.training.clip_norm:
         torch.nn.utils.clip_grad_norm_(twin.parameters(), limit)
