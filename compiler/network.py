@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeAlias
 
@@ -26,11 +26,17 @@ class Input:
     dtype: Dtype
     shape: Shape  # of one sample
     span: Span
-    index_limit: int | None = None  # the fewest rows or classes that it chooses from
+    # The fewest rows or classes that some columns choose from, or under None that all do.
+    limits: dict[range | None, int] = field(default_factory=dict)
     ignore_index: int | None = None  # allowed besides
     is_probability: bool = False
 
     is_batched = True
+
+    @property
+    def index_limit(self) -> int | None:
+        """Any element may hold the indices below this."""
+        return min(self.limits.values(), default=None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -85,9 +85,7 @@ def _judge(output: Output, term: Term, values: Array, target: Array) -> tuple[in
     """How many of an output's choices are right, and of how many."""
     if not term.chooses_class:
         even = 0.5 if output.activation == "sigmoid" else 0.0
-        # Only an input can still be pixels.
-        is_yes = target > (127 if target.dtype == np.uint8 else 0.5)
-        hits = (values > even) == is_yes
+        hits = (values > even) == (target > 0.5)
     elif term.is_soft:
         hits = values.argmax(term.batch_axis) == target.argmax(term.batch_axis)
     else:

@@ -41,15 +41,32 @@ class Port(NamedTuple):
     shape: tuple[Axis, ...]  # of one sample
     bounds: tuple[int, int] | None = None  # the least and the greatest value, if it has any
     ignored: int | None = None  # is allowed too
+    column_limits: tuple[tuple[range, int], ...] = ()  # in place of the greatest value
 
     def count(self, lengths: Mapping[str, Index]) -> Index:
         """The elements in one sample."""
         return count_elements(self.shape, lengths)
 
-    def refuses(self, value: Expr) -> Expr:
+    @property
+    def range_text(self) -> str:
+        assert self.bounds
+        ranges = (
+            f"0 to {limit - 1} in [..., {run.start}:{run.stop}{f':{run.step}' * (run.step > 1)}]"
+            for run, limit in self.column_limits
+        )
+        return ", ".join(ranges) or "{} to {}".format(*self.bounds)
+
+    def refuses(self, value: Expr, index: Expr) -> Expr:
+        """`index` is the value's place in the batch."""
         assert self.bounds
         least, greatest = (tirx.const(bound, self.dtype) for bound in self.bounds)
-        tests = [tirx.Or(value < least, value > greatest)]
+        excesses = [] if self.column_limits else [value > greatest]
+        for run, limit in self.column_limits:
+            column = tirx.truncmod(index, self.shape[-1])
+            is_on_step = tirx.EQ(tirx.truncmod(column, run.step), run.start % run.step)
+            within = column >= run.start, column < run.stop, is_on_step
+            excesses.append(reduce(tirx.And, (*within, value >= limit)))
+        tests = [reduce(tirx.Or, excesses, value < least)]
         if self.ignored is not None:
             tests.append(tirx.NE(value, tirx.const(self.ignored, self.dtype)))
         return reduce(tirx.And, tests)
@@ -163,6 +180,7 @@ class Interface:
         return port._replace(
             bounds=slot.allowed if slot.class_count else None,
             ignored=slot.ignored if (slot.ignored or 0) in _INT32 else None,
+            column_limits=slot.column_limits,
         )
 
     def _port(self, kind: str, name: str, tensor: str, shape: tuple[Axis, ...]) -> Port:

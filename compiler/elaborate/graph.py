@@ -10,6 +10,7 @@ from compiler.diagnostics import Span, did_you_mean
 from compiler.elaborate.calls import blame
 from compiler.elaborate.expressions import Evaluator
 from compiler.elaborate.lengths import is_too_intricate, lengths_in, reconcile
+from compiler.elaborate.origins import Origin
 from compiler.elaborate.report import Report
 from compiler.elaborate.scopes import Path
 from compiler.layers.arguments import Configured, Refusal, Value, show, whole
@@ -35,14 +36,14 @@ class NetworkDraft:
         self.report = report
         self._batch = batch
         self._ties = ties  # from a length's name to that of the one it must equal
-        self._origins: dict[Source, Input] = {}  # of each value that only rearranges an input
+        self._origins: dict[Source, Origin] = {}  # of each value that only rearranges an input
         self._varying_axes = 0
         self._layer_count = 0
         self._parameter_count = 0
 
-    def origin(self, value: Source) -> Input | None:
+    def origin(self, value: Source) -> Origin | None:
         """The input or target whose elements these are, if any."""
-        return value if isinstance(value, Input) else self._origins.get(value)
+        return Origin.of(value) if isinstance(value, Input) else self._origins.get(value)
 
     def add_input(self, declared: ast.Input, evaluator: Evaluator) -> Input:
         kind = declared.keyword
@@ -132,9 +133,9 @@ class NetworkDraft:
         self.nodes.append(node)
         if sources and (origin := self.origin(sources[0])):
             if isinstance(layer, Embedding):
-                limit_indices(origin, layer.count, None)
+                origin.limit(layer.count)
             elif layer.only_rearranges:
-                self._origins[node] = origin
+                self._origins[node] = origin.after(node)
         return node
 
     def _adopt(self, own: Parameter, borrowed: str | None, path: Path, span: Span) -> Parameter:
@@ -169,15 +170,15 @@ class NetworkDraft:
             raise Refusal("`embedding` takes i32 indices, but its input is f32", help=help)
         for number, source in enumerate(sources):
             origin = self.origin(source)
-            if origin and origin.dtype == "int32" and not layer.takes_indices(number):
-                is_target = origin in self.targets
+            if origin and source.dtype == "int32" and not layer.takes_indices(number):
+                is_target = origin.fed in self.targets
                 remedy = (
                     "use it as a loss's classes or in a comparison"
                     if is_target
                     else "pass it through `embedding` first"
                 )
                 raise Refusal(
-                    f"`{layer.name}` takes f32 values, but `{origin.name}` is i32",
+                    f"`{layer.name}` takes f32 values, but `{origin.fed.name}` is i32",
                     help=f"{remedy}, or declare it as f32",
                 )
 
@@ -199,13 +200,6 @@ class NetworkDraft:
                 f"and the limit is {limits.ELEMENTS:,}",
                 help="use smaller sizes or a smaller `batch`",
             )
-
-
-def limit_indices(fed: Input, count: int, ignored: int | None) -> None:
-    """Only what every reader takes is allowed."""
-    is_agreed = fed.index_limit is None or fed.ignore_index == ignored
-    fed.ignore_index = ignored if is_agreed else None
-    fed.index_limit = min(fed.index_limit or count, count)
 
 
 def _read_size(value: Value) -> Size:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from compiler.diagnostics import did_you_mean, suggest
 from compiler.elaborate.calls import blame, construct
 from compiler.elaborate.formulas import Formula, Operand
-from compiler.elaborate.graph import NetworkDraft, limit_indices
+from compiler.elaborate.graph import NetworkDraft
 from compiler.elaborate.loss import Scores, find_scores, loss_notes
 from compiler.elaborate.report import AlreadyReported
 from compiler.elaborate.scopes import Path, Scope
@@ -108,7 +108,7 @@ class LossFormula(Formula):
         return output, targets[0]
 
     def _term(self, loss: Loss, output: Source, target: Source, call: ast.Call) -> Node:
-        number, fed = len(self._terms), self.graph.origin(target)
+        number, origin = len(self._terms), self.graph.origin(target)
         term = Term(loss, target.dtype)
         if isinstance(loss, ClassLoss):
             if loss.weight == "balanced":
@@ -126,11 +126,11 @@ class LossFormula(Formula):
             self.notes += loss_notes(loss, output, scores, is_output=output is self._output)
         read = self._without_activations(scores, output) if scores else output
         node = self.add(replace(term, reads_scores=bool(scores)), [read, target], call)
-        # A slice of a target may hold anything in its other elements.
-        if fed and most_elements(fed.shape) == most_elements(target.shape):
-            fed.is_probability |= loss.takes_probabilities and fed.dtype == "float32"
-        if fed and fed.dtype == "int32" and isinstance(loss, ClassLoss):
-            limit_indices(fed, loss.classes(output.shape), loss.ignore_index)
+        if origin and target.dtype == "int32" and isinstance(loss, ClassLoss):
+            origin.limit(loss.classes(output.shape), loss.ignore_index)
+        elif origin and most_elements(origin.fed.shape) == most_elements(target.shape):
+            # Beside a slice, a target may hold anything.
+            origin.fed.is_probability |= loss.takes_probabilities
         self._terms[node] = output, scores and scores.activation
         return node
 

@@ -14,7 +14,7 @@ from compiler.layers.joining import Concat
 from compiler.layers.parameters import Parameter
 from compiler.layers.pointwise import Pointwise
 from compiler.network import Input, Network, Node, Objective, Source
-from compiler.sizes import Length, Varying, describe_shape
+from compiler.sizes import Length, Varying, describe_shape, largest
 from compiler.training.losses import Contrastive, Term
 from compiler.training.settings import Training
 from runtime.executors.base import TARGET
@@ -122,7 +122,13 @@ def _input(one: Input) -> dict[str, Any]:
         "shape": [size if isinstance(size, int) else _sole_length(size).name for size in one.shape],
         "index_limit": one.index_limit,
         "is_probability": one.is_probability,
-    }
+    } | ({"column_limits": _column_limits(one)} if any(one.limits) else {})
+
+
+def _column_limits(one: Input) -> list[list[int]]:
+    """For each run of columns: its start, stop and step, and its limit."""
+    limits = ((run or range(largest(one.shape[-1])), limit) for run, limit in one.limits.items())
+    return [[run.start, run[-1] + 1, run.step, limit] for run, limit in limits]
 
 
 def _layers(network: Network) -> Iterator[dict[str, Any]]:
@@ -176,6 +182,7 @@ def _term(node: Node, scored: Source, network: Network) -> dict[str, Any]:
         **_arguments(term.loss),
         "target": target.name if isinstance(target, Input) and not is_paired else None,
         "output": None if is_paired else next(outputs, None),
+        "reads_formula": isinstance(scored, Node) and scored.role != "layer",
         "class_weights": term.class_weights,
         "divisor": term.divisor,
     }

@@ -144,12 +144,12 @@ def _check_probabilities(dataset: Dataset, signature: Signature) -> None:
 
 
 def _far_from_unit(train: Dataset, signature: Signature) -> list[Slot]:
-    compared = {term.target for term in signature.terms}
+    compared = {term.target for term in signature.terms if not term.reads_formula}
     slots = [
         slot
         for slot in signature.slots.values()
         if not (slot.is_integer or slot.is_probability)
-        and (slot.is_target or slot.name in compared)
+        and slot.name in compared
         and scaling.is_in_formula(slot, signature)
     ]
     typical, unscaled = train.typical() if slots else {}, train.conversion.unscaled

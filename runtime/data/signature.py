@@ -102,7 +102,9 @@ class Signature:
         return tuple(
             (outputs.pop(term.output), term)
             for term in self.terms
-            if term.output in outputs and term.target and (term.chooses_class or term.loss == "bce")
+            if term.output in outputs
+            and term.target
+            and (term.chooses_class or (term.loss == "bce" and self.slots[term.target].is_target))
         )
 
     @cached_property

@@ -31,6 +31,7 @@ class Slot:
     is_target: bool = False
     is_raw: bool = False  # the spec reads its very values, so a scale would change the model
     twin: str | None = None  # an earlier input that goes through the same weights
+    column_limits: tuple[tuple[range, int], ...] = ()  # along the last axis, in place of `limit`
 
     @staticmethod
     def from_meta(described: Mapping[str, Any], is_target: bool = False) -> Slot:
@@ -44,6 +45,7 @@ class Slot:
             is_target,
             described.get("is_raw", is_target),
             described.get("twin"),
+            tuple((range(*run), limit) for *run, limit in described.get("column_limits", ())),
         )
 
     @property
@@ -66,6 +68,16 @@ class Slot:
     def allowed(self) -> tuple[int, int]:
         """The least and the greatest value of an integer, or of a probability."""
         return (self.bounds[0], self.bounds[1] - 1) if self.is_integer else (0, 1)
+
+    @cached_property
+    def greatest(self) -> Array:
+        """The greatest value allowed, for each column if they differ."""
+        if not self.column_limits:
+            return np.array(self.allowed[1])
+        greatest = np.full(axis_size(self.shape[-1], {}), 2**31 - 1)
+        for columns, limit in sorted(self.column_limits, key=lambda one: -one[1]):
+            greatest[columns] = limit - 1
+        return greatest
 
     @property
     def is_bounded(self) -> bool:
@@ -93,17 +105,19 @@ class Slot:
         # On a small batch these take a fraction of the time of `min` and `max`.
         if low <= array.item(array.argmin()) and array.item(array.argmax()) <= high:
             return
-        wrong = (array < low) | (array > high)
+        wrong = (array < low) | (array > self.greatest)
         if self.ignored is not None:
             wrong &= array != self.ignored
         if wrong.any():
             where = tuple(np.argwhere(wrong)[0])
+            high = np.broadcast_to(self.greatest, array.shape)[where]
+            column = f" in column {where[-1]}" if self.column_limits else ""
             kind = "label" if self.is_target else "token" if self.is_integer else "value"
             use = " for bce" if self.name == TARGET else ""
             wanted = f"probabilities{use}, from " if self.is_probability else ""
             message = (
                 f"sample {first_sample + where[0]}: {kind} {array[where]} is out of range; "
-                f"{self.title} takes {wanted}{low} to {high}"
+                f"{self.title} takes {wanted}{low} to {high}{column}"
             )
             if self.is_probability and not self.is_target:
                 message += (

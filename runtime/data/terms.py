@@ -35,6 +35,7 @@ class Term:
     # Its tensors that the runtime writes: balanced class weights, and what its mean divides by.
     weights_tensor: str | None = None
     divisor_tensor: str | None = None
+    reads_formula: bool = False  # which may give its first value any scale
 
     @staticmethod
     def from_meta(described: Mapping[str, Any], real_feeds: Collection[str]) -> Term:
@@ -50,6 +51,7 @@ class Term:
             tuple(weights) if isinstance(weights, list | tuple) else (),
             described.get("class_weights"),
             described.get("divisor"),
+            described.get("reads_formula", False),
         )
 
     @cached_property

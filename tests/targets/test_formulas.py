@@ -14,6 +14,7 @@ import compiler
 import runtime
 from benchmarks.workload import Batch
 from runtime.artifact import read_learned, read_meta
+from runtime.errors import UserError
 from tests.gpu.opencl import emulated_gpu
 from tests.targets.c_program import (
     STRICT,
@@ -321,3 +322,32 @@ def test_c_trains_on_a_loss_that_has_no_target(loss, tmp_path):
 def test_it_builds_for_a_gpu_and_for_arm(tmp_path):
     for target in ("cuda-sm90", "aarch64"):
         assert read_meta(compiler.build(SPEC, tmp_path / target, target=target))["averages"]
+
+
+COLUMNS = """
+model columns {
+  input ids: i32[2, 5]
+  small = ids[:, 0]
+  large = transpose(ids, [1, 0])[1:][::2]
+  a: embedding(3, 2) <- small
+  b: embedding(50, 2) <- large
+  total = a + b + (ids[0, 2] == 1000)
+}
+"""
+
+
+def test_each_column_of_indices_has_its_own_limit(tmp_path):
+    good = np.array([[[2, 49, 1000, 49, 7]] * 2], np.int32)
+    source = compiler.build(COLUMNS, tmp_path / "c", target="c")
+    library = Library(source, build_library(source, tmp_path / "model.so"))
+    library["init"]()
+    with runtime.load(compiler.build(COLUMNS, tmp_path / "native")) as model:
+        expected = model.predict(good)
+        assert_close(library.predict(Batch({"ids": good}, None), expected.shape), expected)
+        for column, limit in (0, 3), (1, 50), (3, 50):
+            bad = good.copy()
+            bad[0, 1, column] = limit
+            with pytest.raises(UserError, match=f"takes 0 to {limit - 1} in column {column}"):
+                model.predict(bad)
+            with pytest.raises(RefusedError, match="BAD_TOKEN"):
+                library.predict(Batch({"ids": bad}, None), expected.shape)

@@ -91,11 +91,10 @@ def _initialise(function: _Packed, interface: Interface) -> None:
 
 
 def _check_range(function: _Packed, port: Port) -> None:
-    assert port.bounds
     values, count = function.tensor("values", port.dtype)
     for index in loop(tirx.Cast("int32", count)):
-        is_allowed = tirx.Not(port.refuses((values + index).load().expr))
-        _require(is_allowed, "{} takes {} to {}".format(port.name, *port.bounds))
+        is_allowed = tirx.Not(port.refuses((values + index).load().expr, index))
+        _require(is_allowed, f"{port.name} takes {port.range_text}")
 
 
 def _require_given(function: _Packed, tensor: State) -> None:

@@ -119,23 +119,25 @@ def _numbers(
     count = len(values[own[0]])
     array = np.empty((count, len(own)), np.int32 if slot.is_integer else exact)
     # Writing whole columns with a stride would be several times slower.
+    greatest = np.resize(slot.greatest, len(own))
     step = max(_CACHED_NUMBERS // len(own), 256)
     for first in range(0, count, step):
         block = np.array([values[column][first : first + step] for column in own]).T
-        right, wanted = _allowed(slot, block)
+        right, wanted = _allowed(slot, block, greatest)
         if not right.all():
             sample, column = np.argwhere(~right)[0]
-            raise cells.mistake(first + int(sample), own[column], wanted)
+            raise cells.mistake(first + int(sample), own[column], wanted.format(greatest[column]))
         array[first : first + step] = block
     return array.reshape(count, *slot.sized(columns.lengths))
 
 
-def _allowed(slot: Slot, numbers: Array) -> tuple[Array, str]:
+def _allowed(slot: Slot, numbers: Array, greatest: Array) -> tuple[Array, str]:
+    """Which numbers are, and what is wanted, with a gap for the column's greatest."""
     if slot.is_integer:
-        low, high = slot.bounds
-        right = (numbers == np.floor(numbers)) & (numbers >= low) & (numbers < high)
+        low, _ = slot.bounds
+        right = (numbers == np.floor(numbers)) & (numbers >= low) & (numbers <= greatest)
         right |= numbers == (np.nan if slot.ignored is None else slot.ignored)
-        return right, f"a whole number from {low} to {high - 1}"
+        return right, f"a whole number from {low} to {{}}"
     if slot.is_bounded:
         loss = "bce" if slot.name == TARGET else "the loss"
         return (numbers >= 0) & (numbers <= 1), f"a probability from 0 to 1, as {loss} needs"
