@@ -18,6 +18,7 @@ from runtime.artifact.reader import open_learned, require_artifact
 from runtime.artifact.reader import reading as reading_artifact
 from runtime.cli import SIGNALLED
 from runtime.data.report import report
+from runtime.data.request import listed
 from runtime.engine import Engine
 from runtime.errors import UserError, require_amount, require_count
 from runtime.files import save_figure
@@ -58,6 +59,10 @@ def train(arguments: Namespace, build: Builder | None = None) -> None:
             progress.say(f"{ranks.size} ranks share each batch of {run.engine.signature.batch}")
         for line in report(opened, run.engine.signature):
             progress.say(line)
+        if not run.engine.is_trained and (frozen := run.engine.frozen):
+            progress.say(
+                f"note: {listed(frozen)} will stay as drawn at random; `--params` loads weights"
+            )
         with Interrupts(under_mpi=ranks.size > 1) as interrupts:
             Supervisor(run, progress, save, arguments.save_every).train(interrupts)
             # A signal that comes too late to stop the run must not make it look unfinished.

@@ -44,6 +44,9 @@ class Engine:
         self.signature = Signature.from_meta(meta)
         self.shapes = {one["name"]: tuple(one["shape"]) for one in meta["parameters"]}
         self._trained = [one["name"] for one in meta["parameters"] if one["trained"]]
+        self.frozen = [
+            one["name"] for one in meta["parameters"] if not (one["trained"] or one["is_statistic"])
+        ]
         self._statistics = [one["name"] for one in meta["parameters"] if one["is_statistic"]]
         self._slots = list(meta["optimizer_state"])
         self._gradients = [gradient_name(name) for name in self._trained]

@@ -30,7 +30,9 @@ class Origin(NamedTuple):
             columns = self.columns or range(largest(self.fed.shape[-1]))
             if isinstance(start, int) and isinstance(size, int):
                 taken = columns[start::step][:size]
-                return self._replace(columns=self.columns if taken == columns else taken, axis=place)
+                return self._replace(
+                    columns=self.columns if taken == columns else taken, axis=place
+                )
         return self._replace(axis=None)
 
     def limit(self, count: int, ignored: int | None = None) -> None:

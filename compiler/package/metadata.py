@@ -13,6 +13,7 @@ from compiler.layers.arguments import Configured, show
 from compiler.layers.joining import Concat
 from compiler.layers.parameters import Parameter
 from compiler.layers.pointwise import Pointwise
+from compiler.layers.values import Numbers
 from compiler.network import Input, Network, Node, Objective, Source
 from compiler.sizes import Length, Varying, describe_shape, largest
 from compiler.training.losses import Contrastive, Term
@@ -172,6 +173,14 @@ def _training(training: Training, objective: Objective, network: Network) -> dic
     }
 
 
+def _is_rescaled(value: Source) -> bool:
+    """Whether its formula ends in arithmetic with constants, which may give it any scale."""
+    while isinstance(value, Node) and value.layer.only_rearranges:
+        value = value.sources[0]
+    operands = value.sources if isinstance(value, Node) else ()
+    return any(isinstance(one, Node) and isinstance(one.layer, Numbers) for one in operands)
+
+
 def _term(node: Node, scored: Source, network: Network) -> dict[str, Any]:
     term, target = node.layer, node.sources[1]
     assert isinstance(term, Term)
@@ -182,7 +191,7 @@ def _term(node: Node, scored: Source, network: Network) -> dict[str, Any]:
         **_arguments(term.loss),
         "target": target.name if isinstance(target, Input) and not is_paired else None,
         "output": None if is_paired else next(outputs, None),
-        "reads_formula": isinstance(scored, Node) and scored.role != "layer",
+        "is_rescaled": _is_rescaled(scored),
         "class_weights": term.class_weights,
         "divisor": term.divisor,
     }

@@ -144,7 +144,7 @@ def _check_probabilities(dataset: Dataset, signature: Signature) -> None:
 
 
 def _far_from_unit(train: Dataset, signature: Signature) -> list[Slot]:
-    compared = {term.target for term in signature.terms if not term.reads_formula}
+    compared = {term.target for term in signature.terms if not term.is_rescaled}
     slots = [
         slot
         for slot in signature.slots.values()

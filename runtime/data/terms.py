@@ -35,7 +35,7 @@ class Term:
     # Its tensors that the runtime writes: balanced class weights, and what its mean divides by.
     weights_tensor: str | None = None
     divisor_tensor: str | None = None
-    reads_formula: bool = False  # which may give its first value any scale
+    is_rescaled: bool = False  # a formula gives its first value a scale of the user's choice
 
     @staticmethod
     def from_meta(described: Mapping[str, Any], real_feeds: Collection[str]) -> Term:
@@ -51,7 +51,7 @@ class Term:
             tuple(weights) if isinstance(weights, list | tuple) else (),
             described.get("class_weights"),
             described.get("divisor"),
-            described.get("reads_formula", False),
+            described.get("is_rescaled", False),
         )
 
     @cached_property

@@ -318,3 +318,9 @@ def test_every_target_with_a_plane_moves_with_its_image(whole):
     (batch,) = data.from_arrays(signature, x, y, flip=True, crop=1).shuffled(4, seed=0, epoch=0)
     np.testing.assert_array_equal(batch.feeds["depth"], batch.feeds["x"])
     np.testing.assert_array_equal(batch.feeds["kind"], np.where(batch.feeds["x"][:, 0], 1, -100))
+
+
+def test_a_formula_that_scales_the_prediction_gets_no_warning(train):
+    prices = 1000 * np.arange(4.0)[:, None]
+    scaling = model("input x: f32[1]; y: dense(1); z = y * 1000", "mse")
+    assert not train(Given(prices, prices), scaling).far_from_unit

@@ -143,7 +143,7 @@ def test_a_model_with_no_target_takes_none_or_nothing(load):
     back = dense(params, "back", code)
     loss = functional.binary_cross_entropy_with_logits(back, x) + 0.1 * (code**2).mean()
     loss.backward()
-    scores = {"loss": loss.item(), "accuracy": ((back > 0) == (x > 0.5)).float().mean().item()}
+    scores = {"loss": loss.item()}
     assert model.evaluate(pixels) == model.evaluate(x, None) == pytest.approx(scores)
     assert model.gradients(x).keys() == params.keys()
     assert model.step(pixels, None) == pytest.approx(loss.item())

@@ -59,7 +59,9 @@ def write_folder(
         },
         "panel_fields": Panels._fields,
         "place_in_panels": _in_c(panels.place_of(_variable("index", "uint32"))),
-        "is_refused": lambda port: _in_c(port.refuses(_variable("value", port.dtype), _variable("i"))),
+        "is_refused": lambda port: _in_c(
+            port.refuses(_variable("value", port.dtype), _variable("i"))
+        ),
         "count_in_sample": lambda shape: _in_c(count_in_sample(shape)),
         "count_in_batch": lambda shape: _in_c(_variable("batch->samples") * count_in_sample(shape)),
         "most_elements": lambda shape: count_elements(shape, longest),
