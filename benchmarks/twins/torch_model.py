@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -34,6 +35,12 @@ class Step(NamedTuple):
 
 
 Plan = dict[int, Step]  # by the node's number
+
+
+def is_chosen(network: Network, name: str) -> bool:
+    """By `update`. Such a parameter is trained if any gradient reaches it."""
+    patterns = network.training.update if network.training else ()
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 class TorchTwin(nn.Module):
@@ -72,7 +79,8 @@ class TorchTwin(nn.Module):
         self.frozen_norms = [
             layer
             for node, layer in zip(nodes, self.layers, strict=True)
-            if node.layer.name == "batch_norm" and not node.parameters["weight"].is_trained
+            if node.layer.name == "batch_norm"
+            and not is_chosen(network, node.parameters["weight"].name)
         ]
 
         outputs = list(network.outputs.values())

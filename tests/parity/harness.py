@@ -18,6 +18,7 @@ from compiler.elaborate import read_network
 from compiler.layers.parameters import Constant
 from compiler.network import Network
 from compiler.sizes import Length, evaluate
+from runtime.errors import NonFiniteError
 from runtime.executors.base import OUTPUT, output_name
 from runtime.executors.pool import Pool
 from tests.parity.reference import Arrays, Expected, Reference
@@ -104,22 +105,28 @@ def assert_model_matches(
         before = model.get_params()
         averages = model.get_params(averaged=True) if network.averaged else before
 
-        expected = reference.expect(averages, batch, training=False)
-        outputs = model.predict(batch.inputs)
+        with _unless_reference_overflows(reference, averages, batch, training=False):
+            outputs = model.predict(batch.inputs)
+            actual = {"loss": model.evaluate(*batch)["loss"]}
         outputs = outputs if isinstance(outputs, dict) else {OUTPUT: outputs}
-        actual = {output_name(name): output for name, output in outputs.items()}
-        actual["loss"] = model.evaluate(*batch)["loss"]
+        actual |= {output_name(name): output for name, output in outputs.items()}
+        expected = reference.expect(averages, batch, training=False, actual=actual)
         assert_close(actual, expected, f"evaluation mode at {where}")
 
-        gradients = model.gradients(*batch)
-        expected = reference.expect(before, batch, training=True, drawn=_drawn(model, network))
-        assert_close(
-            {f"gradient of {name}": gradient for name, gradient in gradients.items()},
-            {name: it for name, it in expected.items() if name.startswith("gradient of ")},
-            f"gradients() at {where}",
+        with _unless_reference_overflows(reference, before, batch, training=True):
+            gradients, drawn = model.gradients(*batch), _drawn(model, network)
+        assert_close(model.get_params(), _exactly(before), f"the state after reading at {where}")
+        loss, after = model.step(*batch), model.get_params()
+        actual = {f"gradient of {name}": gradient for name, gradient in gradients.items()}
+        statistics = {
+            name: after[name] for name, it in network.parameters.items() if it.is_statistic
+        }
+        expected = reference.expect(
+            before, batch, True, drawn, actual | statistics | {"loss": loss}
         )
-        unchanged = _exactly(before)
-        assert_close(model.get_params(), unchanged, f"the state after reading calls at {where}")
+        wanted = {name: it for name, it in expected.items() if name.startswith("gradient of ")}
+        assert_close(actual, wanted, f"gradients() at {where}")
+        assert_close({"loss": loss}, {"loss": expected["loss"]}, f"step() at {where}")
 
         # Where both gradients are exactly zero, as in an unused embedding row, nothing is in doubt.
         doubtful = {}
@@ -127,16 +134,25 @@ def assert_model_matches(
             value, tolerance = expected[f"gradient of {name}"]
             doubtful[name] = Expected(value, tolerance * ((value != 0) | (gradient != 0)))
         updated = updates.expect(before, doubtful, batch)
-        loss = model.step(*batch)
-        assert_close({"loss": loss}, {"loss": expected["loss"]}, f"step() at {where}")
-        after = model.get_params()
-        expected = {name: expected.get(name, unchanged[name]) for name in before} | updated
+        expected = _exactly(before) | {name: expected[name] for name in statistics} | updated
         assert_close(after, expected, f"the state after step() at {where}")
 
         if network.averaged:
             expected = _exactly(after | {name: averages[name] for name in network.averaged})
             expected |= averaging.expect(averages, after) if updated else {}
             assert_close(model.get_params(averaged=True), expected, f"the averages at {where}")
+
+
+@contextmanager
+def _unless_reference_overflows(
+    reference: Reference, state: Arrays, batch: Batch, training: bool
+) -> Iterator[None]:
+    """A NaN that the debug executor finds is the model's fault only if PyTorch has none."""
+    try:
+        yield
+    except NonFiniteError:
+        reference.expect(state, batch, training)
+        raise
 
 
 def _exactly(arrays: Arrays) -> dict[str, Expected]:
@@ -169,9 +185,10 @@ def _fault(name: str, actual: Any, expected: Expected) -> str | None:
         return f"{name} has shape {actual.shape}, expected {value.shape}"
     if not np.isfinite(tolerance).all():
         return f"{name} is not finite in the reference, so nothing can match it"
-    excess = np.nan_to_num(np.abs(actual - value) - tolerance, nan=np.inf)
-    if not (excess > 0).any():
+    excess = np.abs(actual - value) - tolerance
+    if (excess <= 0).all():
         return None
+    excess = np.nan_to_num(excess, nan=np.inf)
     worst = np.unravel_index(np.argmax(excess), value.shape)
     return (
         f"{name} {list(value.shape)}: {np.sum(excess > 0)} of {value.size} wrong, worst at "

@@ -10,6 +10,7 @@ of a tensor's largest element.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from benchmarks.twins.torch_formulas import Noise
-from benchmarks.twins.torch_model import TorchTwin
+from benchmarks.twins.torch_model import TorchTwin, is_chosen
 from benchmarks.workload import Batch
 from compiler.network import Network
 from runtime.executors.base import output_name
@@ -56,6 +57,8 @@ class _VisitedTwin(TorchTwin):
 
     def __init__(self, network: Network) -> None:
         super().__init__(network, inverts=True)
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(is_chosen(network, name))
         self.visit: Callable[[Tensor], Tensor] = lambda value: value
         self.drawn: Mapping[int, NDArray[Any]] = {}
 
@@ -76,8 +79,8 @@ class Reference:
 
     def __init__(self, network: Network) -> None:
         self.exact, self.rounded = _VisitedTwin(network).double(), _VisitedTwin(network)
+        self.trained = network.trained
         self.nudge = NUDGES[network.precision]
-        self.statistics = [name for name, it in network.parameters.items() if it.is_statistic]
 
     def expect(
         self,
@@ -85,41 +88,43 @@ class Reference:
         batch: Batch,
         training: bool,
         drawn: Mapping[int, NDArray[Any]] | None = None,
+        actual: Arrays | None = None,
     ) -> dict[str, Expected]:
         """The outputs and loss; in training, the gradients and the new statistics too.
 
-        `drawn` holds what the model's random layers gave, by their numbers.
+        `drawn` holds what the model's random layers gave, by their numbers. Each nudged run can
+        only widen a tolerance, so no more are made once `actual` is well within them all.
         """
         clean: list[Tensor] = []
 
         def record(value: Tensor) -> Tensor:
-            clean.append(value.detach().nan_to_num(0, 0, 0))  # a mask of -inf stays as it is
+            clean.append(value.detach().clone())
             return value
 
         self.exact.drawn = self.rounded.drawn = drawn or {}
         exact = self._run(self.exact, state, batch, training, record)
-        others = [
-            self._run(self.rounded, state, batch, training, _nudger(clean, size, seed))
-            for seed in range(3)
-            # Opposite nudges: one of the two takes a value that lies by a kink across it.
-            for size in (self.nudge, -self.nudge)
-        ]
-        for name in exact:
-            if not all(np.isfinite(run[name]).all() for run in (exact, *others)):
-                raise NotFinite(f"{name} is not finite in the reference")
-
+        peaks = {name: peak(value) for name, value in exact.items()}
         gradients = [name for name in exact if name.startswith("gradient of ")]
         # A gradient that cancels inside one layer is left with the rounding of the terms.
-        residue = ULP * max((peak(exact[name]) for name in gradients), default=0.0)
-        return {
-            name: Expected(
-                value,
-                SPREAD_MARGIN * max(peak(other[name] - value) for other in others)
-                + SUMMATION_ERROR * peak(value)
-                + residue * (name in gradients),
-            )
-            for name, value in exact.items()
+        residue = ULP * max(map(peaks.get, gradients), default=0.0)
+        least = {
+            name: SUMMATION_ERROR * peaks[name] + residue * (name in gradients) for name in exact
         }
+        tolerances = dict(least)
+        errors = {
+            name: peak(value - exact[name]) if np.shape(value) == exact[name].shape else np.inf
+            for name, value in (actual or {}).items()
+            if name in exact
+        }
+        # Opposite nudges: one of the two takes a value that lies by a kink across it.
+        for seed, size in product(range(3), (self.nudge, -self.nudge)):
+            if errors and all(2 * error <= tolerances[name] for name, error in errors.items()):
+                break
+            nudged = self._run(self.rounded, state, batch, training, _nudger(clean, size, seed))
+            for name, value in nudged.items():
+                own = least[name] + SPREAD_MARGIN * peak(value - exact[name])
+                tolerances[name] = max(tolerances[name], own)
+        return {name: Expected(value, tolerances[name]) for name, value in exact.items()}
 
     def _run(
         self,
@@ -146,9 +151,19 @@ class Reference:
             # A loss may depend on no parameter at all.
             loss = loss if loss.requires_grad else loss.clone().requires_grad_()
             gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
-            results |= {f"gradient of {n}": g for n, g in zip(trained, gradients, strict=True)}
-            results |= {name: twin.state_dict()[name] for name in self.statistics}
-        return {name: value.detach().numpy().astype(np.float64) for name, value in results.items()}
+            for name, gradient in zip(trained, gradients, strict=True):
+                if name in self.trained:
+                    results[f"gradient of {name}"] = gradient
+                else:
+                    assert not gradient.any(), f"{name} has a gradient, but is not trained"
+            results |= dict(twin.named_buffers())
+        arrays = {
+            name: value.detach().numpy().astype(np.float64) for name, value in results.items()
+        }
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise NotFinite(f"{name} is not finite in the reference")
+        return arrays
 
 
 def _nudger(clean: list[Tensor], size: float, seed: int) -> Callable[[Tensor], Tensor]:
@@ -161,12 +176,13 @@ def _nudger(clean: list[Tensor], size: float, seed: int) -> Callable[[Tensor], T
         return gradient + size * direction * (gradient.abs() + _rms(gradient))
 
     def nudge(value: Tensor) -> Tensor:
-        original = next(remaining)
+        original = next(remaining).nan_to_num(0, 0, 0)  # a mask of -inf stays as it is
+        rms = _rms(original)
         # The direction is a hash of the value, so ties stay ties. Whole numbers are not rounding's
         # work, and stay as they are: a ReLU at exactly 0 has one right answer.
-        frequency = 1e9 * (1 + float(torch.rand((), generator=generator))) / (_rms(original) or 1)
+        frequency = 1e9 * (1 + float(torch.rand((), generator=generator))) / (rms or 1)
         direction = torch.sin(original.float().double() * frequency) * (original.frac() != 0)
-        nudged = value + (size * direction * (original.abs() + _rms(original))).float()
+        nudged = value + (size * direction * (original.abs() + rms)).float()
         if nudged.requires_grad:
             nudged.register_hook(nudge_gradient)  # type: ignore[no-untyped-call]
         return nudged
@@ -175,7 +191,7 @@ def _nudger(clean: list[Tensor], size: float, seed: int) -> Callable[[Tensor], T
 
 
 def _rms(tensor: Tensor) -> float:
-    return float(tensor.double().square().mean().sqrt())
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) / tensor.numel() ** 0.5
 
 
 def peak(array: NDArray[Any]) -> float:
