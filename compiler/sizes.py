@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import gcd, prod
 from typing import Any, TypeAlias
@@ -107,6 +107,36 @@ def evaluate(size: Size, value_of: Callable[[Length], Any]) -> Any:
 def largest(size: Size) -> int:
     """The size when every length is at its limit."""
     return int(evaluate(size, lambda length: length.limit))
+
+
+def terms_in(size: Size) -> Iterator[Length | Quotient]:
+    for term, _ in size.terms if isinstance(size, Varying) else ():
+        yield term
+        if isinstance(term, Quotient):
+            yield from terms_in(term.dividend)
+
+
+def lengths_in(size: Size) -> list[Length]:
+    return list(dict.fromkeys(term for term in terms_in(size) if isinstance(term, Length)))
+
+
+def never_shrinks(size: Size) -> bool:
+    """As any one length grows. That holds for `n - n // 2`, though a weight is negative."""
+    return all(_growth(size, length)[0] >= 0 for length in lengths_in(size))
+
+
+def _growth(size: Size, length: Length) -> tuple[int, int]:
+    """Bounds on what the size gains when that length gains 1."""
+    least = most = 0
+    for term, weight in () if isinstance(size, int) else size.terms:
+        if isinstance(term, Length):
+            low = high = int(term == length)
+        else:
+            low, high = _growth(term.dividend, length)
+            low, high = low // term.divisor, -(-high // term.divisor)
+        least += min(low * weight, high * weight)
+        most += max(low * weight, high * weight)
+    return least, most
 
 
 def most_elements(shape: Iterable[Size]) -> int:

@@ -9,7 +9,7 @@ from compiler import limits
 from compiler.diagnostics import Span, did_you_mean
 from compiler.elaborate.calls import blame
 from compiler.elaborate.expressions import Evaluator
-from compiler.elaborate.lengths import is_too_intricate, lengths_in, reconcile
+from compiler.elaborate.lengths import is_too_intricate, reconcile
 from compiler.elaborate.origins import Origin
 from compiler.elaborate.report import Report
 from compiler.elaborate.scopes import Path
@@ -18,7 +18,7 @@ from compiler.layers.base import Layer, Mismatch
 from compiler.layers.embedding import Embedding
 from compiler.layers.parameters import Parameter
 from compiler.network import Dtype, Input, Node, Source
-from compiler.sizes import Shape, Size, Varying, most_elements
+from compiler.sizes import Shape, Size, Varying, lengths_in, most_elements
 from compiler.syntax import ast
 from compiler.training.losses import Term
 

@@ -1,11 +1,11 @@
 """Reasoning about the lengths of varying axes."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import product
 
 from compiler import limits
-from compiler.sizes import Length, Quotient, Size, Varying, evaluate
+from compiler.sizes import Length, Quotient, Size, Varying, evaluate, lengths_in, terms_in
 
 
 class LengthsTied(Exception):
@@ -16,19 +16,10 @@ class LengthsTied(Exception):
         self.replaced = replaced
 
 
-def _terms(size: Size) -> Iterator[Length | Quotient]:
-    for term, _ in size.terms if isinstance(size, Varying) else ():
-        yield term
-        if isinstance(term, Quotient):
-            yield from _terms(term.dividend)
-
-
-def lengths_in(size: Size) -> list[Length]:
-    return list(dict.fromkeys(term for term in _terms(size) if isinstance(term, Length)))
-
-
 def is_too_intricate(size: Size) -> bool:
-    return sum(1 for _ in _terms(size)) > limits.SIZE_TERMS or _depth(size) > limits.SIZE_DIVISIONS
+    return (
+        sum(1 for _ in terms_in(size)) > limits.SIZE_TERMS or _depth(size) > limits.SIZE_DIVISIONS
+    )
 
 
 def _depth(size: Size) -> int:

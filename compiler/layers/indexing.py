@@ -8,7 +8,7 @@ from compiler.layers.arguments import Refusal, show
 from compiler.layers.shaping import Rearrangement
 from compiler.layers.site import Arranged, Site
 from compiler.primitives.movement import reshape, take_every
-from compiler.sizes import Shape, Size, Varying, largest
+from compiler.sizes import Shape, Size, Varying, largest, never_shrinks
 
 
 class Span(NamedTuple):
@@ -27,7 +27,7 @@ class Cut(NamedTuple):
     size: Size
     step: int
     place: int | None  # the axis of the result, unless it is dropped
-    spare: Size = 0  # which must not be negative
+    spares: Shape = ()  # what is left out on either side, which must not be negative
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Index(Rearrangement):
         return tuple(sizes.get(axis, 1) for axis in range(rank))
 
     def positive_sizes(self, *sources: Shape) -> Shape:
-        return tuple(cut.spare + 1 for cut in self.cuts(sources[0]))
+        return tuple(spare + 1 for cut in self.cuts(sources[0]) for spare in cut.spares)
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         (x,), shape = sources, site.node.shape
@@ -83,7 +83,7 @@ def _element(index: int, source: Shape, axis: int) -> Cut:
     size = source[axis]
     if not -largest(size) <= index < largest(size):
         raise Refusal(f"index {index} is outside axis {axis} of {show(source)}")
-    return Cut(size + index if index < 0 else index, 1, 1, None, size - max(index + 1, -index))
+    return Cut(size + index if index < 0 else index, 1, 1, None, (size - max(index + 1, -index),))
 
 
 def _run(span: Span, source: Shape, axis: int, place: int) -> Cut:
@@ -92,12 +92,12 @@ def _run(span: Span, source: Shape, axis: int, place: int) -> Cut:
     length, after = stop + start * -1, size + stop * -1
     if largest(length) < 1:
         raise Refusal(f"this takes nothing from axis {axis} of {show(source)}")
-    is_within = largest(after) >= 0 and (isinstance(size, int) or _grows(after))
-    if not (is_within and _grows(length) and _grows(start)):
+    is_within = largest(after) >= 0 and (isinstance(size, int) or never_shrinks(after))
+    if not (is_within and never_shrinks(length) and never_shrinks(start)):
         help = "count both ends from the front, or both from the back"
         raise Refusal(f"this does not stay within axis {axis} of {show(source)}", help=help)
-    spare = start if isinstance(start, Varying) else after if isinstance(size, Varying) else 0
-    return Cut(start, (length + span.step - 1) // span.step, span.step, place, spare)
+    spares = (start, after) if isinstance(size, Varying) else (start,)
+    return Cut(start, (length + span.step - 1) // span.step, span.step, place, spares)
 
 
 def _bound(bound: Size | None, size: Size, default: Size) -> Size:
@@ -106,8 +106,3 @@ def _bound(bound: Size | None, size: Size, default: Size) -> Size:
     if abs(bound) >= largest(size):
         return 0 if bound < 0 else size
     return size + bound if bound < 0 else bound
-
-
-def _grows(size: Size) -> bool:
-    """Whether it never shrinks as a length grows."""
-    return isinstance(size, int) or all(weight > 0 for _, weight in size.terms)
