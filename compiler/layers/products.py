@@ -37,6 +37,10 @@ class Product(Layer):
 
     def infer(self, *sources: Shape) -> Shape:
         left, right, result = self.equation_for(*sources)
+        for labels, shape in zip((left, right), sources, strict=True):
+            for label, size in zip(labels, shape, strict=True):
+                rule = f"`{label}` comes twice in one operand, so those axes must have one size"
+                common_size([shape[labels.index(label)], size], self._failure(*sources), rule)
         sizes: dict[str, list[Size]] = {}
         for label, size in zip(left + right, sources[0] + sources[1], strict=True):
             sizes.setdefault(label, []).append(size)

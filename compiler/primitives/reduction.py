@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, ClassVar
 
 from compiler.primitives.base import Gather, Partials, Primitive, Tensor, TensorType, padded_to
-from compiler.primitives.elementwise import Formula, broadcast_to, count_between, divide
+from compiler.primitives.elementwise import Formula, broadcast_to, count_between, divide, multiply
 from compiler.primitives.movement import Reshape, reshape
 from compiler.scalar import functions
 from compiler.scalar.expression import Scalar, where
@@ -57,6 +57,15 @@ class RowMax(RowReduction):
 
     def combine(self, left: Vec, right: Vec) -> Vec:
         return left.at_least(right)
+
+
+@dataclass(frozen=True)
+class RowMaxOrNan(RowMax):
+    """`RowMax` may pass over a NaN, which is quicker, and harmless where the row is read again."""
+
+    def combine(self, left: Vec, right: Vec) -> Vec:
+        left, right = left.shared(), right.shared()
+        return ((left < right) | right.is_nan()).select(right, left)
 
 
 @dataclass(frozen=True)
@@ -142,7 +151,8 @@ class AxisMax(Gather):
         before, after = at.position[: self.first], at.position[self.last :]
         peak = at.variable(-math.inf)
         for place in at.grid(x.extents[self.first : self.last]):
-            peak.set(peak.current.at_least(x.at((*before, *place, *after), at.lanes)))
+            term = x.at((*before, *place, *after), at.lanes)
+            peak.set(RowMaxOrNan().combine(peak.current, term))
         return (peak.current,)
 
 
@@ -175,11 +185,6 @@ def _is_peak(x: Scalar, peak: Scalar) -> Scalar:
 
 
 @Formula
-def _peaks(x: Scalar, peak: Scalar) -> Scalar:
-    return where(x.equals(peak), x, 0)
-
-
-@Formula
 def _standing_for(value: Scalar, differentiated: Scalar) -> Scalar:
     return value
 
@@ -190,8 +195,9 @@ _standing_for.gradient(lambda adjoint, result, value, differentiated: (None, adj
 def max_to(x: Tensor, shape: Shape) -> Tensor:
     """Its gradient is that of the mean of the greatest elements, so ties share it evenly."""
     x = Reshape(x.shape)(x)  # a view is in memory, so both readers see the same bits
-    peak = _reduce_to(x, shape, AxisMax, RowMax())
-    share = divide(sum_to(_peaks(x, peak), shape), sum_to(_is_peak(x, peak), shape))
+    peak = _reduce_to(x, shape, AxisMax, RowMaxOrNan())
+    is_peak = _is_peak(x, peak)
+    share = divide(sum_to(multiply(x, is_peak), shape), sum_to(is_peak, shape))
     return _standing_for(peak, share)
 
 

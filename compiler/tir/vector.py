@@ -214,9 +214,9 @@ class Vec:
     def erf(self, bell: Vec) -> Vec:
         """`bell` is exp(-x^2). Near 0 the tail would lose its relative accuracy."""
         value = self.shared()
-        near = value * (value * value)._approximate(_erf_over_root, 0, 1 / 16, degree=3)
+        near = value * (value * value)._approximate(_erf_over_root, 0, 0.49, degree=4)
         far = ((value * math.sqrt(2))._normal_tail(bell) * -2 + 1).shared()
-        return (value.abs() < 0.25).select(near, (value < 0).select(-far, far))
+        return (value.abs() < 0.7).select(near, (value < 0).select(-far, far))
 
     def _normal_tail(self, bell: Vec) -> Vec:
         """The standard normal distribution's probability beyond |x|."""
