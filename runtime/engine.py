@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import inf
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from runtime.artifact.tensor_file import spill
 from runtime.data.dataset import Dataset
 from runtime.data.reading import Reading
 from runtime.data.signature import Array, Batch, Signature
-from runtime.errors import UserError
 from runtime.executors.base import RUN_LENGTH, Controls, Executor, average_name, gradient_name
 from runtime.parallel import Ranks
 from runtime.scores import Tally
@@ -35,7 +34,6 @@ class Engine:
 
     ranks = Ranks()
     counters: Counters
-    needs_run: bool  # to measure its schedule's length or its class weights, before any lone step
     records: Learned  # the state that compiled code never sees; its other fields are not kept up
 
     def __init__(self, executor: Executor, meta: Meta, learned: Learned, directory: Path) -> None:
@@ -79,23 +77,15 @@ class Engine:
         if self._divisors:
             self._write_divisors({})
         if self.counters.updates >= self._warning_due:
-            self._warn_of_ended_schedule()
+            self._warn_of_schedule()
         return self.train(batch, lr)
-
-    def refuse_step(self) -> NoReturn:
-        """For a model that `needs_run`."""
-        self._weighing.require_class_weights()
-        raise UserError(
-            "the schedule takes its length from a run, and there has been none\n"
-            "help: train with `fit`, or give the schedule its `steps` in the spec"
-        )
 
     def train(self, batch: Batch, lr: float) -> float:
         """What `learn` and `step` share. Every `accumulate`-th batch ends in an update."""
         if not self._state.is_changing:
             self._begin_changing()
         if self.settings.accumulate > 1:
-            weight = self._weighing.of(batch)
+            weight = self.weighing.of(batch)
             loss = self._backward(batch, weight, weight)
             self._apply_if_due(batch, lr)
             return loss
@@ -111,7 +101,7 @@ class Engine:
 
         Each target weighs as it would if every batch of the update were full.
         """
-        most = self._weighing.most
+        most = self.weighing.most
         controls = self._controls(0.0, weight / most / self.settings.accumulate)
         self.counters.batches += 1
         self.counters.accumulated += 1
@@ -125,7 +115,7 @@ class Engine:
         if counters.accumulated < self.settings.accumulate:
             return
         if lacking := counters.targets_lacking:
-            most = self._weighing.most * counters.accumulated
+            most = self.weighing.most * counters.accumulated
             factor = most / (most - lacking) if most > lacking else 1
             self.executor.combine_gradients(lambda sums: np.multiply(sums, factor, out=sums))
         counters.updates += 1
@@ -134,7 +124,7 @@ class Engine:
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         """The gradients that the next step would compute, with all state left as it was."""
-        self._weighing.require_class_weights()
+        self.weighing.require_class_weights()
         self._write_divisors({})
         self._state.load_all()
         touched = [*self._statistics, *(self._gradients if self.counters.accumulated else ())]
@@ -168,7 +158,7 @@ class Engine:
             self._add(tally, batch, loss)
 
     def evaluate(self, dataset: Dataset) -> dict[str, float]:
-        self._weighing.require_class_weights()
+        self.weighing.require_class_weights()
         tally = Tally()
         for batch in dataset.batches(self.signature.batch):
             self.score(batch, tally)
@@ -245,23 +235,22 @@ class Engine:
         return {average: weights[name] for name, average in pairs if name in weights} | weights
 
     def _add(self, tally: Tally, batch: Batch, loss: float) -> None:
-        tally.add(self.signature, batch, loss, self._weighing.of(batch), self.executor.output)
+        tally.add(self.signature, batch, loss, self.weighing.of(batch), self.executor.output)
 
     def _give(self) -> None:
         """Follow the run's length and the class weights, and pass them to the compiled code."""
-        self._weighing = Weighing(self.signature, self.records)
-        tensors, (updates, is_zero) = self._weighing.tensors, self.settings.schedule_end
+        self.weighing = Weighing(self.signature, self.records)
+        tensors, (updates, is_zero) = self.weighing.tensors, self.settings.schedule_end
         if self.settings.takes_run_length:
             updates = self.counters.run_length
             tensors[RUN_LENGTH] = np.array(updates, np.float32)
-        self._warning_due = updates if is_zero else inf
-        self.needs_run = not updates or bool(self._weighing.unbalanced)
+        self._warning_due = updates if is_zero or not updates else inf
         for name, tensor in tensors.items():
             self.executor.write(name, tensor)
 
     def _give_divisors(self, batch: Batch) -> None:
-        if self._weighing.divided:
-            self._write_divisors(self._weighing.divisors(batch, self.ranks))
+        if self.weighing.divided:
+            self._write_divisors(self.weighing.divisors(batch, self.ranks))
 
     def _write_divisors(self, divisors: dict[str, float]) -> None:
         for name in {*divisors, *self._divisors}:
@@ -273,8 +262,14 @@ class Engine:
         # An unfinished run cannot go on after other training.
         self.note(latest={}, best={})
 
-    def _warn_of_ended_schedule(self) -> None:
+    def _warn_of_schedule(self) -> None:
         ended, self._warning_due = self._warning_due, inf
+        if not ended:
+            _log.warning(
+                "warning: the schedule takes its length from a run, and there has been none, so "
+                "steps keep one rate; train with `fit`, or give the schedule its `steps`"
+            )
+            return
         _log.warning(
             "warning: the schedule's learning rate reached 0 after %d updates, so steps now learn "
             "nothing; `fit` starts the schedule again, and a build can lengthen it",

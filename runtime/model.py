@@ -52,8 +52,7 @@ class Model:
         rate = self._engine.settings.lr if lr is None else require_amount("lr", lr)
         with self._lock:
             batch, reading = self._training_batch(x, y)
-            if self._engine.needs_run:
-                self._engine.refuse_step()
+            self._engine.weighing.require_class_weights()
             known = self._request.reading
             if reading.redrawn or (reading is not known and reading != known):
                 self._keep(reading.as_stepped())

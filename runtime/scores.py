@@ -84,14 +84,20 @@ class Tally:
 def _judge(output: Output, term: Term, values: Array, target: Array) -> tuple[int, int]:
     """How many of an output's choices are right, and of how many."""
     if not term.chooses_class:
-        even = 0.5 if output.activation == "sigmoid" else 0.0
-        hits = (values > even) == (target > 0.5)
-    elif term.is_soft:
-        hits = values.argmax(term.batch_axis) == target.argmax(term.batch_axis)
+        chosen = values > (0.5 if output.activation == "sigmoid" else 0.0)
+        target = target > 0.5
     else:
-        hits = values.argmax(term.batch_axis) == target
-        if ignored := np.count_nonzero(target == term.ignored):
-            return int(np.count_nonzero(hits & (target != term.ignored))), hits.size - int(ignored)
+        chosen = values.argmax(term.batch_axis)
+        target = target.reshape(values.shape).argmax(term.batch_axis) if term.is_soft else target
+    # The two may differ by axes of size 1, which must not broadcast.
+    hits = chosen.ravel() == target.ravel()
+    if (
+        term.chooses_class
+        and not term.is_soft
+        and (ignored := np.count_nonzero(target == term.ignored))
+    ):
+        hits &= target.ravel() != term.ignored
+        return int(np.count_nonzero(hits)), hits.size - int(ignored)
     return int(np.count_nonzero(hits)), hits.size
 
 

@@ -75,7 +75,9 @@ class Decay(Schedule):
         progress = (updates - warmup) / maximum(steps - warmup, 1)
         falling = (base - self.min_lr) * self.remaining(progress) + self.min_lr
         rising = base * (updates + 1) / maximum(warmup, 1)
-        return where(updates < warmup, rising, where(updates < steps, falling, self.min_lr))
+        rate = where(updates < warmup, rising, where(updates < steps, falling, self.min_lr))
+        # Until there has been a run, it has no length to follow.
+        return where(run_length > 0, rate, base) if run_length else rate
 
 
 class Cosine(Decay):

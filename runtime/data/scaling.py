@@ -17,9 +17,18 @@ _LARGE = 10.0  # a column's root mean square
 _NARROW = 0.01  # from a column's least to its greatest
 _NARROW_PIXELS = 0.25  # of a 16-bit image, whose camera may have used only the low bits
 
-_REARRANGING = ("flatten", "reshape", "transpose", "dropout", "upsample", "last", "concat")
-_NEVER_NEGATIVE = ("relu", "leaky_relu", "gelu", "silu", "hardswish")  # or hardly
-_OF_FIXED_RANGE = ("normalize", "sigmoid", "tanh", "relu6", "softmax", "log_softmax")
+_REARRANGING = (
+    *("flatten", "reshape", "transpose", "dropout", "upsample", "last", "concat"),
+    *("detach", "param"),
+)
+_NEVER_NEGATIVE = (  # or hardly
+    *("relu", "leaky_relu", "gelu", "silu", "hardswish"),
+    *("softplus", "exp", "abs", "sqrt", "rsqrt"),
+)
+_OF_FIXED_RANGE = (
+    *("normalize", "sigmoid", "tanh", "relu6", "softmax", "log_softmax"),
+    *("sin", "cos", "erf", "clamp", "minimum", "maximum", "where"),
+)
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ class ParallelEngine(Engine):
             self._begin_changing()
         # Each rank's loss is a mean over its own targets, so it counts in proportion to them.
         own = Tally()
-        weight = self._weighing.of(batch)
+        weight = self.weighing.of(batch)
         everyones = np.array([weight], np.float64)
         self.ranks.add_up(everyones)
         self._give_divisors(batch)

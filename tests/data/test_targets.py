@@ -324,3 +324,10 @@ def test_a_formula_that_scales_the_prediction_gets_no_warning(train):
     prices = 1000 * np.arange(4.0)[:, None]
     scaling = model("input x: f32[1]; y: dense(1); z = y * 1000", "mse")
     assert not train(Given(prices, prices), scaling).far_from_unit
+
+
+@pytest.mark.parametrize("last", ["softplus", "exp", "abs"])
+def test_a_target_stays_within_reach_of_a_positive_function(train, last):
+    prices = 1000 * np.arange(4.0)[:, None]
+    opened = train(Given(prices, prices), model(f"input x: f32[1]; dense(1); {last}", "mse"))
+    assert opened.reading.scales["<target>"].mean == (0,)

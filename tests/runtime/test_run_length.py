@@ -1,6 +1,5 @@
 """A schedule with no `steps`, which spans each run."""
 
-import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -8,7 +7,6 @@ from numpy.testing import assert_allclose
 import runtime
 from runtime.artifact import read_learned
 from runtime.cli import main
-from runtime.errors import UserError
 from tests.runtime.support import line, saved_state, signal_at_call, write_npz
 
 
@@ -52,12 +50,14 @@ def test_a_resumed_run_keeps_its_length(fresh, monkeypatch):
     assert read_learned(directory).counters.run_length == 7
 
 
-def test_a_lone_step_needs_a_length(load, caplog):
+def test_lone_steps_keep_one_rate_until_there_has_been_a_run(load, caplog):
     model, samples = load("spanning"), line(8)
-    with pytest.raises(UserError, match=r"(?s)takes its length from a run.*help: train with `fit`"):
+    before, gradients = model.get_params(), model.gradients(*samples)
+    for _ in range(2):  # which is `accumulate`
         model.step(*samples)
-    assert model.description.stage == "untrained"
-    assert np.isfinite(model.gradients(*samples)["0.bias"]).all()
+    assert caplog.text.count("there has been none, so steps keep one rate") == 1
+    for name, after in model.get_params().items():
+        assert_allclose(after, before[name] - 0.05 * gradients[name], atol=1e-6)
     model.fit(*samples, steps=3, progress=False)
     runtime.load(model.save()).step(*samples)
     assert "learning rate reached 0 after 3 updates" in caplog.text

@@ -8,6 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 from torch.nn import functional
 
+import compiler
 import runtime
 from runtime.cli import main
 from runtime.errors import UserError
@@ -195,3 +196,18 @@ def test_balanced_weights_make_accumulated_batches_one_batch(fresh, capsys):
     model.step(x[:8], y[:8])
     model.step(x[8:], {"label": y[8:]})
     assert_stepped(model, params, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("declared", "loss", "outputs"),
+    [("f32[]", "bce", 1), ("i32[1]", "cross_entropy", 2)],
+)
+def test_accuracy_where_shapes_differ_by_an_axis_of_one(declared, loss, outputs, tmp_path):
+    text = f"""model m {{ input x: f32[3]; target t: {declared}; y: dense({outputs}) }}
+        train {{ batch = 16; loss = {loss}(y, t); optimizer = sgd }}"""
+    x = np.random.default_rng(0).standard_normal((16, 3), np.float32)
+    with runtime.load(compiler.build(text, tmp_path / "m")) as model:
+        scores = model.predict(x)
+        chosen = scores.argmax(1) if outputs > 1 else (scores[:, 0] > 0).astype(np.float32)
+        assert 0 < chosen.sum() < 16
+        assert model.evaluate(x, chosen)["accuracy"] == 1
