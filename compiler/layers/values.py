@@ -34,7 +34,8 @@ class Param(Unsourced):
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         x = Arranged.plain(reshape(site.parameter(""), [1, *self.parameter.shape]))
-        return Arranged(x.tensor, x.order, self.parameter)
+        # Under `reuse`, the node has the first use's parameter in place of the layer's own.
+        return Arranged(x.tensor, x.order, site.node.parameters[""])
 
 
 @dataclass(frozen=True)
