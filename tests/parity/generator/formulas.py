@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import starmap
 
 from compiler.sizes import Size, largest
 from tests.parity.generator.draft import CHANNELS, Draft
@@ -85,16 +86,18 @@ class Formulas:
         return f"{name}({value}{axes}, keepdim={self.draft.flag(0.4)})" + " / 8" * (name == "sum")
 
     def _index(self) -> str:
-        def subscript(size: Size) -> str:
+        def subscript(axis: int, size: Size) -> str:
             def bound() -> int:
                 most = size if isinstance(size, int) else min(largest(size), 3)
                 return self.draft.random.randrange(-most, most)
 
             step = self.pick(["", "", ":2", ":3"])
             spans = f"{bound()}:{step}", f":{bound()}{step}", f"{bound()}:{bound()}{step}"
-            return self.pick([":", f":{step}", str(bound()), *spans])
+            half = f"dim(it, {axis}) // 2"
+            halves = self.pick([f":{half}{step}", f"{half}:{step}"])
+            return self.pick([":", f":{step}", str(bound()), halves, *spans])
 
-        subscripts = [*map(subscript, self.shape)]
+        subscripts = [*starmap(subscript, enumerate(self.shape))]
         cut = self.draft.random.randint(1, len(subscripts))
         subscripts = self.pick([subscripts, subscripts[:cut], ["...", *subscripts[-cut:]]])
         if len(self.shape) < 3 and self.draft.chance(0.2):

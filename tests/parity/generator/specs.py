@@ -38,7 +38,8 @@ def random_spec(seed: int, redraws: int = 0) -> str:
 class _Model(Draft):
     def grow(self) -> None:
         plain = *[self.run] * 4, self.residual, self.checkpoint, self.branch
-        open_ended = *[self.formula] * 4, self.block, self.reuse, self.tie, self.noise, self.attend
+        open_ended = *[self.formula] * 4, self.block, self.reuse, self.tie, self.noise
+        open_ended += self.attend, self.shared, *[self.mask] * 3 * ("x" not in self.labels)
         self.pick(plain + open_ended)()
         label = self.name("v")
         self.statements.append(f"{label} = it")
@@ -119,6 +120,29 @@ class _Model(Draft):
             self.extend(lambda: [f"{self.name('d')}: dense({width})", "tanh"])
         if uses := self._uses_of_matrices():
             self.extend(lambda: [self.pick(uses)])
+
+    def shared(self) -> None:
+        """Layers and formulas on a value that is the same for all samples, which then joins in."""
+        before, name, shape = self.name("v"), self.name("p"), self.shape
+        declaration = f"param {name}: f32{[*map(largest, shape)]} = normal(1)"
+        self.statements += [f"{before} = it", declaration, f"{self.name('v')} = {name}"]
+        self.pick([self.run, self.formula, self.formula])()
+        result = self.name("v")
+        self.statements.append(f"{result} = it")
+        joined, others = f"{self.name('f')} = {before}", (f"@ {result} / 4", f"* {result}")
+        if not self.extend(
+            lambda: [self.pick([self.joining(result, before), f"{joined} {self.pick(others)}"])]
+        ):
+            self.statements.append(f"{joined} + mean(sin({result}))")
+
+    def mask(self) -> None:
+        """Compares the tokens."""
+        test = f"{self.pick(['==', '!=', '<', '>='])} {self.pick([1, 0.5])}"
+        tokens = "x[:, None]", "x[0]", "x[-1:]", "x[None]", "x"
+        forms = "it * ({} {})", "where({} {}, it, 0.3 - it)"
+        self.extend(
+            lambda: [f"{self.name('f')} = {self.pick(forms).format(self.pick(tokens), test)}"]
+        )
 
     def noise(self) -> None:
         name = self.name("n")

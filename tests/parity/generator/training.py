@@ -131,7 +131,8 @@ class _Objective:
         return call.format(f"{label}, {target}" + ", " * ("{})" not in call))
 
     def _without_target(self, label: str, shape: Shape) -> str:
-        if shape and self.draft.chance(0.5):
+        # The cosine of single numbers has no gradient, and leaves only rounding to compare.
+        if shape and isinstance(shape[-1], int) and shape[-1] > 1 and self.draft.chance(0.5):
             vector = f"mean({label}, {[*range(len(shape) - 1)]})" if len(shape) > 1 else label
             return f"contrastive({vector}, cos({vector}), scale=3)"
         forms = "mean(sin({0}) * {0})", "mse({0}, detach(tanh({0})) + 1)", "huber({0}, 0.5)"
