@@ -71,7 +71,8 @@ def with_exact_floats(function):
 
     def as_bits(constant):
         dtype = constant.ty.dtype
-        whole = dtype.replace("float", "int")
+        # As an int32, the bits of -0.0 would be printed as a literal of type long.
+        whole = {"float32": "uint32", "float64": "int64"}[dtype]
         bits = int(np.array(constant.value, dtype).view(whole))
         cast = {"float32": "as_float", "float64": "as_double"}[dtype]
         return tirx.call_pure_extern(dtype, cast, tirx.IntImm(whole, bits))
