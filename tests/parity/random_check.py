@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from io import StringIO
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,8 @@ def check(
     text: str, seed: int, target: str = "native", executor: str = "debug", is_quick: bool = False
 ) -> set[str]:
     """Returns what it has covered. A quick build leaves out LLVM's optimiser and the stored IR."""
-    network, threads, programs = read_network(text), 2 + seed % 2, []
+    pick = Random(seed).choice
+    network, threads, programs = read_network(text), pick([2, 3]), []
     build = native.Native.build
 
     def recording_build(backend: Any, program: Program, description: Any) -> Any:
@@ -43,8 +45,7 @@ def check(
     with ExitStack() as stack:
         stack.enter_context(redirect_stderr(StringIO()))  # for notes, and the executor's timings
         patch = stack.enter_context(pytest.MonkeyPatch.context())
-        least_shared = _LEAST_SHARED_FLOPS[seed // 2 % len(_LEAST_SHARED_FLOPS)]
-        patch.setattr("compiler.kernels.cpu.team._LEAST_SHARED_FLOPS", least_shared)
+        patch.setattr("compiler.kernels.cpu.team._LEAST_SHARED_FLOPS", pick(_LEAST_SHARED_FLOPS))
         patch.setattr(native.Native, "build", recording_build)
         if is_quick:
             _build_less(patch)

@@ -20,6 +20,21 @@ def test_random_spec(seed):
     check(text, seed, TARGETS[seed % len(TARGETS)], executor, is_quick=seed % 4 == 1)
 
 
+# In these, a gradient is what is left as a batch norm's sums cancel. By their seeds.
+# fmt: off
+ILL_CONDITIONED = {
+    301: spec("x: f32[8, 18, 8]", 'a: rms_norm; add <- x, a; rms_norm; b: dense(8); add <- b, x; softmax; relu6; max_pool2d(2, 3, 1); checkpoint { conv2d(8, 3, padding="same", dilation=2); batch_norm; sigmoid; dense(3); gelu }; transpose([2, 1, 0]); batch_norm; global_avg_pool', batch=4, loss="cross_entropy", optimizer="adam(lr=0.003)"),  # noqa: E501
+    452: spec("x: f32[17, 7]", "add <- x, x; max_pool1d(4, 4, 1); a: batch_norm; tanh; b: reshape([1, -1, 2]); add <- b, a; c: batch_norm; add <- a, c; batch_norm; reshape([1, -1, 1]); batch_norm", batch=4, loss="bce", optimizer="sgd(lr=0.01)", clip_norm=100, accumulate=2),  # noqa: E501
+    1155: spec("x: f32[4, ..38]", "checkpoint { upsample(2); a: batch_norm }; checkpoint { b: group_norm(2); add <- a, b }; hardswish; batch_norm; global_avg_pool", batch=13, loss="cross_entropy", optimizer="sgd(lr=0.01, momentum=0.7, nesterov=true)", clip_norm=1),  # noqa: E501
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("seed", ILL_CONDITIONED)
+def test_an_ill_conditioned_spec(seed):
+    check(ILL_CONDITIONED[seed], seed)
+
+
 def test_the_generator_reaches_every_layer_and_loss():
     texts = map(random_spec, range(150))
     covered = set().union(*(constructs(read_network(text), text) for text in texts))
