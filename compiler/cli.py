@@ -109,7 +109,7 @@ def _add_overrides(add: Callable[..., object]) -> None:
         action="append",
         type=_assignment,
         metavar="NAME=VALUE",
-        help="override a `let` constant or a `train` setting",
+        help="override a `let` constant or a setting",
     )
 
 

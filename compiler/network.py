@@ -12,6 +12,7 @@ from compiler.layers.base import Layer
 from compiler.layers.parameters import Parameter
 from compiler.sizes import Shape
 from compiler.training.losses import Term
+from compiler.training.sections import Data, Pretrained
 from compiler.training.settings import Settings, Training
 from runtime.executors.base import RUN_LENGTH
 
@@ -98,6 +99,8 @@ class Network:
     # The least value of each length at which no axis of any node is empty.
     least_lengths: Mapping[str, int]
     notes: tuple[str, ...] = ()  # what `check` and `build` tell the user
+    pretrained: Pretrained | None = None
+    data: Data = field(default_factory=Data)
 
     @property
     def training(self) -> Training | None:

@@ -12,9 +12,11 @@ from compiler.elaborate.lengths import LengthsTied, least_lengths
 from compiler.elaborate.objective import LossFormula
 from compiler.elaborate.outputs import check_outputs, unused_warnings
 from compiler.elaborate.report import AlreadyReported, Report, Stopped
+from compiler.elaborate.sections import read_section
 from compiler.elaborate.train import assign_groups, read_settings, select_updated, written_setting
 from compiler.network import Network
 from compiler.syntax import ast, parse
+from compiler.training.sections import Data, Pretrained
 from compiler.training.settings import Settings
 from runtime.executors.base import OUTPUT
 
@@ -54,6 +56,8 @@ def _attempt(
     definitions = gather(file, overrides, report)
     train, evaluator = definitions.train, Evaluator(report, definitions.constants)
     settings = read_settings(train, evaluator) if train else Settings()
+    pretrained = read_section(Pretrained, definitions.sections, evaluator)
+    data = read_section(Data, definitions.sections, evaluator) or Data()
     graph = NetworkDraft(report, settings.batch if settings else 1, ties)
     expansion = Expansion(definitions, graph, report)
     outputs = expansion.expand_model()
@@ -83,6 +87,8 @@ def _attempt(
         checkpoints=tuple(sorted(expansion.checkpoints, key=lambda run: (run.start, -run.stop))),
         settings=settings,
         objective=objective,
+        pretrained=pretrained,
+        data=data,
         least_lengths={
             name: least[name] for name in least_lengths(size for one in fed for size in one.shape)
         },

@@ -13,6 +13,7 @@ from compiler.elaborate.train import SETTINGS
 from compiler.layers import LAYERS
 from compiler.layers.arguments import Value
 from compiler.syntax import ast, parse_override
+from compiler.training.sections import SECTIONS
 from compiler.training.settings import Settings
 
 Named = TypeVar("Named", ast.Binding, ast.Block, ast.BlockParameter)
@@ -36,6 +37,7 @@ class Definitions:
     blocks: Mapping[str, ast.Block]
     model: ast.Model
     train: ast.Train | None
+    sections: Mapping[str, ast.Section]  # the others, by name
 
 
 def gather(file: ast.File, overrides: Mapping[str, str], report: Report) -> Definitions:
@@ -48,7 +50,9 @@ def gather(file: ast.File, overrides: Mapping[str, str], report: Report) -> Defi
     for second in trains[1:]:
         report.add(second.span, "a file has only one `train` section")
     settings = _by_name(trains[0].settings if trains else (), report)
-    _override(lets, settings, overrides, bool(trains), report)
+    others = {key: text for key, text in overrides.items() if not _section_of(key)}
+    _override(lets, settings, others, bool(trains), report)
+    sections = _gather_sections(file, overrides, report)
     constants = _evaluate_constants(lets.values(), report)
     for block in blocks.values():
         _by_name(block.parameters, report)
@@ -62,7 +66,37 @@ def gather(file: ast.File, overrides: Mapping[str, str], report: Report) -> Defi
     train = replace(trains[0], settings=tuple(settings.values())) if trains else None
     if settings and not train:
         train = ast.Train(models[0].name.span, tuple(settings.values()))
-    return Definitions(constants, blocks, models[0], train)
+    return Definitions(constants, blocks, models[0], train, sections)
+
+
+def _section_of(key: str) -> str | None:
+    """The section that an override such as `data.label` is for."""
+    section, dot, _ = key.partition(".")
+    return section if dot and section in SECTIONS else None
+
+
+def _override_name(key: str, written: str, name: str) -> ast.Name:
+    return ast.Name(Span(Source("--set", f"{key}={written}"), 0, len(key)), name)
+
+
+def _gather_sections(
+    file: ast.File, overrides: Mapping[str, str], report: Report
+) -> dict[str, ast.Section]:
+    sections: dict[str, ast.Section] = {}
+    for item in file.items:
+        if isinstance(item, ast.Section) and sections.setdefault(item.name, item) is not item:
+            report.add(item.span, f"a file has only one `{item.name}` section")
+    settings = {title: _by_name(section.settings, report) for title, section in sections.items()}
+    for key, written in overrides.items():
+        if title := _section_of(key):
+            name = _override_name(key, written, key.partition(".")[2])
+            sections.setdefault(title, ast.Section(name.span, title, ()))
+            binding = ast.Binding(name.span, name, parse_override(key, written))
+            settings.setdefault(title, {})[name.text] = binding
+    return {
+        title: replace(section, settings=tuple(settings[title].values()))
+        for title, section in sections.items()
+    }
 
 
 def _by_name(items: Iterable[Named], report: Report) -> dict[str, Named]:
@@ -87,7 +121,7 @@ def _override(
 ) -> None:
     for key in sorted(overrides, key=lambda key: key.startswith(SETTING_PREFIX)):
         text, written = key.removeprefix(SETTING_PREFIX), overrides[key]
-        name = ast.Name(Span(Source("--set", f"{key}={written}"), 0, len(key)), text)
+        name = _override_name(key, written, text)
         is_constant = key in lets
         if not is_constant and text not in SETTINGS:
             help = did_you_mean(text, [*lets, *SETTINGS]) or suggest(text, lets, "constants")

@@ -3,6 +3,7 @@
 A field's annotation carries its reader: `out: Count` checks and converts what the spec gives.
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
@@ -32,12 +33,19 @@ def show(value: Value) -> str:
         case bool():
             return str(value).lower()
         case str():
-            return f'"{value}"'
+            return _quoted(value)
         case tuple():
             return f"[{', '.join(map(show, value))}]"
         case Varying():
             return f"..{largest(value)}"
     return str(value)
+
+
+def _quoted(string: str) -> str:
+    if string.isprintable() and (quote := next((one for one in "\"'" if one not in string), None)):
+        return quote + string + quote
+    escaped = (json.dumps(one, ensure_ascii=not one.isprintable())[1:-1] for one in string)
+    return f'e"{"".join(escaped)}"'
 
 
 def expected(kind: str, value: Value, help: str | None = None) -> Refusal:

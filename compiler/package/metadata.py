@@ -45,6 +45,8 @@ def describe(network: Network) -> dict[str, Any]:
             | ({"activation": activations[one]} if activations.get(one) else {})
             for name, one in network.outputs.items()
         ],
+        "pretrained": network.pretrained and _arguments(network.pretrained),
+        "data": {name: one for name, one in _arguments(network.data).items() if one is not None},
         "notes": list(network.notes),
         "parameters": [
             {

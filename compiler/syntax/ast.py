@@ -176,7 +176,7 @@ Entry: TypeAlias = Input | Param | Output | Statement
 
 @dataclass(frozen=True)
 class Binding(Located):
-    """A `let` constant or a `train` setting."""
+    """A `let` constant or a section's setting."""
 
     name: Name
     value: Expression
@@ -215,5 +215,13 @@ class Train(Located):
 
 
 @dataclass(frozen=True)
+class Section(Located):
+    """`pretrained` or `data`."""
+
+    name: str
+    settings: tuple[Binding, ...]
+
+
+@dataclass(frozen=True)
 class File(Located):
-    items: tuple[Binding | Block | Model | Train, ...]
+    items: tuple[Binding | Block | Model | Train | Section, ...]

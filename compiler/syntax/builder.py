@@ -1,5 +1,6 @@
 """Turns lark's parse tree into the syntax tree: a method for each rule of the grammar."""
 
+import json
 import math
 from typing import Any
 
@@ -65,6 +66,9 @@ class _Rules:
         settings = tuple(rule for rule in rules if isinstance(rule, ast.Binding))
         groups = tuple(rule for rule in rules if isinstance(rule, ast.ParameterGroup))
         return ast.Train(_keyword(span, "train"), settings, groups)
+
+    def section(self, span: Span, name: ast.Name, *settings: ast.Binding) -> ast.Section:
+        return ast.Section(name.span, name.text, settings)
 
     def parameter_group(self, span: Span, patterns: Any, *settings: Any) -> ast.ParameterGroup:
         return ast.ParameterGroup(span.to(patterns[-1].span), patterns, settings)
@@ -148,6 +152,15 @@ class _Rules:
         _within(span, len(token) - 2, limits.STRING_LENGTH, "string")
         return ast.Literal(span, token[1:-1])
 
+    def escaped_string(self, span: Span, token: Token) -> ast.Literal:
+        try:
+            value = json.loads(token[1:], strict=False)
+        except ValueError:
+            help = r"the escapes are JSON's, such as \" \\ \n \t and \u00e9"
+            raise error(span, "this string has an unknown escape", help) from None
+        _within(span, len(value), limits.STRING_LENGTH, "string")
+        return ast.Literal(span, value)
+
     def reference(self, span: Span, name: ast.Name) -> ast.Expression:
         return ast.Literal(span, _BOOLEANS[name.text]) if name.text in _BOOLEANS else name
 
@@ -155,4 +168,4 @@ class _Rules:
         _within(span, len(token), limits.NAME_LENGTH, "name")
         return ast.Name(span, str(token))
 
-    label = name
+    label = section_name = name

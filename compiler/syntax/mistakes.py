@@ -6,13 +6,13 @@ from lark import UnexpectedInput, UnexpectedToken
 
 from compiler.diagnostics import Diagnostic, Source, Span, did_you_mean
 
-_ITEMS = ("let", "block", "model", "train")
+_ITEMS = ("let", "block", "model", "train", "pretrained", "data")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
-_BRACKETS = re.compile(r"""#.*|"[^"\n]*"|'[^'\n]*'|([][(){}])""")
+_BRACKETS = re.compile(r"""#.*|\be"(?:[^"\\\n]|\\.)*"|"[^"\n]*"|'[^'\n]*'|([][(){}])""")
 
 # What lark expected, as the first set of terminals here that it includes.
 _EXPECTATIONS: tuple[tuple[set[str], str], ...] = (
-    ({"MODEL"}, "`let`, `block`, `model` or `train`"),
+    ({"MODEL"}, "`let`, `block`, `model`, `train`, `pretrained` or `data`"),
     ({"REPEAT"}, "a layer, a block or a group"),
     ({"NUMBER"}, "a value"),
     ({"NAME"}, "a name"),

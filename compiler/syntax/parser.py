@@ -63,7 +63,7 @@ def decode(content: bytes, filename: str = "<spec>") -> str:
     """A spec file's text, from UTF-8 or from the encodings that Windows editors save."""
     _check_size(len(content), filename)
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Only comments hold more than ASCII, so an old code page loses nothing that matters.
+    # An old code page garbles only comments, and names in strings, which then match nothing.
     return content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
 
 

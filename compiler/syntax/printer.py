@@ -30,6 +30,9 @@ def _outline(node: ast.Located) -> Iterator[str]:
         case ast.Train():
             yield "train"
             children = (*node.settings, *node.groups)
+        case ast.Section():
+            yield node.name
+            children = node.settings
         case ast.ParameterGroup():
             yield f"for {', '.join(map(_expression, node.patterns))}"
             children = node.settings

@@ -1,0 +1,83 @@
+"""The `pretrained` and `data` sections: where the weights come from, and how files are read."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from compiler.layers.arguments import (
+    Configured,
+    Name,
+    Refusal,
+    Value,
+    below_one,
+    expected,
+    list_of,
+    one_or_more,
+    show,
+    text,
+    whole,
+)
+
+RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # as PIL numbers them
+
+
+def _read_filled(value: Value) -> str:
+    if not text(value):
+        raise Refusal("must not be empty")
+    return text(value)
+
+
+def _read_columns(value: Value) -> tuple[str, ...]:
+    if len(columns := one_or_more(text)(value)) > 2:
+        raise expected("one column or two", value)
+    return columns
+
+
+def _read_ignored(value: Value) -> tuple[str, ...]:
+    return list_of(text)(value if isinstance(value, tuple) else (value,))
+
+
+def _read_classes(value: Value) -> tuple[str, ...]:
+    seen = set()
+    for name in (classes := list_of(text)(value)):
+        if name in seen:
+            raise Refusal(f"has {show(name)} twice")
+        seen.add(name)
+    return classes
+
+
+def _read_resize(value: Value) -> int | tuple[int, ...]:
+    if not isinstance(value, tuple):
+        return whole(1)(value)
+    if len(value) != 2:
+        raise expected("the shorter side, or [height, width]", value)
+    return list_of(whole(1))(value)
+
+
+def _read_resampling(value: Value) -> Value:
+    if value not in RESAMPLING:
+        raise expected(f"one of {', '.join(map(show, RESAMPLING))}", value)
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretrained(Configured):
+    name = "pretrained"
+    source: Annotated[str, _read_filled]  # a name on the Hugging Face Hub, or a folder
+    revision: Annotated[str | None, _read_filled] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data(Configured):
+    """Defaults for the options of the commands that read data."""
+
+    name = "data"
+    label: Name = None
+    ignore: Annotated[tuple[str, ...] | None, _read_ignored] = None
+    columns: Annotated[tuple[str, ...] | None, _read_columns] = None
+    holdout: Annotated[float | None, below_one] = None
+    classes: Annotated[tuple[str, ...] | None, _read_classes] = None
+    resize: Annotated[int | tuple[int, ...] | None, _read_resize] = None
+    resample: Annotated[str | None, _read_resampling] = None
+
+
+SECTIONS: dict[str, type[Configured]] = {kind.name: kind for kind in (Pretrained, Data)}
