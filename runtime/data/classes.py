@@ -41,6 +41,11 @@ def could_be_labels(cells: Sequence[str]) -> bool:
     return (len(names) > 1 or len(cells) == 1) and not any(map(_FRACTION.fullmatch, names))
 
 
+def names_among(labels: Sequence[str]) -> tuple[str, ...]:
+    """The different classes that these labels name."""
+    return tuple(sorted(set(map(_name, set(labels)))))
+
+
 def encode(
     labels: Sequence[str], request: Request, place: Callable[[int], str]
 ) -> tuple[Array, tuple[str, ...]]:

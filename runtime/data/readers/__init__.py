@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from errno import ENOSPC
 from pathlib import Path
@@ -24,9 +25,17 @@ _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 def read(path: Path, request: Request) -> Samples:
+    with blaming(path):
+        samples = _reader(path, request)(path, request)
+    summary = f"{path} ({samples.part})" if samples.part else str(path)
+    return samples._replace(dataset=replace(samples.dataset, path=path, summary=summary))
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
     """A reader's errors get the path put before them."""
     try:
-        samples = _reader(path, request)(path, request)
+        yield
     except OSError as error:
         if error.errno == ENOSPC:
             raise UserError(
@@ -36,8 +45,13 @@ def read(path: Path, request: Request) -> Samples:
         raise UserError(f"{error.filename or path}: {error.strerror or error}") from error
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
-    summary = f"{path} ({samples.part})" if samples.part else str(path)
-    return samples._replace(dataset=replace(samples.dataset, path=path, summary=summary))
+
+
+def require_readable(file: Path) -> None:
+    if file.stat().st_size == 0 and file.is_file():
+        raise UserError("the file is empty")
+    if file.suffix.lower() in _WORKBOOKS:
+        raise UserError("a workbook cannot be read; save its sheet as CSV in UTF-8")
 
 
 def _read_text_as_table(path: Path, request: Request) -> Samples:
@@ -54,14 +68,11 @@ def _reader(path: Path, request: Request) -> Reader:
         if idx.is_in(path):
             return idx.read
         return numpy_files.read_folder if numpy_files.is_in(path, request) else images.read
-    if path.stat().st_size == 0 and path.is_file():
-        raise UserError("the file is empty")
+    require_readable(path)
     suffix = path.suffix.lower()
     if suffix == ".txt":
         is_text = request.signature.inputs[0].is_integer and not request.reading.columns
         return text.read if is_text else _read_text_as_table
-    if suffix in _WORKBOOKS:
-        raise UserError("a workbook cannot be read; save its sheet as CSV in UTF-8")
     if suffix not in _BY_SUFFIX:
         raise UserError(
             "not a kind of data that can be read; give a .csv, .tsv, .data, .txt, .npz or .npy "

@@ -15,7 +15,7 @@ from runtime.data.signature import Slot
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
-_TARGET_NAMES = ("label", "target", "class", "y", "outcome")
+TARGET_NAMES = ("label", "target", "class", "y", "outcome")
 
 Targets = dict[str, list[int]]  # the columns of each
 
@@ -237,7 +237,7 @@ def _passed_label(names: Sequence[str], others: list[int], request: Request) -> 
     fits = (signature.lengths_for(signature.inputs, len(others) - n) is not None for n in (0, 1))
     if tuple(fits) != (False, True):
         return None
-    if named := [i for i in others if names[i].casefold() in _TARGET_NAMES]:
+    if named := [i for i in others if names[i].casefold() in TARGET_NAMES]:
         return named[0] if len(named) == 1 else None
     first, before, last = (re.sub(r"\d+", "", names[others[i]]).casefold() for i in (0, -2, -1))
     is_in_series = before == last and not _are_numbered(names)
@@ -246,7 +246,7 @@ def _passed_label(names: Sequence[str], others: list[int], request: Request) -> 
 
 def _refuse_misplaced_label(names: Sequence[str], others: list[int], labels: list[int]) -> None:
     """With the label first, as MNIST's tables have it, the last pixel would pass for a class."""
-    named = [i for i in others if names[i].casefold() in _TARGET_NAMES]
+    named = [i for i in others if names[i].casefold() in TARGET_NAMES]
     if named and labels and not set(named) & set(labels):
         raise UserError(
             f"the target is the last column, {names[labels[-1]]!r}, unless --label names it, "

@@ -24,7 +24,7 @@ BLANKS = " "  # as a separator, any run of spaces and tabs
 _MOST_COLUMNS = 20_000
 _JUDGED_CELLS = 50  # of a row
 # The comma comes last, because tables with the others often have commas in their numbers.
-_SEPARATORS = "\t;|,"
+SEPARATORS = "\t;|,"
 
 
 class Row(NamedTuple):
@@ -46,10 +46,10 @@ class Dialect:
         options = request.options
         with open_text(path, options.encoding) as file:
             head = list(islice(filter(str.strip, file), HEAD_ROWS))
-        separator = _given(options.separator) or _separator(head, request)
+        separator = given(options.separator) or _separator(head, request)
         # A stray quote spoils the count by cells, and cells of several lines the count by lines.
         by_lines = [line.count(separator) for line in _evened(head, separator)]
-        by_cells = [len(row) - 1 for row in _parsed(head, separator)]
+        by_cells = [len(row) - 1 for row in parsed(head, separator)]
         usual = max(mode(counts or [0]) for counts in (by_lines, by_cells))
         return Dialect(path, options.encoding, separator, usual)
 
@@ -126,7 +126,7 @@ class Dialect:
         return "\t".join(quoted) + "\n"
 
 
-def _given(option: str | None) -> str | None:
+def given(option: str | None) -> str | None:
     separator = "\t" if option in ("tab", "\\t") else option
     if separator is not None and not re.fullmatch(r'(?!["\r\n\0])[\0-\x7f]', separator):
         raise UserError(f"--separator takes one ASCII character, or 'tab', not {option!r}")
@@ -144,7 +144,7 @@ def _separator(head: Sequence[str], request: Request) -> str:
         with_commas = [line for line in head if "," in line]
         if all(is_one_number(line.strip()) for line in with_commas) and with_commas:
             return ";"
-    fits = {one: fit for one in _SEPARATORS if (fit := _fit(head, one))}
+    fits = {one: fit for one in SEPARATORS if (fit := _fit(head, one))}
     best = max(fits, key=fits.__getitem__, default=",")
     if (best not in fits or not fits[best][0]) and (blanks := _fit(head, BLANKS)) and blanks[0]:
         # A lone column may have spaces between its thousands.
@@ -152,7 +152,7 @@ def _separator(head: Sequence[str], request: Request) -> str:
     return best
 
 
-def _parsed(head: Sequence[str], separator: str) -> list[list[str]]:
+def parsed(head: Sequence[str], separator: str) -> list[list[str]]:
     rows: list[list[str]] = []
     with suppress(csv.Error):
         rows += csv.reader(_evened(head, separator), delimiter=separator, skipinitialspace=True)
@@ -161,7 +161,7 @@ def _parsed(head: Sequence[str], separator: str) -> list[list[str]]:
 
 def _fit(head: Sequence[str], separator: str) -> tuple[bool, int, float] | None:
     """Whether it finds numbers, how many rows have the usual width, and the share of numbers."""
-    rows = _parsed(head, separator)
+    rows = parsed(head, separator)
     tail = rows[len(rows) // 2 :]
     if 2 * sum(len(row) > 1 for row in tail) <= len(tail):
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from math import nan
 
 from runtime.errors import UserError
 
@@ -20,7 +21,7 @@ def other_mark(decimal: str) -> str:
 def _written_with(decimal: str) -> re.Pattern[str]:
     grouped = rf"[1-9]\d{{0,2}}([{other_mark(decimal)} \xa0\u202f]\d{{3}})+"
     return re.compile(
-        rf"{_SIGN}(?=.*\d)(\d*|{grouped})([{decimal}]\d*)?(e[+-]?\d+)?", re.IGNORECASE
+        rf"{_SIGN}(?=[^e]*\d)(\d*|{grouped})([{decimal}]\d*)?(e[+-]?\d+)?", re.IGNORECASE
     )
 
 
@@ -34,6 +35,14 @@ def is_number(cell: str) -> bool:
 
 def is_one_number(cell: str) -> bool:
     return any(pattern.fullmatch(cell) for pattern in _WRITTEN_WITH.values())
+
+
+def value_of(cell: str, decimal: str) -> float:
+    """NaN for all that is not a number. With no known mark, a comma is neither kind."""
+    if not _WRITTEN_WITH[decimal or "."].fullmatch(cell) or (not decimal and "," in cell):
+        return nan
+    bare = re.sub(rf"[{other_mark(decimal or '.')}\s]", "", cell)
+    return float(bare.replace(",", ".").replace("\u2212", "-"))
 
 
 def evident_mark(columns: Sequence[Sequence[str]]) -> str:
