@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from benchmarks.twins.torch_formulas import Noise
+from benchmarks.twins.torch_layers import BatchNorm
 from benchmarks.twins.torch_model import TorchTwin, is_chosen
 from benchmarks.workload import Batch
 from compiler.network import Network
@@ -55,8 +56,9 @@ class NotFinite(AssertionError):
 class _VisitedTwin(TorchTwin):
     """Passes each value through `visit`, and takes its masks and noise from the model's results."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, is_rounded: bool) -> None:
         super().__init__(network, inverts=True)
+        self.is_rounded = is_rounded
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(is_chosen(network, name))
         self.visit: Callable[[Tensor], Tensor] = lambda value: value
@@ -64,6 +66,8 @@ class _VisitedTwin(TorchTwin):
 
     def apply_layer(self, number: int, sources: list[Any]) -> Tensor:
         layer = self.layers[number]
+        if isinstance(layer, BatchNorm) and layer.training and self.is_rounded:
+            sources = [_with_rounded_mean(sources[0])]
         if number not in self.drawn:
             result = layer(*sources)
         elif isinstance(layer, Noise):
@@ -78,7 +82,8 @@ class Reference:
     """Runs single passes from given parameters."""
 
     def __init__(self, network: Network) -> None:
-        self.exact, self.rounded = _VisitedTwin(network).double(), _VisitedTwin(network)
+        self.exact = _VisitedTwin(network, is_rounded=False).double()
+        self.rounded = _VisitedTwin(network, is_rounded=True)
         self.trained = network.trained
         self.nudge = NUDGES[network.precision]
 
@@ -188,6 +193,17 @@ def _nudger(clean: list[Tensor], size: float, seed: int) -> Callable[[Tensor], T
         return nudged
 
     return nudge
+
+
+def _with_rounded_mean(x: Tensor) -> Tensor:
+    """A batch norm takes one float32 mean off a whole channel's gradient.
+
+    That mean's rounding adds up over the elements, where independent nudges mostly cancel.
+    """
+    if x.requires_grad:
+        x = x.clone()
+        x.register_hook(lambda gradient: gradient + ULP / 2 * _rms(gradient))
+    return x
 
 
 def _rms(tensor: Tensor) -> float:

@@ -13,7 +13,8 @@ from tests.parity.reference import NotFinite
 TARGETS = ["native", "x86-64-v3", "x86-64-v2"] if platform.machine() == "x86_64" else ["native"]
 
 
-@pytest.mark.parametrize("seed", range(24))
+# In 3074 the rounding of a batch norm's mean adds up. 3396 first draws an untrainable model.
+@pytest.mark.parametrize("seed", [*range(24), 3074, 3396])
 def test_random_spec(seed):
     print(text := random_spec(seed))
     executor = "static" if seed % 4 == 3 else "debug"

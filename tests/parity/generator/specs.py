@@ -13,11 +13,23 @@ from tests.parity.generator.formulas import Formulas
 from tests.parity.generator.layers import random_attention, random_layer
 from tests.parity.generator.training import finished
 
-_TRIES_AT_A_LOSS = 20
+_MOST_MODELS, _TRIES_AT_A_LOSS = 5, 20
 
 
 def random_spec(seed: int, redraws: int = 0) -> str:
-    draft = _Model(Random(f"{seed} {redraws}"))
+    random = Random(f"{seed} {redraws}")
+    for _ in range(_MOST_MODELS):  # one may have no parameter that a loss could reach
+        draft = _random_model(random)
+        for _ in range(_TRIES_AT_A_LOSS):
+            text = finished(draft)
+            with suppress(SpecError):
+                read_network(text)
+                return text
+    raise AssertionError(f"no valid spec was found; the last was\n{text}")
+
+
+def _random_model(random: Random) -> Draft:
+    draft = _Model(random)
     if "z" in draft.labels:
         draft.extend(lambda: [f"other: {random_layer(draft)} <- z", draft.joining("other", "x")])
     for _ in range(draft.random.randint(2, 4)):
@@ -26,13 +38,7 @@ def random_spec(seed: int, redraws: int = 0) -> str:
         draft.extend(lambda: [draft.pick(["flatten", "global_avg_pool", "mean(0)", "last"])])
     while not draft.network().parameters:
         draft.extend(lambda: [random_layer(draft)]) or draft.formula()
-    for _ in range(_TRIES_AT_A_LOSS):
-        text = finished(draft)
-        with suppress(SpecError):
-            read_network(text)
-            return text
-    read_network(text)  # to say why not
-    return text
+    return draft
 
 
 class _Model(Draft):
