@@ -58,7 +58,7 @@ class Model:
                 self._keep(reading.as_stepped())
             loss = self._engine.step(batch, rate)
             if batch.target_scale:
-                return loss_in_target_units(self._signature, batch, self._engine.executor.output())
+                return loss_in_target_units(self._signature, batch, self._engine.executor.output)
             return loss
 
     def gradients(self, x: Any, y: Any = None) -> dict[str, Array]:

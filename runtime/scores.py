@@ -11,7 +11,7 @@ import numpy as np
 
 from runtime.data.signature import Array, Batch, Signature
 from runtime.data.terms import Output, Term
-from runtime.executors.base import OUTPUT, TARGET
+from runtime.executors.base import OUTPUT
 
 ReadOutput = Callable[[str], Array]
 
@@ -40,7 +40,7 @@ class Tally:
             correct, judged = _judge(output, term, read(output.name), batch.feeds[term.target])
             self._count(output.name, correct, judged)
         if batch.target_scale:
-            loss = loss_in_target_units(signature, batch, read(OUTPUT))
+            loss = loss_in_target_units(signature, batch, read)
         self.samples += batch.sizes["batch"]
         # The mean of no targets is NaN, and says nothing about the model.
         if weight:
@@ -112,13 +112,15 @@ def without_repeat(names: Collection[str]) -> list[str]:
     return [name for name in names if not (has_each and name in ("accuracy", "valid_accuracy"))]
 
 
-def loss_in_target_units(signature: Signature, batch: Batch, output: Array) -> float:
+def loss_in_target_units(signature: Signature, batch: Batch, read: ReadOutput) -> float:
     """The loss of a regression whose compiled code has seen only scaled targets."""
-    term = signature.whole_loss
-    assert batch.target_scale and term
+    term = signature.regression
+    assert batch.target_scale and term and term.output and term.target
+    output = read(term.output)
+    target = batch.feeds[term.target].reshape(output.shape)
     _, std = batch.target_scale.along(output.ndim - 1)
     with np.errstate(invalid="ignore"):
-        errors: Array = (np.abs(output - batch.feeds[TARGET]) * std).ravel()
+        errors: Array = (np.abs(output - target) * std).ravel()
         if term.loss == "mse":
             return float(errors.dot(errors)) / errors.size
         if term.loss == "huber":

@@ -126,7 +126,7 @@ class NetworkDraft:
             for name, one in layer.parameters(*shapes).items()
         }
         dtype = sources[0].dtype if layer.only_rearranges else "float32"
-        is_batched = not (is_shared or isinstance(layer, Term))
+        is_batched = not (is_shared or (isinstance(layer, Term) and layer.loss.is_mean))
         node = Node(
             path.layer, layer, (*sources,), shape, parameters, span, dtype, is_batched, role
         )

@@ -5,6 +5,7 @@ loss reads the scores from before that layer, which is exact however large they 
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import islice, permutations
 from typing import NamedTuple, NoReturn
 
 from compiler.diagnostics import Span
@@ -14,7 +15,7 @@ from compiler.layers.activation import LogSoftmax, Relu, Relu6, Sigmoid, Softmax
 from compiler.layers.arguments import show
 from compiler.layers.functions import Log
 from compiler.network import Node, Source
-from compiler.training.losses import Bce, ClassLoss, Loss, Nll
+from compiler.training.losses import Bce, ClassLoss, Contrastive, Loss, Nll, Term
 
 
 class Scores(NamedTuple):
@@ -52,6 +53,29 @@ def loss_notes(
             "no probability can fall below 0.5: remove it, or write `sigmoid`",
         )
     return ()
+
+
+def weighted_mean_warnings(nodes: Sequence[Node]) -> list[str]:
+    """For the first product in a loss formula that looks like a weight for each sample."""
+    means: dict[Source, Node] = {}  # a batch mean that each value is made from
+    for node in nodes:
+        layer = node.layer
+        if isinstance(layer, Term) and layer.loss.is_mean and type(layer.loss) is not Contrastive:
+            means[node] = node
+        elif mean := next(filter(None, map(means.get, node.sources)), None):
+            means[node] = mean
+        if layer.name not in ("*", "/", "mul"):
+            continue
+        for value, factor in islice(permutations(node.sources, 2), 1 if layer.name == "/" else 2):
+            mean, other = means.get(value), means.get(factor) if layer.name != "/" else None
+            # A focal loss makes its factor from the loss itself.
+            if mean and (factor.is_batched or (other and other.sources == mean.sources)):
+                return [
+                    f"warning: `{mean.layer.name}` is one mean over the batch, so the "
+                    f"`{layer.name}` at {node.span} does not weigh each sample's own loss\n"
+                    'help: give it reduction="none", for a value for each element'
+                ]
+    return []
 
 
 class _Check:

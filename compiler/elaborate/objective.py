@@ -7,17 +7,17 @@ from compiler.diagnostics import did_you_mean, suggest
 from compiler.elaborate.calls import blame, construct
 from compiler.elaborate.formulas import Formula, Operand
 from compiler.elaborate.graph import NetworkDraft
-from compiler.elaborate.loss import Scores, find_scores, loss_notes
+from compiler.elaborate.loss import Scores, find_scores, loss_notes, weighted_mean_warnings
 from compiler.elaborate.report import AlreadyReported
 from compiler.elaborate.scopes import Path, Scope
 from compiler.layers import LAYERS
 from compiler.layers.arguments import Refusal, show
 from compiler.layers.functions import Where
 from compiler.layers.values import Numbers
-from compiler.network import Input, Node, Objective, Source
+from compiler.network import Input, Node, Objective, Source, ancestors
 from compiler.sizes import most_elements
 from compiler.syntax import ast
-from compiler.training.losses import ClassLoss, ElementLoss, Loss, Term
+from compiler.training.losses import Bce, ClassLoss, ElementLoss, Loss, Term
 from runtime.executors.base import TARGET
 
 _LOSSES = Loss.kinds()
@@ -42,7 +42,9 @@ class LossFormula(Formula):
         value = self.read(written)
         if value.dtype != "float32":
             self.report.fail(written.span, "the loss must be f32, but this is i32")
-        return Objective(tuple(self.graph.nodes[first:]), value, self._terms)
+        nodes = tuple(self.graph.nodes[first:])
+        self.notes += weighted_mean_warnings(nodes)
+        return Objective(nodes, value, self._terms)
 
     def _named(self, name: ast.Name) -> Operand:
         label = self.scope.find(name.text)
@@ -77,7 +79,24 @@ class LossFormula(Formula):
         if is_number and not target.shape and isinstance(loss, ElementLoss):
             never = self.as_source(0, call.span)
             target = self.add_operand(Where(), [never, output, target], call.span)  # stretches it
+        if isinstance(loss, Bce | ClassLoss):
+            self._refuse_swapped(output, target, call)
+        if isinstance(loss, Bce) and target.dtype == "int32" and (own := self.graph.origin(target)):
+            message = f"`bce` takes f32 probabilities, but `{own.fed.name}` is i32"
+            help = "declare it as f32: labels such as 0 and 1, or two names, still feed it"
+            self.report.fail(values[1].span, message, help)
         return self._term(loss, output, target, rest)
+
+    def _refuse_swapped(self, first: Source, second: Source, call: ast.Call) -> None:
+        def has_parameters(value: Source) -> bool:
+            needed = ancestors([value], self.graph.nodes)
+            return any(isinstance(one, Node) and one.parameters for one in needed)
+
+        if not has_parameters(first) and has_parameters(second):
+            name = call.callee.text
+            message = f"the first value of `{name}` depends on no parameter, but the second does"
+            help = f"the prediction comes first: {name}(prediction, target)"
+            self.report.fail(call.arguments[0].span, message, help)
 
     def _has_values(self, call: ast.Call) -> bool:
         """A lone constant is an argument, even if a label has its name."""
@@ -116,7 +135,7 @@ class LossFormula(Formula):
                     message = '"balanced" counts the classes of a target that is declared as i32'
                     self.report.fail(call.span, message, "give the weights as a list")
                 term = replace(term, class_weights=f"given/class_weights/{number}")
-            if target.dtype == "int32" and self._depth > 1:
+            if target.dtype == "int32" and self._depth > 1 and loss.is_mean:
                 term = replace(term, divisor=f"given/divisor/{number}")
         self.graph.check(term, [output, target], call)
         scores = None

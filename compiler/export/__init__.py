@@ -19,7 +19,6 @@ from runtime.artifact.learned import Tensors
 from runtime.data import Reading
 from runtime.data.scaling import Scale
 from runtime.errors import UserError
-from runtime.executors.base import OUTPUT, TARGET
 from runtime.files import replacing
 
 __all__ = ["export", "to_onnx"]
@@ -30,7 +29,10 @@ _MOST_BYTES = 2**31 - 2**24  # protobuf's limit on a message, less room for the 
 
 
 def to_onnx(
-    network: Network, parameters: Tensors, scales: Mapping[str, Scale] = MappingProxyType({})
+    network: Network,
+    parameters: Tensors,
+    scales: Mapping[str, Scale] = MappingProxyType({}),
+    output_scales: Mapping[str, Scale] = MappingProxyType({}),
 ) -> onnx.ModelProto:
     """A model that takes the network's inputs by name, at any batch size and length."""
     if sum(tensor.nbytes for tensor in parameters.values()) > _MOST_BYTES:
@@ -56,22 +58,22 @@ def to_onnx(
     outputs = {
         name: graph.for_each_sample(values[one], one) for name, one in network.outputs.items()
     }
-    if TARGET in scales:
-        rank = len(network.outputs[OUTPUT].shape)
-        outputs[OUTPUT] = graph.unscaled(outputs[OUTPUT], scales[TARGET], rank)
+    for name, scale in output_scales.items():
+        outputs[name] = graph.unscaled(outputs[name], scale, len(network.outputs[name].shape))
     return graph.finish(outputs)
 
 
 def export(artifact: Location, out: Location | None = None) -> Path:
     """Write an artifact's model to `out`, by default <model name>.onnx. None of its code runs."""
     learned = read_learned(artifact)
-    scales = Reading.of_learned(learned, read_meta(artifact)).scales
+    reading = Reading.of_learned(learned, read_meta(artifact))
     network = read_source(artifact).elaborate()
     path = Path(f"{network.name}.onnx" if out is None else out)
     # Also keeps a slip of the hand from overwriting a spec or a file of weights.
     if path.suffix.lower() != ".onnx":
         raise UserError(f"cannot export to {path}: end its name with .onnx")
     with replacing(path) as file:
-        file.write(to_onnx(network, learned.for_prediction, scales).SerializeToString())
+        model = to_onnx(network, learned.for_prediction, reading.scales, reading.output_scales)
+        file.write(model.SerializeToString())
     _log.info("exported %s to %s", network.name, path)
     return path

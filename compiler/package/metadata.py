@@ -8,13 +8,10 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from compiler.layers.activation import Activation
 from compiler.layers.arguments import Configured, show
-from compiler.layers.joining import Concat
 from compiler.layers.parameters import Parameter
-from compiler.layers.pointwise import Pointwise
-from compiler.layers.values import Numbers
 from compiler.network import Input, Network, Node, Objective, Source
+from compiler.package.units import Units, ending
 from compiler.sizes import Length, Varying, describe_shape, largest
 from compiler.training.losses import Contrastive, Term
 from compiler.training.settings import Training
@@ -23,7 +20,7 @@ from runtime.executors.base import TARGET
 
 def describe(network: Network) -> dict[str, Any]:
     """The part of meta.json that the spec alone decides."""
-    training, objective, raw = network.training, network.objective, _raw_values(network)
+    training, objective, units = network.training, network.objective, Units(network)
     activations = dict(objective.terms.values()) if objective else {}
     return {
         "name": network.name,
@@ -35,13 +32,16 @@ def describe(network: Network) -> dict[str, Any]:
             for length in input_lengths(network.inputs + _declared_targets(network))
         },
         "inputs": [
-            _input(one) | {"is_raw": one in raw} | _twin(one, network) for one in network.inputs
+            _input(one) | _units(one, units) | _twin(one, network, units) for one in network.inputs
         ],
         "targets": [
-            _input(one) | {"ignore_index": one.ignore_index} for one in _declared_targets(network)
+            _input(one) | _units(one, units) | {"ignore_index": one.ignore_index}
+            for one in _declared_targets(network)
         ],
         "outputs": [
             {"name": name, "shape": describe_shape(one.shape)}
+            | {"origin": units.origin(one), "ending": list(ending(one))}
+            | {"heads": sorted(node.path for node in units.heads(one))}
             | ({"activation": activations[one]} if activations.get(one) else {})
             for name, one in network.outputs.items()
         ],
@@ -60,7 +60,9 @@ def describe(network: Network) -> dict[str, Any]:
         "averages": list(network.averaged),
         "given": {name: list(shape) for name, shape in network.given.items()},
         "layers": list(_layers(network)),
-        "training": _training(training, objective, network) if training and objective else None,
+        "training": _training(training, objective, network, units)
+        if training and objective
+        else None,
     }
 
 
@@ -78,38 +80,20 @@ def _declared_targets(network: Network) -> tuple[Input, ...]:
     return tuple(target for target in network.targets if target.name != TARGET)
 
 
-def _raw_values(network: Network) -> set[Source]:
-    """Those whose scale matters to a formula or a loss that reads them."""
-    raw: set[Source] = set()
-    for node in reversed(network.all_nodes):
-        layer = node.layer
-        if layer.only_rearranges or isinstance(layer, Concat):
-            is_raw = node in raw
-        else:
-            is_function = isinstance(layer, Pointwise) and not isinstance(layer, Activation)
-            is_raw = node.role != "layer" or is_function
-        raw.update(node.sources if is_raw else ())
-    return raw
+def _units(fed: Input, units: Units) -> dict[str, bool]:
+    is_raw = fed.dtype == "float32" and units.is_raw(fed)
+    return {"is_raw": is_raw, "is_rescaled": units.is_rescaled(fed)}
 
 
-def _twin(own: Input, network: Network) -> dict[str, str]:
+def _twin(own: Input, network: Network, units: Units) -> dict[str, str]:
     """The first input that other layers take through the same weights, as in a siamese network."""
-    readers = _first_with_weights(own, network)
+    readers = units.first_with_weights(own)
     for other in network.inputs[: network.inputs.index(own)]:
-        theirs = _first_with_weights(other, network)
+        theirs = units.first_with_weights(other)
         pairs = product(readers - theirs, theirs - readers)
         if own.shape == other.shape and any(a.parameters == b.parameters for a, b in pairs):
             return {"twin": other.name}
     return {}
-
-
-def _first_with_weights(source: Input, network: Network) -> set[Node]:
-    reached: set[Source] = {source}
-    readers: set[Node] = set()
-    for node in network.nodes:
-        if not reached.isdisjoint(node.sources):
-            (readers if node.parameters else reached).add(node)
-    return readers
 
 
 def _sole_length(size: Varying) -> Length:
@@ -149,18 +133,20 @@ def _layers(network: Network) -> Iterator[dict[str, Any]]:
         } | ({"is_operand": True} if node.role == "operand" else {})
 
 
-def _training(training: Training, objective: Objective, network: Network) -> dict[str, Any]:
+def _training(
+    training: Training, objective: Objective, network: Network, units: Units
+) -> dict[str, Any]:
     implicit = next((one for one in network.targets if one.name == TARGET), None)
-    whole = objective.value.layer if isinstance(objective.value, Node) else None
     return {
         **_arguments(training),
-        "loss": _plain(whole.loss) if isinstance(whole, Term) else {"name": "formula"},
+        "loss": _whole_loss(objective),
         "terms": [_term(node, objective.terms[node][0], network) for node in objective.terms],
         "target": implicit
         and {
             "dtype": implicit.dtype,
             "shape": describe_shape(implicit.shape),
             "classes": implicit.index_limit,
+            **_units(implicit, units),
         },
         "groups": {
             name: one.group._asdict()
@@ -175,12 +161,13 @@ def _training(training: Training, objective: Objective, network: Network) -> dic
     }
 
 
-def _is_rescaled(value: Source) -> bool:
-    """Whether its formula ends in arithmetic with constants, which may give it any scale."""
-    while isinstance(value, Node) and value.layer.only_rearranges:
-        value = value.sources[0]
-    operands = value.sources if isinstance(value, Node) else ()
-    return any(isinstance(one, Node) and isinstance(one.layer, Numbers) for one in operands)
+def _whole_loss(objective: Objective) -> dict[str, Any]:
+    """The mean of a value for each element is a formula like any other."""
+    whole = objective.value.layer if isinstance(objective.value, Node) else None
+    if not (isinstance(whole, Term) and whole.loss.is_mean):
+        return {"name": "formula"}
+    arguments = {name: one for name, one in _arguments(whole.loss).items() if name != "reduction"}
+    return {"name": whole.name, **arguments}
 
 
 def _term(node: Node, scored: Source, network: Network) -> dict[str, Any]:
@@ -193,7 +180,6 @@ def _term(node: Node, scored: Source, network: Network) -> dict[str, Any]:
         **_arguments(term.loss),
         "target": target.name if isinstance(target, Input) and not is_paired else None,
         "output": None if is_paired else next(outputs, None),
-        "is_rescaled": _is_rescaled(scored),
         "class_weights": term.class_weights,
         "divisor": term.divisor,
     }

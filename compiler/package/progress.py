@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from compiler.network import Network, Node, ancestors
 from compiler.package.metadata import describe
+from compiler.package.scales import Scales, with_input_renamed
 from compiler.package.start import INCIDENTAL_SETTINGS
 from runtime.artifact import Counters, Learned, Meta
 from runtime.artifact.streams import streams_of
@@ -61,46 +62,73 @@ def _with_fitting_reading(
 ) -> Learned:
     """Keep only what still says what the model's inputs and outputs mean."""
     old, new = Signature.from_meta(before), Signature.from_meta(describe(network))
-    earlier = Reading.from_stored(learned.data, learned.data_files, old, is_trained=True)
-    reading, former = earlier, {slot.name: slot for slot in old.targets}
-    if old.lone_target and new.lone_target:  # which is the same one, whatever it is called
-        reading = reading.with_target_renamed(old.lone_target.name, new.lone_target.name)
-        former = {new.lone_target.name: old.lone_target}
-    reading = reading.fitted_to(new)
-
+    earlier = Reading.from_stored(learned.data, learned.data_files, None, is_trained=True)
+    earlier = earlier if earlier.meanings else earlier.with_meanings(old)
     layers = [node for node in network.nodes if _weights_of(node, network)]
     drawn = [
         node for node in layers if any(name not in kept for name in _weights_of(node, network))
     ]
+    scales, redrawn = Scales(network, new, drawn), set(earlier.redrawn)
+    reading = _with_fitting_inputs(earlier, old, new, scales, redrawn)
+    former, renamed = {slot.name: slot for slot in old.targets}, {}
+    # A model that only predicts has no targets, and a file of weights has no spec but the new one.
+    meant = {one.target for one in earlier.meanings.values()}
+    names = list(meant if meant and len(former) <= 1 else former)
+    if len(names) == 1 and new.lone_target:  # which is the same one, whatever it is called
+        renamed = {names[0]: new.lone_target.name}
+        reading = reading.with_target_renamed(names[0], new.lone_target.name)
+        former = {new.lone_target.name: old.targets[0]} if former else {}
+    meanings, of_targets = scales.of_outputs(earlier, renamed)
+    reading = reading.fitted_to(new)
+
     is_first_new = any(node in drawn for node in layers[:1])
-    redrawn = set(reading.redrawn)
     # A model that only predicts keeps the names of its old targets.
     for name in [slot.name for slot in new.targets] if new.loss else {TARGET, *reading.targets}:
-        outputs = _outputs_for(name, new)
+        former_outputs = [output for output, one in meanings.items() if one.target == name]
+        outputs = _outputs_for(name, new) if new.loss else former_outputs or _outputs_for(name, new)
         # A new head is for new targets.
         if any(_head(output, layers, network) in drawn for output in outputs):
             redrawn.add(name)
             reading = reading.without_target(name)
-        elif _is_other(former.get(name), new.slots.get(name)) or _has_other_outputs(old, new, name):
+        elif _is_other(former.get(name), new.slots.get(name)) or (
+            not former_outputs and _has_other_outputs(old, new, name)
+        ):
             reading = reading.without_target(name)
     is_last_new = any(node in drawn for node in layers[-1:])
     has_other_tokens = old.inputs[0].limit != new.inputs[0].limit
     if has_other_tokens or (is_first_new and is_last_new):
         reading = reading.without_vocabulary()
 
-    for slot in new.inputs if is_first_new else ():
-        if slot not in old.inputs:
+    reading = replace(reading, meanings=meanings, scales={**reading.scales, **of_targets})
+    reading = reading.with_meanings(new) if new.loss else reading
+    if not reading.is_of_first_release:
+        reading = replace(reading, redrawn=tuple(sorted(redrawn - of_targets.keys())))
+    if learned.data is None and not redrawn and (new.loss or not meanings):
+        return learned
+    return replace(learned, data=reading.to_json())
+
+
+def _with_fitting_inputs(
+    reading: Reading, old: Signature, new: Signature, scales: Scales, redrawn: set[str]
+) -> Reading:
+    """Less the targets' scales. It adds to `redrawn` the inputs that get a new meaning."""
+    passed_over = {TARGET, *(one.target for one in reading.meanings.values())}
+    known = {slot.name: slot for slot in old.inputs}
+    for before, after in zip(old.inputs, new.inputs, strict=False):
+        if before.name not in new.slots and after.name not in known:
+            reading = with_input_renamed(reading, before.name, after.name)
+            known[after.name] = before
+    for slot in new.inputs:
+        was, scale = known.get(slot.name), reading.scales.get(slot.name)
+        is_same = was and (was.shape, was.limit) == (slot.shape, slot.limit)
+        if (not is_same or (scale and not scale.fits(slot))) and scales.has_new_layers(slot.name):
             units = {name: unit for name, unit in reading.units.items() if name != slot.name}
             reading = replace(reading.without_scale(slot.name), units=units)
             redrawn.add(slot.name)
-    for name in earlier.scales.keys() - reading.scales.keys() - redrawn:
-        title = "the target" if name == TARGET else f"input '{name}'"
-        _log.warning("%s is no longer scaled: its stored scale does not fit the new spec", title)
-    if not reading.is_of_first_release:
-        reading = replace(reading, redrawn=tuple(sorted(redrawn)))
-    if learned.data is None and not redrawn:
-        return learned
-    return replace(learned, data=reading.to_json())
+    if all(slot.name in known or slot.name in redrawn for slot in new.inputs):
+        passed_over |= known.keys() - new.slots.keys()  # inputs that are simply gone
+    stored = {name: scale for name, scale in reading.scales.items() if name not in passed_over}
+    return replace(reading, scales=scales.of_inputs(stored))
 
 
 def _weights_of(node: Node, network: Network) -> list[str]:
@@ -137,8 +165,9 @@ def _course(meta: Meta) -> object:
     signature, training = Signature.from_meta(meta), meta["training"] or {}
     passed_over = (*INCIDENTAL_SETTINGS, "terms")
     settings = {name: value for name, value in training.items() if name not in passed_over}
-    inputs = [replace(slot, is_raw=False) for slot in signature.inputs]
-    return inputs, signature.targets, signature.terms, _filled(settings)
+    settings["target"] = None  # it is among the slots
+    slots = [replace(slot, is_raw=False, is_rescaled=False) for slot in signature.slots.values()]
+    return slots, signature.terms, _filled(settings)
 
 
 def _filled(value: object) -> object:

@@ -17,6 +17,7 @@ from compiler.package.importing import REINIT_ADVICE, import_weights, listing, m
 from compiler.package.initial import initial_streams
 from compiler.package.metadata import describe
 from compiler.package.progress import carry_progress
+from compiler.package.scales import MisfitError
 from compiler.package.start import Start
 from compiler.package.weight_files import artifact_of
 from runtime.artifact import Learned, Meta
@@ -115,11 +116,21 @@ def _inherit(network: Network, earlier: Saved, reinit: Sequence[str], force: boo
             f"{REINIT_ADVICE}; --force starts again from untrained weights",
         )
     if faults or not kept:
-        _log.warning("starting from untrained weights, not from those of %s", earlier.directory)
-        return _untrained(network)
-    _log.warning("kept the trained weights of %s", earlier.directory)
+        return _start_again(network, earlier)
     learned = replace(earlier.learned, parameters=_completed(network, kept))
-    return carry_progress(learned, earlier.meta, network, kept.keys())
+    try:
+        learned = carry_progress(learned, earlier.meta, network, kept.keys())
+    except MisfitError:
+        if not force:
+            raise
+        return _start_again(network, earlier)
+    _log.warning("kept the trained weights of %s", earlier.directory)
+    return learned
+
+
+def _start_again(network: Network, earlier: Saved) -> Learned:
+    _log.warning("starting from untrained weights, not from those of %s", earlier.directory)
+    return _untrained(network)
 
 
 def _would_discard(existing: Saved, offered: Mapping[str, Stream], reinit: Sequence[str]) -> bool:

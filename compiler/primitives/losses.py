@@ -47,7 +47,7 @@ def _pick(
 def negative_log_likelihood(
     logs: Tensor, labels: Tensor, ignored: int, smoothing: float, weights: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The sum over the rows whose label is not `ignored`, and what makes it their mean."""
+    """Terms that add up to each row's loss, 0 if it is `ignored`, and the divisor of the mean."""
     rows, columns = reshape(labels, [*labels.shape, 1]), logs.beside(Column(logs.shape))
     if weights:
         counts = _pick(weights, rows, columns, ignored=ignored, hit=-1, miss=0)
@@ -56,4 +56,4 @@ def negative_log_likelihood(
         counts = _is_counted(labels, ignored=ignored)
     divisor, miss = Total()(counts), smoothing / largest(logs.type.columns)
     terms = _pick(logs, rows, columns, ignored=ignored, hit=1 - smoothing + miss, miss=miss)
-    return Total()(terms), divisor
+    return terms, divisor

@@ -1,4 +1,4 @@
-"""Losses: layers that give one number for the whole batch, a mean."""
+"""Losses: layers that give a mean over the whole batch, or else a value for each element."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -35,7 +35,7 @@ from compiler.primitives.losses import negative_log_likelihood
 from compiler.primitives.matmul import BatchedProduct
 from compiler.primitives.movement import reshape
 from compiler.primitives.normalization import softmax
-from compiler.primitives.reduction import RowSum, Total, mean_to
+from compiler.primitives.reduction import RowSum, Total, mean_to, sum_to
 from compiler.scalar.expression import Scalar, variable, where
 from compiler.scalar.functions import clamp, rsqrt, softplus
 from compiler.sizes import Shape
@@ -45,9 +45,22 @@ Target = tuple[Literal["float32", "int32"], Shape]
 _read_weights = one_or_more(real("at least 0", lambda number: number >= 0))
 
 
+def _read_reduction(value: Value) -> Value:
+    if value not in ("mean", "none"):
+        raise expected('"mean" or "none"', value, 'to add up, write sum(...) around a "none"')
+    return value
+
+
+Reduction = Annotated[Literal["mean", "none"], _read_reduction]
+
+
 @dataclass(frozen=True)
 class Loss(Configured, ABC):
     takes_probabilities: ClassVar[bool] = False  # as an f32 target
+
+    @property
+    def is_mean(self) -> bool:
+        return getattr(self, "reduction", "mean") == "mean"
 
     def target(self, output: Shape, dtype: str | None = None) -> Target:
         """The type and shape of one sample's target. Raises Refusal for an unfit output."""
@@ -62,7 +75,11 @@ class Loss(Configured, ABC):
         return self
 
     @abstractmethod
-    def lower(self, term: "Term", site: Site, output: Arranged, target: Arranged) -> Tensor: ...
+    def lower(self, term: "Term", site: Site, output: Arranged, target: Arranged) -> Arranged: ...
+
+
+def _for_all_samples(mean: Tensor) -> Arranged:
+    return Arranged.plain(reshape(mean, [1]))
 
 
 @dataclass(frozen=True)
@@ -94,7 +111,7 @@ class Term(Layer):
             raise Refusal(failure, help=rule)
         for pair in zip(*sizes, strict=True):
             common_size(pair, failure, rule)
-        return ()
+        return () if self.loss.is_mean else self.loss.target(output)[1]
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         output, target = sources
@@ -103,7 +120,7 @@ class Term(Layer):
             rows = target.row_major().tensor
             target = Arranged.plain(reshape(rows, [rows.shape[0], *shape]))
         loss = self.loss.on_scores() if self.reads_scores else self.loss
-        return Arranged.plain(reshape(loss.lower(self, site, output, target), [1]))
+        return loss.lower(self, site, output, target)
 
 
 def _read_class_weights(value: Value) -> Value:
@@ -126,6 +143,7 @@ class ClassLoss(Loss):
     ignore_index: int
     axis: int
     weight: ClassWeights
+    reduction: Reduction
 
     def target(self, output: Shape, dtype: str | None = None) -> Target:
         classes, axis = self.classes(output), self.axis % len(output or [1])
@@ -149,15 +167,18 @@ class ClassLoss(Loss):
 
     def _of_classes(
         self, term: Term, site: Site, logs: Arranged, target: Arranged, smoothing: float = 0
-    ) -> Tensor:
+    ) -> Arranged:
         """The classes are on the last axis of the logarithms' tensor."""
         labels = target.in_order([own - (own > logs.order[-1]) for own in logs.order[:-1]]).tensor
-        total, divisor = negative_log_likelihood(
+        parts, divisor = negative_log_likelihood(
             logs.tensor, labels, self.ignore_index, smoothing, self._weights(term, site, logs)
         )
+        if not self.is_mean:
+            return logs.holding(parts).reduced(logs.order[-1:], sum_to)
+        total = Total()(parts)
         if term.divisor:
             divisor = _given_or_own(site.storage.given(term.divisor, ()), divisor)
-        return divide(total, divisor)
+        return _for_all_samples(divide(total, divisor))
 
 
 @dataclass(frozen=True)
@@ -168,8 +189,9 @@ class CrossEntropy(ClassLoss):
     ignore_index: Integer = -100
     axis: Integer = -1
     weight: ClassWeights = None
+    reduction: Reduction = "mean"
 
-    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Tensor:
+    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Arranged:
         scores, smoothing = output.with_last(self.axis), self.label_smoothing
         logs = scores.holding(softmax(scores.tensor, logarithm=True))
         if term.target_type == "int32":
@@ -178,8 +200,10 @@ class CrossEntropy(ClassLoss):
         shares = affine(target.in_order(logs.order).tensor, factor=smoothing - 1, offset=-even)
         if weights := self._weights(term, site, logs):
             shares = multiply(shares, weights)
+        if not self.is_mean:
+            return logs.holding(multiply(logs.tensor, shares)).reduced(logs.order[-1:], sum_to)
         rows = shares.beside(Count(shares.shape[:-1]))
-        return divide(Total()(multiply(logs.tensor, shares)), rows)
+        return _for_all_samples(divide(Total()(multiply(logs.tensor, shares)), rows))
 
 
 @dataclass(frozen=True)
@@ -188,37 +212,44 @@ class Nll(ClassLoss):
     ignore_index: Integer = -100
     axis: Integer = -1
     weight: ClassWeights = None
+    reduction: Reduction = "mean"
 
     def on_scores(self) -> Loss:
-        return CrossEntropy(ignore_index=self.ignore_index, axis=self.axis, weight=self.weight)
+        return CrossEntropy(0.0, self.ignore_index, self.axis, self.weight, self.reduction)
 
-    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Tensor:
+    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Arranged:
         return self._of_classes(term, site, output.with_last(self.axis), target)
 
 
 class ElementLoss(Loss):
-    """The mean of a formula of each element and its target."""
+    """A formula of each element and its target."""
 
     formula: ClassVar[Callable[..., Scalar]]
 
-    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Tensor:
+    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Arranged:
         operands = output.tensor, target.in_order(output.order).tensor, *self._extra(site, output)
         expression = self.formula(*map(variable, range(len(operands))))
-        return mean_to(Elementwise(expression, self.name, (*vars(self).items(),))(*operands), ())
+        arguments = tuple(pair for pair in vars(self).items() if pair[0] != "reduction")
+        each = Elementwise(expression, self.name, arguments)(*operands)
+        return _for_all_samples(mean_to(each, ())) if self.is_mean else output.holding(each)
 
     def _extra(self, site: Site, output: Arranged) -> tuple[Tensor, ...]:
         return ()
 
 
+@dataclass(frozen=True)
 class Mse(ElementLoss):
     name = "mse"
+    reduction: Reduction = "mean"
 
     def formula(self, x: Scalar, target: Scalar) -> Scalar:
         return (x - target) * (x - target)
 
 
+@dataclass(frozen=True)
 class L1(ElementLoss):
     name = "l1"
+    reduction: Reduction = "mean"
 
     def formula(self, x: Scalar, target: Scalar) -> Scalar:
         return abs(x - target)
@@ -228,6 +259,7 @@ class L1(ElementLoss):
 class Huber(ElementLoss):
     name = "huber"
     delta: Positive = 1.0
+    reduction: Reduction = "mean"
 
     def formula(self, x: Scalar, target: Scalar) -> Scalar:
         error, delta = abs(x - target), self.delta
@@ -241,6 +273,7 @@ class Bce(ElementLoss):
     name = "bce"
     takes_probabilities = True
     pos_weight: Annotated[tuple[float, ...], _read_weights] = ()
+    reduction: Reduction = "mean"
 
     def target(self, output: Shape, dtype: str | None = None) -> Target:
         if len(self.pos_weight) > 1 and output[-1:] != (len(self.pos_weight),):
@@ -282,11 +315,12 @@ class Contrastive(Loss):
             raise Refusal(f"`contrastive` takes vectors, not {show(output)}", help=help)
         return "float32", output
 
-    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Tensor:
+    def lower(self, term: Term, site: Site, output: Arranged, target: Arranged) -> Arranged:
         left, right = (
             multiply(x, _inverse_norm(RowSum()(multiply(x, x))))
             for x in (output.tensor, target.tensor)
         )
         scores = affine(BatchedProduct(False, True)(left, right), factor=self.scale)
         own = scores.beside(Position(scores.shape[:1]))
-        return divide(*negative_log_likelihood(softmax(scores, logarithm=True), own, -1, 0, None))
+        parts, count = negative_log_likelihood(softmax(scores, logarithm=True), own, -1, 0, None)
+        return _for_all_samples(divide(Total()(parts), count))

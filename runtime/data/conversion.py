@@ -11,12 +11,12 @@ from runtime.data import pixels
 from runtime.data.reading import Reading
 from runtime.data.scaling import Scale
 from runtime.data.signature import Array, Batch, Signature
-from runtime.executors.base import TARGET
 
 
 class Conversion(NamedTuple):
     divisors: Mapping[str, int]  # by input, where an executor would not divide by the same
     scales: Mapping[str, Scale]
+    target_scale: Scale | None = None  # as in `Batch`
 
     @staticmethod
     def of(feeds: Mapping[str, Array], signature: Signature, reading: Reading) -> Conversion:
@@ -27,7 +27,14 @@ class Conversion(NamedTuple):
                 divisor = pixels.divisor(feeds[slot.name], unit, slot)
                 if divisor != pixels.usual_divisor(feeds[slot.name]):
                     divisors[slot.name] = divisor
-        return Conversion(divisors, reading.scales) if divisors or reading.scales else NO_CONVERSION
+        if not (divisors or reading.scales):
+            return NO_CONVERSION
+        return Conversion(divisors, {}).with_scales(signature, reading)
+
+    def with_scales(self, signature: Signature, reading: Reading) -> Conversion:
+        term = signature.regression
+        target_scale = reading.scales.get(term.target) if term and term.target else None
+        return Conversion(self.divisors, reading.scales, target_scale)
 
     def unscaled(self, name: str, samples: Array) -> Array:
         """Real numbers as the model would take them if it had no scale."""
@@ -48,16 +55,16 @@ class Conversion(NamedTuple):
     def batch(self, given: Batch) -> Batch:
         if self is NO_CONVERSION:
             return given
-        return Batch(self.feeds(given.feeds), given.sizes, self.scales.get(TARGET))
+        return Batch(self.feeds(given.feeds), given.sizes, self.target_scale)
 
 
 NO_CONVERSION = Conversion({}, {})
 
 
 def in_target_units(outputs: Mapping[str, Array], reading: Reading) -> dict[str, Array]:
-    """Copies of the model's outputs. Only a model with one can have a scaled target."""
-    scale = reading.scales.get(TARGET)
+    """Copies of the model's outputs."""
+    scales = reading.output_scales
     return {
-        name: output.copy() if scale is None else scale.undo(output).astype(np.float32)
+        name: scales[name].undo(output).astype(np.float32) if name in scales else output.copy()
         for name, output in outputs.items()
     }

@@ -160,7 +160,7 @@ class Dataset:
             order.start + order.step * run if isinstance(order, range) else order[run]
             for run in runs_ahead
         )
-        sizes, scale = {**self.source.lengths, "batch": batch}, self.conversion.scales.get(TARGET)
+        sizes, scale = {**self.source.lengths, "batch": batch}, self.conversion.target_scale
         for run, given in zip(runs, self.source.read(indices), strict=True):
             if augment:
                 augment(given, run)

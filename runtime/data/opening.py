@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from runtime.data.holdout import Ledger
 from runtime.data.options import Options
 from runtime.data.reading import Reading
 from runtime.data.request import Purpose, Request, Samples
+from runtime.data.scaling import Scale
 from runtime.data.signature import Array, Signature, Slot
 from runtime.errors import UserError
 
@@ -37,7 +39,9 @@ class TrainingData(NamedTuple):
     valid: Dataset | None
     reading: Reading  # the one given, with what this data set adds: store it
     notes: Sequence[str] = ()
-    far_from_unit: Sequence[Slot] = ()  # what the loss compares with, which no scale may change
+    # By input and target: the scale that it lacks, since the spec computes with its values.
+    far_from_unit: Mapping[str, Scale] = MappingProxyType({})
+    ranges: Mapping[str, tuple[int, int]] = MappingProxyType({})  # of targets that have no limit
 
 
 def open_training(
@@ -69,12 +73,12 @@ def open_training(
     if not samples.is_text:
         train, held_out, reading = _split(Ledger(train, signature, reading), fraction, notes)
         _refuse_few_for_stopping(held_out, len(samples.dataset) * fraction, options)
-    reading = _with_scales(train, signature, reading)
+    reading = _with_scales(train, signature, reading).with_meanings(signature)
     reading = replace(reading, class_weights=balanced_weights(train, signature))
     if not reading.is_of_first_release:
         reading = replace(reading, stage="made", redrawn=())
 
-    conversion = train.conversion._replace(scales=reading.scales)
+    conversion = train.conversion.with_scales(signature, reading)
     if held_out:
         held_out = replace(held_out, conversion=conversion)
     if valid is not None:
@@ -83,7 +87,8 @@ def open_training(
         if not samples.is_text and (count := np.count_nonzero(ledger.was_trained)):
             notes.append(f"{count:,} of the validation samples are also training samples")
     train = replace(train, conversion=conversion, augmentation=augmentation)
-    return TrainingData(train, held_out, reading, notes, _far_from_unit(train, signature))
+    far_from_unit = _far_from_unit(train, signature, reading)
+    return TrainingData(train, held_out, reading, notes, far_from_unit, _ranges(train, signature))
 
 
 def open_evaluation(
@@ -143,21 +148,24 @@ def _check_probabilities(dataset: Dataset, signature: Signature) -> None:
         first += len(feeds[signature.inputs[0].name])
 
 
-def _far_from_unit(train: Dataset, signature: Signature) -> list[Slot]:
-    compared = {term.target for term in signature.terms if not term.is_rescaled}
-    slots = [
-        slot
+def _far_from_unit(train: Dataset, signature: Signature, reading: Reading) -> dict[str, Scale]:
+    groups = [
+        [slot]
         for slot in signature.slots.values()
-        if not (slot.is_integer or slot.is_probability)
-        and slot.name in compared
+        if not (slot.is_integer or slot.is_probability or slot.is_rescaled)
+        and slot.name not in reading.scales
         and scaling.is_in_formula(slot, signature)
     ]
-    typical, unscaled = train.typical() if slots else {}, train.conversion.unscaled
-    return [
-        slot
-        for slot in slots
-        if scaling.trains_poorly(slot, signature, unscaled(slot.name, typical[slot.name]), False)
-    ]
+    return _needed_scales(groups, train, signature, reading)
+
+
+def _ranges(train: Dataset, signature: Signature) -> dict[str, tuple[int, int]]:
+    names = [slot.name for slot in signature.targets if slot.is_uncounted]
+    ends: dict[str, list[int]] = {name: [] for name in names}
+    for feeds in train.blocks() if names else ():
+        for name in names:
+            ends[name] += int(feeds[name].min()), int(feeds[name].max())
+    return {name: (min(own), max(own)) for name, own in ends.items()}
 
 
 def _warn_if_far(slot: Slot, scaled: Array, signature: Signature, reading: Reading) -> None:
@@ -230,12 +238,20 @@ def _with_scales(train: Dataset, signature: Signature, reading: Reading) -> Read
     for slot in signature.slots.values():
         twins.setdefault(slot.twin or slot.name, []).append(slot)
     groups = [group for group in twins.values() if all(map(is_free, group))]
+    needed = _needed_scales(groups, train, signature, reading)
+    return replace(reading, scales={**reading.scales, **needed})
+
+
+def _needed_scales(
+    groups: Sequence[Sequence[Slot]], train: Dataset, signature: Signature, reading: Reading
+) -> dict[str, Scale]:
+    """One for all the slots of each group whose numbers train poorly."""
     typical, unscaled = train.typical() if groups else {}, train.conversion.unscaled
-    scales = dict(reading.scales)
+    scales: dict[str, Scale] = {}
     for group in groups:
         slot, names = group[0], [one.name for one in group]
         some = np.concatenate([unscaled(name, typical[name]) for name in names])
         if scaling.trains_poorly(slot, signature, some, reading.units.get(slot.name) == "16-bit"):
             blocks = (unscaled(name, feeds[name]) for feeds in train.blocks() for name in names)
             scales |= dict.fromkeys(names, scaling.measure(slot, signature, some, blocks))
-    return replace(reading, scales=scales)
+    return scales

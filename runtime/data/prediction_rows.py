@@ -12,7 +12,7 @@ import numpy as np
 from runtime.data.dataset import Dataset
 from runtime.data.reading import Reading
 from runtime.data.signature import Array, Signature
-from runtime.data.terms import REGRESSION_LOSSES, Output, Term
+from runtime.data.terms import Output, Term
 from runtime.errors import UserError
 from runtime.executors.base import OUTPUT
 
@@ -48,19 +48,12 @@ class Rows:
         headers, rows = zip(*parts, strict=True)
         return list(chain(*headers)), [list(chain(*cells)) for cells in zip(*rows, strict=True)]
 
-    def _term(self, output: Output) -> Term | None:
-        """The one that says most about what the output means."""
-        terms = (term for term in self.signature.terms if term.output == output.name)
-        return min(
-            terms, key=lambda term: (term.loss in REGRESSION_LOSSES, not term.target), default=None
-        )
-
     def _has_positions(self, output: Output) -> bool:
-        term = self._term(output)
+        term = self.signature.term_of(output)
         return bool(term and term.chooses_class and len(output.shape) > 1)
 
     def _columns(self, output: Output, values: Array) -> Table:
-        term, flat = self._term(output), values.reshape(len(values), -1)
+        term, flat = self.signature.term_of(output), values.reshape(len(values), -1)
         is_bce = bool(term and term.loss == "bce")
         if term and term.chooses_class:
             return self._class_columns(output, _probabilities(output, term, values))
@@ -83,7 +76,7 @@ class Rows:
     def _value_names(self, output: Output, count: int) -> Sequence[str]:
         if output.name != OUTPUT:
             return [output.name] if count == 1 else [f"{output.name}_{i}" for i in range(count)]
-        term = self._term(output)
+        term = self.signature.term_of(output)
         # A model that only predicts keeps the names of its former target.
         former = () if self.signature.loss else self.reading.labels
         names = self.reading.names_of(term.target).columns if term else former
@@ -91,7 +84,7 @@ class Rows:
 
     def _position_rows(self, output: Output, values: Array, first: int) -> Table:
         """A row for each position of a sequence or pixel of an image, with its likeliest class."""
-        term = self._term(output)
+        term = self.signature.term_of(output)
         assert term
         probabilities = _probabilities(output, term, values)
         names = [_as_text(name) for name in self._class_names(output, probabilities.shape[-1])]

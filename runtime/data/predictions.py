@@ -45,6 +45,7 @@ def write_predictions(
     is asked for, and a bad destination is refused before the first.
     """
     batches = (in_target_units(outputs, reading) for outputs in batches)
+    signature = reading.as_trained(signature)
     if destination is None:
         rows = Rows(dataset, signature, reading)
         sys.stdout.flush()

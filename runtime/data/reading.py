@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from runtime.data.pixels import Unit
-from runtime.data.scaling import Scale, is_scalable
+from runtime.data.scaling import Scale
 from runtime.data.signature import Array, Signature, Slot
+from runtime.data.terms import Meaning, Term
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
@@ -54,7 +55,8 @@ class Reading:
     corpus: str = ""  # "DIGEST:N": the text last trained on, and where its held-out part starts
     corpus_end: str = ""  # the last characters trained on, which mark that place in an edited text
     units: Mapping[str, Unit] = field(default_factory=dict)  # by input
-    scales: Mapping[str, Scale] = field(default_factory=dict)  # by input, and under TARGET
+    scales: Mapping[str, Scale] = field(default_factory=dict)  # by input and by target
+    meanings: Mapping[str, Meaning] = field(default_factory=dict)  # by output
     redrawn: tuple[str, ...] = ()  # the inputs and targets whose layer has been drawn afresh
     valid_fraction: float = 0.0  # that was last held out
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # stored beside the JSON
@@ -63,10 +65,10 @@ class Reading:
     def from_stored(
         stored: Mapping[str, Any] | None,
         files: Mapping[str, bytes],
-        signature: Signature,
+        signature: Signature | None,
         is_trained: bool,
     ) -> Reading:
-        """From `Learned.data` and `Learned.data_files`, less whatever the model cannot take."""
+        """From `Learned.data` and `Learned.data_files`, less whatever a model cannot take."""
         if not is_trained:
             return Reading()
         if stored is None:
@@ -80,13 +82,17 @@ class Reading:
             name: Scale(one["axis"], tuple(one["mean"]), tuple(one["std"]))
             for name, one in stored.get("scales", {}).items()
         }
+        values["meanings"] = {
+            name: Meaning(**one) for name, one in stored.get("meanings", {}).items()
+        }
         implicit = {"columns": stored.get("labels", ()), "classes": stored.get("classes", ())}
         values["targets"] = {
             name: TargetNames(tuple(one["columns"]), tuple(one["classes"]))
             for name, one in {TARGET: implicit, **stored.get("targets", {})}.items()
             if any(one.values())
         }
-        return Reading(**{"stage": "0.1.0", **values, "files": files}).fitted_to(signature)
+        reading = Reading(**{"stage": "0.1.0", **values, "files": files})
+        return reading.fitted_to(signature) if signature else reading
 
     @staticmethod
     def of(engine: Engine) -> Reading:
@@ -103,6 +109,7 @@ class Reading:
         values = asdict(replace(self, files={}))
         if self.is_of_first_release:
             del values["stage"]
+        values["meanings"] = {name: one._asdict() for name, one in self.meanings.items()}
         values["labels"], values["classes"] = self.names_of(TARGET)
         values["targets"] = {
             name: {"columns": list(one.columns), "classes": list(one.classes)}
@@ -128,6 +135,34 @@ class Reading:
     def classes(self) -> tuple[str, ...]:
         """Those of the first target whose classes have names."""
         return next((one.classes for one in self.targets.values() if one.classes), ())
+
+    @cached_property
+    def output_scales(self) -> dict[str, Scale]:
+        """By output: that of the target which it stands for."""
+        scaled = (pair for pair in self.meanings.items() if pair[1].target in self.scales)
+        return {name: self.scales[meaning.target] for name, meaning in scaled}
+
+    def with_meanings(self, signature: Signature) -> Reading:
+        """Those that a model's loss gives its outputs. One that is scaled stays as it is."""
+        meanings = {name: self.meanings[name] for name in self.output_scales}
+        for output in () if self.is_of_first_release else signature.outputs:
+            term = signature.term_of(output)
+            if term and term.target and signature.slots[term.target].is_target:
+                own = output.activation, output.origin, output.heads
+                meanings.setdefault(output.name, Meaning(term.target, term.loss, term.axis, *own))
+        return replace(self, meanings=meanings)
+
+    def as_trained(self, signature: Signature) -> Signature:
+        """A model that only predicts, with the terms that its outputs were trained under."""
+        if signature.loss:
+            return signature
+        known = self.meanings
+        outputs = tuple(
+            replace(one, activation=known[one.name].activation) if one.name in known else one
+            for one in signature.outputs
+        )
+        terms = (Term(one.loss, name, one.target, axis=one.axis) for name, one in known.items())
+        return replace(signature, outputs=outputs, terms=tuple(terms))
 
     def names_of(self, target: str | None) -> TargetNames:
         return self.targets.get(target or "", TargetNames())
@@ -156,11 +191,11 @@ class Reading:
         return reading
 
     def without_target(self, name: str) -> Reading:
-        reading = self.without_scale(name).with_names(name, columns=(), classes=())
+        reading = self.with_names(name, columns=(), classes=())
         return replace(reading, class_weights=_without(self.class_weights, name))
 
     def with_target_renamed(self, old: str, new: str) -> Reading:
-        """A scale does not follow, since only the implicit target has one."""
+        """A scale does not follow, since it goes with an output."""
         renamed: dict[str, Any] = {
             field: {new if name == old else name: one for name, one in getattr(self, field).items()}
             for field in ("targets", "class_weights")
@@ -187,21 +222,13 @@ class Reading:
                 reading = reading.without_target(name)
         if signature.inputs[0].sized(signature.longest) != (prod(self.picture),):
             reading = replace(reading, picture=())
-        # A model that only predicts still gives its output in the units of its former target.
-        slots = {slot.name: slot for slot in (*signature.inputs, signature.output_slot)}
-        if signature.loss and TARGET not in signature.slots:
-            del slots[TARGET]
-        for name, scale in self.scales.items():
-            slot = slots.get(name)
-            if not (slot and is_scalable(slot, signature) and scale.fits(slot)):
-                reading = reading.without_scale(name)
         return reading
 
     def _fits(self, target: Slot, signature: Signature) -> bool:
         columns, classes = self.names_of(target.name)
         weights = self.class_weights.get(target.name)
         return (
-            len(classes) <= target.class_count
+            (len(classes) <= target.class_count or target.is_uncounted)
             and len(columns) <= prod(target.sized(signature.longest))
             and (not weights or len(weights) == target.limit)
         )

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import islice, zip_longest
-from math import prod
+from math import floor, log10, prod
+
+import numpy as np
 
 from runtime.data.opening import TrainingData
 from runtime.data.pixels import BRIGHTEST
 from runtime.data.reading import Reading
 from runtime.data.request import listed
+from runtime.data.scaling import Scale
 from runtime.data.signature import Signature, Slot
 from runtime.executors.base import TARGET
 
 _MOST_WEIGHTS = 12
+_MOST_WRITTEN = 32  # means in a help line, beyond which one serves for all columns
 
 
 def report(data: TrainingData, signature: Signature) -> Iterator[str]:
@@ -29,7 +33,7 @@ def report(data: TrainingData, signature: Signature) -> Iterator[str]:
         own = list(islice(remaining, prod(slot.sized(data.train.source.lengths))))
         yield f"{slot.title}{f' from {listed(own)}' if own else ''}: {_input(slot, reading)}"
     for slot in signature.targets:
-        yield f"{_heading(slot, reading)}: {_target(slot, data)}"
+        yield f"{_heading(slot, reading)}: {_target(slot, data, signature)}"
     if not signature.targets:
         unread = [name for name in reading.header if name not in reading.columns]
         yield f"the model has no target, so it ignores {listed(unread) if unread else 'any labels'}"
@@ -48,11 +52,41 @@ def report(data: TrainingData, signature: Signature) -> Iterator[str]:
                 f"but the model has outputs for {slot.class_count}"
             )
     yield from (f"note: {note}" for note in data.notes)
-    for slot in data.far_from_unit:
+    if not signature.regression:
+        for slot in (slot for slot in signature.targets if slot.name in reading.scales):
+            yield f"note: the loss, also as it is reported, is computed on {slot.title} as scaled"
+    for name, scale in data.far_from_unit.items():
+        slot = signature.slots[name]
         yield (
-            f"warning: {slot.title} is far from unit scale, which trains poorly, and the loss "
-            "reads it as it is; scale it in the data, or in the spec's formula"
+            f"warning: {slot.title} is far from unit scale, which trains poorly, and is not "
+            f"scaled, since the spec computes with its values\nhelp: {_remedy(slot, scale)}"
         )
+
+
+def _remedy(slot: Slot, scale: Scale) -> str:
+    """What to write in the spec. A mean needs more digits the narrower its column is."""
+    if len(scale.mean) > _MOST_WRITTEN:
+        middle = float(np.mean(scale.mean))
+        spread = np.hypot(scale.std, np.subtract(scale.mean, middle))
+        scale = Scale(0, (middle,), (float(np.sqrt(np.mean(spread**2))),))
+    places = [3 - floor(log10(std)) for std in scale.std]
+    mean, std = (
+        ", ".join(f"{round(number, own):.15g}" for number, own in zip(numbers, places, strict=True))
+        for numbers in (scale.mean, scale.std)
+    )
+    if len(places) > 1:
+        mean, std = f"[{mean}]", f"[{std}]"
+    is_by_channel = len(places) > 1 and scale.axis < len(slot.shape) - 1
+    if slot.name != TARGET and is_by_channel:
+        return f"use normalize({slot.name}, mean={mean}, std={std}) in its place"
+    if is_by_channel:
+        axes = ", None" * (len(slot.shape) - 1)
+        mean, std = f"{mean}[:{axes}]", f"{std}[:{axes}]"
+    if slot.name == TARGET:
+        return f"end the model with `prediction = it * {std} + {mean}`"
+    return f"use ({slot.name} - {mean}) / {std} in its place" + (
+        f", or give its prediction those units: prediction * {std} + {mean}" * slot.is_target
+    )
 
 
 def _heading(target: Slot, reading: Reading) -> str:
@@ -74,12 +108,16 @@ def _input(slot: Slot, reading: Reading) -> str:
     return kind + _scale(slot, reading)
 
 
-def _target(slot: Slot, data: TrainingData) -> str:
+def _target(slot: Slot, data: TrainingData, signature: Signature) -> str:
     reading = data.reading
     if data.train.reconstruction:
         return "the image itself"
     if classes := reading.names_of(slot.name).classes:
-        return f"the classes {listed(classes)}"
+        # A formula reads the numbers that the names have become.
+        is_numbered = all(term.target != slot.name for term in signature.terms)
+        return f"the classes {listed(classes)}" + f", as 0 to {len(classes) - 1}" * is_numbered
+    if slot.name in data.ranges and not reading.vocabulary:
+        return "whole numbers from {} to {}".format(*data.ranges[slot.name])
     if slot.is_integer:
         numbers = f"class numbers from 0 to {slot.limit - 1}" if slot.limit else "whole numbers"
         return "the next character" if reading.vocabulary else numbers

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -10,7 +10,6 @@ from itertools import takewhile
 import numpy as np
 
 from runtime.data.signature import FORMULA, Array, Signature, Slot
-from runtime.data.terms import REGRESSION_LOSSES
 
 # Initial weights and learning rates are meant for numbers of about 1.
 _LARGE = 10.0  # a column's root mean square
@@ -74,15 +73,14 @@ def is_scalable(slot: Slot, signature: Signature) -> bool:
     if slot.is_integer or slot.is_probability or is_in_formula(slot, signature):
         return False
     if slot.is_target:
-        is_regression = signature.loss in (None, *REGRESSION_LOSSES) and len(signature.outputs) == 1
-        return is_regression and _last_layer(signature) not in _OF_FIXED_RANGE
+        return _last_layer(slot, signature) not in _OF_FIXED_RANGE
     layers = [name for name in signature.layers if name not in _REARRANGING]
     return "normalize" not in layers[:-1] and layers[:1] not in (["batch_norm"], ["normalize"])
 
 
 def is_in_formula(slot: Slot, signature: Signature) -> bool:
     """Whether the spec computes with these very values, or computes what is to match them."""
-    return slot.is_raw or (slot.is_target and FORMULA in (signature.loss, _last_layer(signature)))
+    return slot.is_raw or (slot.is_target and _last_layer(slot, signature) == FORMULA)
 
 
 def trains_poorly(slot: Slot, signature: Signature, samples: Array, are_pixels: bool) -> bool:
@@ -107,21 +105,28 @@ def measure(slot: Slot, signature: Signature, some: Array, blocks: Iterable[Arra
         squares += np.einsum("ij,ij->j", distances, distances)
     mean = origin + total / count
     std = np.sqrt(np.maximum(squares / count - np.square(total / count), 0))
-    if slot.is_target and _last_layer(signature) in _NEVER_NEGATIVE:
+    if slot.is_target and _last_layer(slot, signature) in _NEVER_NEGATIVE:
         mean, std = np.zeros_like(mean), np.hypot(mean, std)
     std = np.where(std > np.finfo(np.float32).tiny, std, np.maximum(np.abs(mean), 1))
     return Scale(axis or 0, tuple(mean.tolist()), tuple(std.tolist()))
 
 
-def _last_layer(signature: Signature) -> str:
-    return next((name for name in reversed(signature.layers) if name not in _REARRANGING), "")
+def _ending(target: Slot, signature: Signature) -> Sequence[str]:
+    """The layers that make a target's prediction, from the last one back."""
+    held = {term.output for term in signature.terms if term.target == target.name}
+    endings = (one.ending for one in signature.outputs if one.name in held)
+    return next(endings, ()) or signature.layers[::-1]
+
+
+def _last_layer(target: Slot, signature: Signature) -> str:
+    return next((name for name in _ending(target, signature) if name not in _REARRANGING), "")
 
 
 def _axis(slot: Slot, signature: Signature) -> int | None:
     """The axis of columns or channels. Along the others, layers share their weights."""
     if not slot.shape:
         return None
-    ends = reversed(signature.layers) if slot.is_target else signature.layers
+    ends = _ending(slot, signature) if slot.is_target else signature.layers
     outer = takewhile(lambda name: name not in ("dense", "gru", "lstm", "transpose"), ends)
     has_channels = len(slot.shape) > 2 or "conv1d" in outer
     axis = 0 if has_channels else len(slot.shape) - 1

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from runtime.data.slots import Array, Slot, axis_size
-from runtime.data.terms import Output, Term
+from runtime.data.terms import REGRESSION_LOSSES, Output, Term
 from runtime.errors import UserError
 from runtime.executors.base import OUTPUT, TARGET
 
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
     feeds: Mapping[str, Array]  # by the name of each input and target
     sizes: Mapping[str, int]  # "batch", and every length
-    target_scale: Scale | None = None  # that the implicit target has been through
+    target_scale: Scale | None = None  # that the target of `Signature.regression` has been through
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,7 @@ class Signature:
         predicting = Signature(
             tuple(map(Slot.from_meta, meta["inputs"])),
             (),
-            tuple(
-                Output(one.get("name", OUTPUT), tuple(one["shape"]), one.get("activation"))
-                for one in meta["outputs"]
-            ),
+            tuple(map(Output.from_meta, meta["outputs"])),
             {name: (span["min"], span["max"]) for name, span in meta["lengths"].items()},
             meta["batch"],
             tuple(one["layer"] for one in meta["layers"]),
@@ -94,6 +91,21 @@ class Signature:
     def whole_loss(self) -> Term | None:
         """The loss, if it is one call."""
         return None if self.loss in (None, FORMULA) else self.terms[0]
+
+    @cached_property
+    def regression(self) -> Term | None:
+        """The loss, if it is one call that can be reported in a scaled target's own units."""
+        term = self.whole_loss
+        if term and term.loss in REGRESSION_LOSSES and term.output and term.target:
+            return term if self.slots[term.target].is_target else None
+        return None
+
+    def term_of(self, output: Output) -> Term | None:
+        """The one that says most about what an output means."""
+        terms = (term for term in self.terms if term.output == output.name)
+        return min(
+            terms, key=lambda term: (term.loss in REGRESSION_LOSSES, not term.target), default=None
+        )
 
     @cached_property
     def choices(self) -> tuple[tuple[Output, Term], ...]:
@@ -247,4 +259,6 @@ def _implicit_target(described: Mapping[str, Any], calls: Sequence[Mapping[str, 
         own[0].get("ignore_index"),
         any(call["name"] == "bce" for call in own),
         is_target=True,
+        is_raw=described.get("is_raw", False),
+        is_rescaled=described.get("is_rescaled", False),
     )

@@ -32,6 +32,7 @@ class Slot:
     is_raw: bool = False  # the spec reads its very values, so a scale would change the model
     twin: str | None = None  # an earlier input that goes through the same weights
     column_limits: tuple[tuple[range, int], ...] = ()  # along the last axis, in place of `limit`
+    is_rescaled: bool = False  # the spec gives it, or its prediction, a scale of the user's choice
 
     @staticmethod
     def from_meta(described: Mapping[str, Any], is_target: bool = False) -> Slot:
@@ -46,6 +47,7 @@ class Slot:
             described.get("is_raw", is_target),
             described.get("twin"),
             tuple((range(*run), limit) for *run, limit in described.get("column_limits", ())),
+            described.get("is_rescaled", False),
         )
 
     @property
@@ -58,6 +60,11 @@ class Slot:
     def class_count(self) -> int:
         """How many classes a target chooses from: two for `bce`, and none for plain numbers."""
         return 2 if self.is_probability else self.limit or 0
+
+    @property
+    def is_uncounted(self) -> bool:
+        """Whether it is whole numbers, of which the spec does not say how many there are."""
+        return self.is_integer and not (self.limit or self.column_limits)
 
     @property
     def bounds(self) -> tuple[int, int]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime.data.slots import Axis
+from runtime.executors.base import OUTPUT
 
 CLASS_LOSSES = ("cross_entropy", "nll")
 REGRESSION_LOSSES = ("mse", "l1", "huber")
@@ -18,6 +19,38 @@ class Output:
     name: str
     shape: tuple[Axis, ...]
     activation: str | None = None  # "sigmoid" or "softmax", if it is probabilities
+    origin: str = ""  # the same for outputs of two specs that give one value from the same weights
+    heads: tuple[str, ...] = ()  # the paths of its last layers with parameters
+    ending: tuple[str, ...] = ()  # the kinds of its last layers, from the end
+
+    @staticmethod
+    def from_meta(described: Mapping[str, Any]) -> Output:
+        return Output(
+            described.get("name", OUTPUT),
+            tuple(described["shape"]),
+            described.get("activation"),
+            described.get("origin", ""),
+            tuple(described.get("heads", ())),
+            tuple(described.get("ending", ())),
+        )
+
+
+class Meaning(NamedTuple):
+    """What an output was trained to stand for, which outlasts the spec that said so."""
+
+    target: str
+    loss: str
+    axis: int  # as in `Term`
+    activation: str | None  # this and the rest as in `Output`
+    origin: str
+    heads: Sequence[str]
+
+    @property
+    def squashed_by(self) -> str | None:
+        """The layer that would turn the output into probabilities."""
+        if self.activation or self.loss in REGRESSION_LOSSES:
+            return None
+        return "softmax" if self.loss in CLASS_LOSSES else "sigmoid"
 
 
 @dataclass(frozen=True)
@@ -35,7 +68,6 @@ class Term:
     # Its tensors that the runtime writes: balanced class weights, and what its mean divides by.
     weights_tensor: str | None = None
     divisor_tensor: str | None = None
-    is_rescaled: bool = False  # a formula gives its first value a scale of the user's choice
 
     @staticmethod
     def from_meta(described: Mapping[str, Any], real_feeds: Collection[str]) -> Term:
@@ -51,7 +83,6 @@ class Term:
             tuple(weights) if isinstance(weights, list | tuple) else (),
             described.get("class_weights"),
             described.get("divisor"),
-            described.get("is_rescaled", False),
         )
 
     @cached_property

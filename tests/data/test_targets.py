@@ -125,14 +125,14 @@ def test_the_report_says_what_feeds_each_target(table, train):
     signature = heads(', weight="balanced"')
     path = table(f"p,tree,box_0,size,q,box_1\n{ROWS.replace(',3', ',300')}")
     opened = train(path, signature, label="kind=tree")
-    assert opened.reading.scales == {}
+    assert opened.reading.scales.keys() == {"box"}
     assert list(report(opened, signature))[3:] == [
         "target 'kind' from 'tree': the classes 'ash', 'elm', 'oak'",
         "target 'size': the classes 'big', 'small'",
-        "target 'box' from 'box_0', 'box_1': numbers",
+        "target 'box' from 'box_0', 'box_1': numbers, scaled by 2 means and deviations of the "
+        "training samples",
         "class weights of target 'kind': ash = 1.33, elm = 1.33, oak = 0.667",
-        "warning: target 'box' is far from unit scale, which trains poorly, and the loss reads it "
-        "as it is; scale it in the data, or in the spec's formula",
+        "note: the loss, also as it is reported, is computed on target 'box' as scaled",
     ]
 
 
@@ -265,6 +265,7 @@ def test_inputs_that_share_their_layers_share_their_scale(table, train, feeds):
     ("ending", "loss", "scaled"),
     [
         ("", "mse", {"x", "<target>"}),
+        ("", "mse + 1e-4 * sum(y.weight ** 2)", {"x", "<target>"}),
         ("", "mse + mean(y ** 2)", {"x"}),
         ("; z = exp(y)", "mse", {"x"}),
         ("; z = y + x", "mse", set()),
@@ -274,7 +275,7 @@ def test_what_a_formula_computes_with_is_not_scaled(train, ending, loss, scaled)
     prices = 1000 * np.arange(4.0)[:, None]
     opened = train(Given(prices, prices), model(f"input x: f32[1]; y: dense(1){ending}", loss))
     assert set(opened.reading.scales) == scaled
-    assert bool(opened.far_from_unit) == ("<target>" not in scaled)
+    assert opened.far_from_unit.keys() == {"x", "<target>"} - scaled
 
 
 def test_predictions_have_every_output(tmp_path, table, train):
@@ -331,3 +332,47 @@ def test_a_target_stays_within_reach_of_a_positive_function(train, last):
     prices = 1000 * np.arange(4.0)[:, None]
     opened = train(Given(prices, prices), model(f"input x: f32[1]; dense(1); {last}", "mse"))
     assert opened.reading.scales["<target>"].mean == (0,)
+
+
+@pytest.mark.parametrize(
+    ("body", "loss", "remedy"),
+    [
+        ("z: dense(1)", "(z - y) ** 2", "use (y - 1500) / 1118 in its place"),
+        ("dense(1); z = it * 1118 + 1500", "(z - y) ** 2", None),
+        ("z: dense(1)", "(z - (y - 1500) / 1118) ** 2", None),
+        ("n = x + x; z: dense(1)", "mse(z, y)", "use (x - [1500, 2]) / [1118, 2] in its place"),
+        ("n = (x - [1500, 2]) / [1118, 2]; z: dense(1)", "mse(z, y)", None),
+    ],
+)
+def test_a_warning_gives_the_scale_that_the_spec_lacks(train, body, loss, remedy):
+    signature = model(f"input x: f32[2]; target y: f32[1]; {body}", loss)
+    prices = 1000 * np.arange(4.0)[:, None]
+    lines = report(train(Given(np.c_[prices, [2] * 4], prices), signature), signature)
+    helps = [line.partition("help: ")[2] for line in lines if line.startswith("warning")]
+    assert [line.partition(", or give")[0] for line in helps] == [remedy] * bool(remedy)
+
+
+@pytest.mark.parametrize(
+    ("paint", "numbers", "said"),
+    [
+        ([0, 128], [0, 1], "the classes '0', '128', as 0 to 1"),
+        ([(0, 0, 0), (200, 0, 0)], [0, 1], "the classes '#000000', '#c80000', as 0 to 1"),
+        ([0, 128, 255], [0, 1, 2], "the classes '0', '128', '255', as 0 to 2"),
+        ([0, 255], [0, 1], "whole numbers from 0 to 1"),
+        ([0, 1, 3, 255], [0, 1, 3, 255], "whole numbers from 0 to 255"),
+    ],
+)
+def test_masks_give_classes_to_a_target_that_only_a_formula_reads(
+    tmp_path, train, feeds, paint, numbers, said
+):
+    signature = model("input x: f32[1, 2, 2]; target y: i32[2, 2]; p: conv2d(1, 1)", "p * (y == 1)")
+    places = np.arange(4).reshape(2, 2) % len(paint)
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+        Image.fromarray(np.uint8(paint)[places]).save(tmp_path / folder / "0.png")
+    opened = train(tmp_path, signature)
+    assert feeds(opened.train)["y"] == [np.take(numbers, places).tolist()]
+    assert f"target 'y': {said}" in report(opened, signature)
+    Image.fromarray(np.uint8(paint)[np.ones_like(places)]).save(tmp_path / "masks/0.png")
+    later = data.open_evaluation(tmp_path, signature, stored(opened, signature), data.Options())
+    assert feeds(later)["y"] == [[[1, 1], [1, 1]]]

@@ -17,8 +17,6 @@ from compiler.codegen.interface import Interface, Port, State, count_elements
 from compiler.plan.program import WORD_BYTES
 from compiler.tir.builder import Expr, expression
 from runtime.data.slots import Axis, axis_size
-from runtime.data.terms import REGRESSION_LOSSES, Term
-from runtime.executors.base import TARGET
 from runtime.executors.panels import Panels
 from runtime.weighing import most_targets
 
@@ -34,7 +32,8 @@ def write_folder(
     network, longest = interface.program.network, interface.signature.longest
     fields = {name: _variable(f"batch->{length_field(name)}") for name in longest}
     panels = Panels(*(_variable(f"t->{name}", "uint32") for name in Panels._fields))
-    scaled = [*(port.name for port in interface.inputs), "target"]
+    ports = (*interface.inputs, *interface.targets, *interface.outputs)
+    scales = [f"{prefix(network.name)}_scales + {number}" for number in range(len(ports))]
 
     def count_in_sample(shape: Iterable[Axis]) -> Expr:
         return expression(count_elements(shape, fields))
@@ -46,7 +45,7 @@ def write_folder(
     context = {
         "interface": interface,
         "training": interface.training,
-        "regression": _scalable_regression(interface),
+        "regression": interface.signature.regression,
         "most_targets": most_targets(interface.signature),
         "has_averages": bool(network.averaged),
         "seed": _folded(network.seed),
@@ -54,9 +53,7 @@ def write_folder(
         "kernels": kernels,
         "entries": entries,
         "state_numbers": {name: number for number, name in enumerate(interface.state)},
-        "scales": {
-            name: f"{prefix(network.name)}_scales + {number}" for number, name in enumerate(scaled)
-        },
+        "scale_of": lambda port: scales[ports.index(port)],
         "panel_fields": Panels._fields,
         "place_in_panels": _in_c(panels.place_of(_variable("index", "uint32"))),
         "is_refused": lambda port: _in_c(
@@ -84,12 +81,6 @@ def length_field(name: str) -> str:
 
 def room_field(output: Port) -> str:
     return "room" + output.name.removeprefix("output")
-
-
-def _scalable_regression(interface: Interface) -> Term | None:
-    """The loss, if training may have scaled its target."""
-    loss = interface.signature.whole_loss
-    return loss if loss and loss.target == TARGET and loss.loss in REGRESSION_LOSSES else None
 
 
 def _in_c(value: Expr) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from runtime.artifact import Learned, Meta
 from runtime.data import Reading, Signature
-from runtime.executors.base import TARGET, average_name
+from runtime.executors.base import average_name
 from runtime.weighing import given_tensors, most_targets
 
 
@@ -24,8 +24,9 @@ def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
     ]
     tensors = {name: tensors[name] for name in sources if name in tensors and tensors[name].any()}
     numbers = {name: number for number, name in enumerate(tensors)}
-    stored = Reading.of_learned(learned, meta).scales
-    scales = [stored.get(name) for name in (*(one["name"] for one in meta["inputs"]), TARGET)]
+    reading, signature = Reading.of_learned(learned, meta), Signature.from_meta(meta)
+    scales = [reading.scales.get(name) for name in signature.slots]
+    scales += [reading.output_scales.get(output.name) for output in signature.outputs]
     return render(
         "weights.c",
         meta["name"],

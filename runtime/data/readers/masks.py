@@ -23,6 +23,7 @@ from runtime.errors import UserError
 
 _MARK = re.compile(r"[\W_](mask|seg|segmentation|label|gt)$", re.IGNORECASE)
 _WHITE = 255
+_MOST_GREYS = 16  # that are classes, in a mask that could be black and white
 _COLOUR = 1 << 24  # added to a colour's code, to tell it from a grey level
 
 
@@ -43,7 +44,7 @@ def paired(
     channels, height, width = size
     sizes = [(name, (root / name).stat().st_size) for name in names]
     digest = hashlib.sha256(ascii(sizes).encode()).digest()
-    if not request.target.class_count:
+    if not (target.class_count or target.is_integer):
         if channels not in (1, 3, 4):
             raise UserError(f"a mask cannot give a target of shape {list(shape)}")
         decoder = Decoder(channels, height, width)
@@ -69,7 +70,8 @@ def paired(
     by_colour = _goes_by_colour(list(first_with), request)
     places = {pair[by_colour]: name for pair, name in reversed(first_with.items())}
     codes = sorted(places)
-    numbers, class_names = _numbering(codes, [places[code] for code in codes], request)
+    number = _uncounted_numbering if target.is_uncounted else _numbering
+    numbers, class_names = number(codes, [places[code] for code in codes], request)
     lookup = np.array(numbers, np.int32 if target.is_integer else np.float32)
 
     def mask(index: int) -> Array:
@@ -136,6 +138,22 @@ def _goes_by_colour(pairs: Sequence[tuple[int, int]], request: Request) -> bool:
     return len(pairs) > len(indices) or colours == {0, _WHITE}
 
 
+def _uncounted_numbering(
+    codes: list[int], files: list[str], request: Request
+) -> tuple[list[int], tuple[str, ...]]:
+    """For a target that only formulas read, whose classes the masks alone must show."""
+    stored, others = request.stored.classes, [code for code in codes if code != _WHITE]
+    is_smoothed = len(codes) > _MOST_GREYS and _WHITE // 2 < others[-1] < _WHITE
+    room = len(stored) or (2 if is_smoothed or others in ([], [0]) else len(codes))
+    is_known = request.reading.stage == "made" and not request.reading.is_open(request.target)
+    if not stored and others not in ([], [0]) and not is_smoothed:
+        if codes[-1] < _COLOUR and (is_known or codes[:2] == [0, 1]):
+            return codes, ()
+        if is_known:
+            raise UserError(f"{files[-1]} is in colour, and the training masks held class numbers")
+    return _numbering(codes, files, request.about(replace(request.target, limit=room)))
+
+
 def _numbering(
     codes: list[int], files: list[str], request: Request
 ) -> tuple[list[int], tuple[str, ...]]:
@@ -143,7 +161,9 @@ def _numbering(
     ignored = request.target.ignored
     is_grey, others = codes[-1] <= _WHITE, [code for code in codes if code != _WHITE]
     # With whatever greys JPEG or smoothing has put between the two.
-    is_black_and_white = codes[-1] > _WHITE // 2 and (others in ([], [0]) or len(codes) > 16)
+    is_black_and_white = codes[-1] > _WHITE // 2 and (
+        others in ([], [0]) or len(codes) > _MOST_GREYS
+    )
     if not stored and is_grey and room == 2 and is_black_and_white:
         return [int(code > _WHITE // 2) for code in codes], ()
     if not stored and is_grey and room == 2 and len(others) > 2:
