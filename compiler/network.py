@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 from compiler.diagnostics import Span
 from compiler.layers.base import Layer
 from compiler.layers.parameters import Parameter
-from compiler.sizes import Shape
+from compiler.sizes import Length, Shape, lengths_in
 from compiler.training.losses import Term
 from compiler.training.sections import Data, Pretrained
 from compiler.training.settings import Settings, Training
@@ -110,6 +110,17 @@ class Network:
     def batch(self) -> int:
         """The most samples in a call."""
         return self.settings.batch
+
+    @property
+    def samples(self) -> Length:
+        """How many a call has."""
+        return Length("batch", self.batch)
+
+    @cached_property
+    def per_sample_lengths(self) -> tuple[Length, ...]:
+        sizes = (size for fed in self.inputs + self.targets for size in fed.shape)
+        lengths = dict.fromkeys(length for size in sizes for length in lengths_in(size))
+        return tuple(length for length in lengths if length.is_per_sample)
 
     @property
     def precision(self) -> str:

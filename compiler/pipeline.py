@@ -23,6 +23,7 @@ from compiler.optimise.kernel import Schedules
 from compiler.optimise.printing import show_kernels
 from compiler.optimise.recompute import recompute, runs_of
 from compiler.optimise.shrink_saved import shrink_saved
+from compiler.optimise.starts import with_starts
 from compiler.plan.budget import fit_budget, require_prediction_within
 from compiler.plan.describe import describe_optimizer_state, describe_step
 from compiler.plan.program import Entry, Program, Routines
@@ -52,9 +53,10 @@ class Pipeline:
     @cached_property
     def fused(self) -> Schedules:
         lowering, entries = self.lowered.lowering, self.lowered.entries
-        return {
+        fused = {
             name: fuse(shrink_saved(read_function(lowering, entries[name]))) for name in entries
         }
+        return with_starts(fused, self.network.samples, self.network.per_sample_lengths)
 
     @cached_property
     def scheduled(self) -> Schedules:

@@ -14,10 +14,15 @@ _LARGEST_MERGED_DIVISOR = 2**16
 
 @dataclass(frozen=True)
 class Length:
-    """A number that each call chooses, from 1 to `limit`."""
+    """A number from 1 to `limit`, which each call chooses, or even each sample."""
 
     name: str
     limit: int
+    is_per_sample: bool = False
+
+    @property
+    def size(self) -> Varying:
+        return Varying(((self, 1),))
 
     def __str__(self) -> str:
         return self.name
@@ -42,8 +47,8 @@ class Varying:
     constant: int = 0
 
     @staticmethod
-    def of(name: str, limit: int) -> Varying:
-        return Varying(((Length(name, limit), 1),))
+    def of(name: str, limit: int, is_per_sample: bool = False) -> Varying:
+        return Length(name, limit, is_per_sample).size
 
     def __add__(self, other: Size) -> Size:
         if isinstance(other, int):
@@ -118,6 +123,23 @@ def terms_in(size: Size) -> Iterator[Length | Quotient]:
 
 def lengths_in(size: Size) -> list[Length]:
     return list(dict.fromkeys(term for term in terms_in(size) if isinstance(term, Length)))
+
+
+def is_ragged(*sizes: Size) -> bool:
+    """Whether any differs between the samples of a call."""
+    varying = (size for size in sizes if isinstance(size, Varying))
+    return any(length.is_per_sample for size in varying for length in lengths_in(size))
+
+
+def ragged_sizes(shape: Shape) -> Shape:
+    """In an order that does not depend on the shape's."""
+    return tuple(sorted(filter(is_ragged, shape), key=str))
+
+
+def longest(size: Size) -> Size:
+    """A size that is the same for all samples of a call, and that none of them exceeds."""
+    bound: Size = evaluate(size, lambda length: Varying.of(length.name, length.limit))
+    return bound
 
 
 def never_shrinks(size: Size) -> bool:

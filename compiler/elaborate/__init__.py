@@ -8,7 +8,7 @@ from compiler.elaborate.definitions import gather
 from compiler.elaborate.expansion import Expansion
 from compiler.elaborate.expressions import Evaluator
 from compiler.elaborate.graph import NetworkDraft
-from compiler.elaborate.lengths import LengthsTied, least_lengths
+from compiler.elaborate.lengths import Findings, LengthsShared, LengthsTied, least_lengths
 from compiler.elaborate.objective import LossFormula
 from compiler.elaborate.outputs import check_outputs, unused_warnings
 from compiler.elaborate.report import AlreadyReported, Report, Stopped
@@ -31,15 +31,18 @@ def elaborate(
     file: ast.File, overrides: Mapping[str, str] | None = None, checks_loss: bool = True
 ) -> Network:
     """Expand the model and infer every shape. Raises SpecError with all the mistakes found."""
-    ties: dict[str, str] = {}
+    findings = Findings()
     while True:
         report, network = Report(), None
         try:
             with suppress(Stopped):
-                network = _attempt(file, overrides or {}, ties, report, checks_loss)
+                network = _attempt(file, overrides or {}, findings, report, checks_loss)
         except LengthsTied as tie:
             # Each round leaves one length fewer, and a model has only a few.
-            ties[tie.replaced.name] = tie.kept.name
+            findings.ties[tie.replaced.name] = tie.kept.name
+            continue
+        except LengthsShared as shared:
+            findings.shared |= shared.names
             continue
         report.raise_errors()
         assert network is not None
@@ -49,7 +52,7 @@ def elaborate(
 def _attempt(
     file: ast.File,
     overrides: Mapping[str, str],
-    ties: Mapping[str, str],
+    findings: Findings,
     report: Report,
     checks_loss: bool,
 ) -> Network | None:
@@ -58,7 +61,7 @@ def _attempt(
     settings = read_settings(train, evaluator) if train else Settings()
     pretrained = read_section(Pretrained, definitions.sections, evaluator)
     data = read_section(Data, definitions.sections, evaluator) or Data()
-    graph = NetworkDraft(report, settings.batch if settings else 1, ties)
+    graph = NetworkDraft(report, settings.batch if settings else 1, findings)
     expansion = Expansion(definitions, graph, report)
     outputs = expansion.expand_model()
     nodes = tuple(graph.nodes)

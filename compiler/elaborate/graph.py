@@ -1,6 +1,6 @@
 """The growing layer graph, and the checks that each input and node must pass."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
 from typing import Literal
@@ -9,7 +9,12 @@ from compiler import limits
 from compiler.diagnostics import Span, did_you_mean
 from compiler.elaborate.calls import blame
 from compiler.elaborate.expressions import Evaluator
-from compiler.elaborate.lengths import is_too_intricate, reconcile
+from compiler.elaborate.lengths import (
+    Findings,
+    is_too_intricate,
+    reconcile,
+    require_shared_if_several,
+)
 from compiler.elaborate.origins import Origin
 from compiler.elaborate.report import Report
 from compiler.elaborate.scopes import Path
@@ -18,7 +23,7 @@ from compiler.layers.base import Layer, Mismatch
 from compiler.layers.embedding import Embedding
 from compiler.layers.parameters import Parameter
 from compiler.network import Dtype, Input, Node, Source
-from compiler.sizes import Shape, Size, Varying, lengths_in, most_elements
+from compiler.sizes import Shape, Size, Varying, is_ragged, lengths_in, most_elements
 from compiler.syntax import ast
 from compiler.training.losses import Term
 
@@ -28,14 +33,14 @@ _DTYPES: dict[str, Dtype] = {"f32": "float32", "i32": "int32"}
 
 
 class NetworkDraft:
-    def __init__(self, report: Report, batch: int, ties: Mapping[str, str]) -> None:
+    def __init__(self, report: Report, batch: int, findings: Findings) -> None:
         self.inputs: list[Input] = []
         self.targets: list[Input] = []
         self.nodes: list[Node] = []
         self.parameters: dict[str, Parameter] = {}
         self.report = report
         self._batch = batch
-        self._ties = ties  # from a length's name to that of the one it must equal
+        self._findings = findings
         self._origins: dict[Source, Origin] = {}  # of each value that only rearranges an input
         self._varying_axes = 0
         self._layer_count = 0
@@ -56,6 +61,7 @@ class NetworkDraft:
             help = f"{'an' if kind == 'input' else 'a'} {kind} is f32 or i32"
             self.report.fail(declared.dtype.span, message, help)
         shape = tuple(self._axis(declared, index, evaluator) for index in range(len(declared.axes)))
+        require_shared_if_several(shape)
         try:
             self._check_size(shape, f"the {kind}", self._batch)
         except Refusal as refusal:
@@ -73,10 +79,7 @@ class NetworkDraft:
             message = f"a model has at most {limits.VARYING_AXES} varying axes"
             self.report.stop(axis.span, message, "share one: input b: f32[dim(a, 0), ...]")
         is_lone = sum(other.varies for other in declared.axes) == 1
-        name = f"{declared.name.text}_length{'' if is_lone else index}"
-        while name in self._ties:
-            name = self._ties[name]
-        return Varying.of(name, size)
+        return self._findings.size(f"{declared.name.text}_length{'' if is_lone else index}", size)
 
     def apply(
         self,
@@ -117,7 +120,7 @@ class NetworkDraft:
         shapes = [source.shape for source in sources]
         shape = layer.infer(*shapes)
         is_shared = layer.is_shareable and not any(source.is_batched for source in sources)
-        samples = 1 if is_shared else self._batch
+        samples = 1 if is_shared and not is_ragged(*shape) else self._batch
         self._check_size(shape, "the result", samples)
         for working in layer.working_shapes(*shapes):
             self._check_elements(working, f"a value inside `{layer.name}`", samples)
@@ -204,6 +207,6 @@ class NetworkDraft:
 
 def _read_size(value: Value) -> Size:
     """A fixed size, or an earlier input's varying axis as it is."""
-    if isinstance(value, Varying) and value == Varying(((lengths_in(value)[0], 1),)):
+    if isinstance(value, Varying) and value == lengths_in(value)[0].size:
         return value
     return whole(1)(value)

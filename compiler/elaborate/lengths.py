@@ -1,11 +1,23 @@
 """Reasoning about the lengths of varying axes."""
 
+import os
 from bisect import bisect_left
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import product
 
 from compiler import limits
-from compiler.sizes import Length, Quotient, Size, Varying, evaluate, lengths_in, terms_in
+from compiler.sizes import (
+    Length,
+    Quotient,
+    Shape,
+    Size,
+    Varying,
+    evaluate,
+    is_ragged,
+    lengths_in,
+    terms_in,
+)
 
 
 class LengthsTied(Exception):
@@ -14,6 +26,32 @@ class LengthsTied(Exception):
     def __init__(self, kept: Length, replaced: Length) -> None:
         self.kept = kept
         self.replaced = replaced
+
+
+class LengthsShared(Exception):
+    """An input has several varying axes, so all samples of a call share them. It starts again."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = set(names)
+
+
+@dataclass
+class Findings:
+    """What earlier rounds of expansion have found out about the lengths, by name."""
+
+    ties: dict[str, str] = field(default_factory=dict)  # each to the one that it must equal
+    shared: set[str] = field(default_factory=set)
+
+    def size(self, name: str, limit: int) -> Varying:
+        while name in self.ties:
+            name = self.ties[name]
+        return Varying.of(name, limit, name not in self.shared and "TVMNET_RAGGED" in os.environ)
+
+
+def require_shared_if_several(shape: Shape) -> None:
+    varying = [size for size in shape if isinstance(size, Varying)]
+    if len(varying) > 1 and is_ragged(*varying):
+        raise LengthsShared(length.name for size in varying for length in lengths_in(size))
 
 
 def is_too_intricate(size: Size) -> bool:
@@ -37,7 +75,7 @@ def _tie_if_that_equates(first: Size, second: Size) -> None:
 
 
 def _replacing(size: Size, old: Length, new: Length) -> object:
-    return evaluate(size, lambda length: Varying(((new if length == old else length, 1),)))
+    return evaluate(size, lambda length: (new if length == old else length).size)
 
 
 def least_lengths(sizes: Iterable[Size]) -> dict[str, int]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler.kernels.frame import Frame
+from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Value
 from compiler.primitives.attention import Attention
 from compiler.primitives.dropout import kept_factor
@@ -35,10 +36,14 @@ class Heads:
         self.attention = attention = self.op.primitive
         self.group, self.size = attention.heads // attention.kv_heads, attention.head_size
         self.operands, self.results = self.op.operands, self.op.results
-        lengths = attention.lengths([operand.type for operand in self.operands])
-        self.batch = frame.size(self.operands[0].shape[0])
-        self.queries, self.keys = (let(frame.size(length)) for length in lengths)
-        self.most_queries, self.most_keys = map(largest, lengths)
+        self.lengths = attention.lengths([operand.type for operand in self.operands])
+        self.batch = self.operands[0].shape[0]
+        self.most_queries, self.most_keys = map(largest, self.lengths)
+
+    def turn_to(self, sample: Sample) -> None:
+        """The methods that emit code are for this sample, from here on."""
+        self.sample = sample
+        self.queries, self.keys = (let(sample.size(length)) for length in self.lengths)
 
     def parts(self, tensors: Sequence[Value]) -> list[Part]:
         """Of q, k and v among the operands, or of their adjoints among the results."""
@@ -47,9 +52,8 @@ class Heads:
     def is_wanted(self, result: Part) -> bool:
         return result.value in self.frame.kernel.writes
 
-    def start(self, part: Part, sample: Index, head: Index) -> Pointer:
-        first_row = sample * self.frame.size(part.value.shape[1])
-        offset = first_row * part.pitch + part.first + head * self.size
+    def start(self, part: Part, head: Index) -> Pointer:
+        offset = self.sample.start(part.value.shape) + part.first + head * self.size
         return (self.frame.pointer(part.value) + offset).shared()
 
     def keys_seen(self, first: Index, count: Index = 1, multiple: int = 1) -> Interval:
@@ -82,14 +86,14 @@ class Heads:
             return is_early_enough
         return is_early_enough & (keys.columns >= Vec.index(visible.first))
 
-    def dropout_factor(self, sample: Index, head: Index, query: Index, keys: Lanes) -> Vec:
+    def dropout_factor(self, head: Index, query: Index, keys: Lanes) -> Vec:
         """For these probabilities, as dropout on [batch, heads, T, S] would draw it."""
         attention = self.attention
         # Scores may outnumber what an int32 can count, so this arithmetic must wrap around.
         pair, row, column = (
             index.astype("uint32")
             for index in (
-                Vec.index(sample * attention.heads + head),
+                Vec.index(self.sample.number * attention.heads + head),
                 Vec.index(query),
                 keys.columns,
             )

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from math import inf, prod
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from compiler.kernels.samples import start_of
 from compiler.optimise.graph import Op, Value
 from compiler.optimise.kernel import Kernel
-from compiler.sizes import Shape, Size, evaluate
+from compiler.primitives.starts import Starts
+from compiler.sizes import Shape, Size, evaluate, is_ragged
 from compiler.targets import Target
 from compiler.tir.builder import Function, Index, round_up
 from compiler.tir.memory import Pointer
@@ -102,8 +104,18 @@ class Frame(Function):
         return value
 
     def size(self, size: Size) -> Index:
-        """Its value in the current call."""
+        """Its value in the current call. A ragged one must be asked of a `Sample`."""
+        assert not is_ragged(size), f"{self.kernel.name} needs one value for {size}"
+        return self.longest(size)
+
+    def longest(self, size: Size) -> Index:
         return evaluate(size, lambda length: self.number(Argument("length", length.name)))
 
     def count(self, shape: Shape) -> Index:
-        return prod(map(self.size, shape))
+        """Its elements in the current call. A ragged shape starts with the batch axis."""
+        return start_of(self, shape, None) if is_ragged(*shape) else prod(map(self.size, shape))
+
+    def starts(self) -> tuple[Pointer, Starts]:
+        table = self.kernel.starts
+        assert table and table.op and isinstance(table.op.primitive, Starts)
+        return self.pointer(table), table.op.primitive

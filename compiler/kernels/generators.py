@@ -13,6 +13,7 @@ from compiler.primitives.matmul import BatchedProduct
 from compiler.primitives.movement import AddRows
 from compiler.primitives.recurrence import Recur, RecurBack
 from compiler.primitives.reduction import AxisSum
+from compiler.primitives.starts import Starts
 
 OwnDraft = TypeVar("OwnDraft", bound=Draft)
 
@@ -27,6 +28,7 @@ class Generators(Generic[OwnDraft]):
     recur: Callable[[OwnDraft], None]
     add_rows: Callable[[OwnDraft], None]
     sum_axes: Callable[[OwnDraft], None]
+    starts: Callable[[OwnDraft], None]
     sweep: Callable[[OwnDraft], None]  # for any gather, and for a kernel with no heavy primitive
 
     def write(self, draft: OwnDraft) -> None:
@@ -41,5 +43,6 @@ class Generators(Generic[OwnDraft]):
             RecurBack: self.recur,
             AddRows: self.add_rows,
             AxisSum: self.sum_axes,
+            Starts: self.starts,
         }
         by_primitive.get(type(draft.kernel.anchor and draft.primitive), self.sweep)(draft)

@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from compiler.kernels.frame import Frame
+from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Value
 from compiler.primitives.contraction import Filter
 from compiler.primitives.window import Slide
-from compiler.sizes import Shape
+from compiler.sizes import Shape, is_ragged
+from compiler.tir.builder import Index, let
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,29 @@ class Images:
         if all(slide == Slide() for slide in filter.window):
             return Images(value, (), rows, ())
         return Images(value, rows[:1], rows[1:2], rows[2:])
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the images differ in size."""
+        return bool(self.count) and is_ragged(*self.height, *self.width)
+
+    def image(self, frame: Frame, number: Index) -> Image:
+        if not self.count:
+            return Image(0, frame.count(self.height), 1)
+        own = Sample(frame, number)
+        return Image(
+            own.start(self.value.shape[:-1]), own.count(self.height), own.count(self.width)
+        )
+
+
+class Image(NamedTuple):
+    first_row: Index
+    height: Index
+    width: Index
+
+    def row(self, line: Index) -> Index:
+        """Of that line's first pixel."""
+        return let(self.first_row + line * self.width, "row")
 
 
 def slides(filter: Filter) -> tuple[Slide, Slide]:

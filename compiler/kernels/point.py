@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
+from math import prod
 
 from compiler.kernels.frame import Frame
+from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.base import Gather, Leaf, padded_to
 from compiler.primitives.elementwise import Elementwise
-from compiler.sizes import Shape
+from compiler.sizes import Shape, Size, is_ragged
 from compiler.tir import builder
-from compiler.tir.builder import Index, ravel, unravel
-from compiler.tir.cursor import Cursor
+from compiler.tir.builder import Index, equal, ravel, unravel
+from compiler.tir.cursor import Cursor, Sizes
 from compiler.tir.memory import Lanes
 from compiler.tir.scalars import compute
 from compiler.tir.vector import Vec, shuffle
@@ -31,9 +33,29 @@ class Point(Cursor):
         row: Index,
         lanes: Lanes,
         known: Mapping[Value, Vec] | None = None,
+        sample: Sample | None = None,
     ) -> None:
+        """Giving the row's `sample` saves a search for it, if the shape is ragged."""
         super().__init__(frame, shape, row, lanes)
-        self.known = dict(known or {})
+        self.known, self._sample = dict(known or {}), sample
+
+    @property
+    def sample(self) -> Sample:
+        return self._sample or Sample.holding(self.frame, self.shape[:-1], self.row)
+
+    def size(self, size: Size) -> Index:
+        return self.sample.size(size) if is_ragged(size) else self.frame.size(size)
+
+    def count(self, shape: Shape) -> Index:
+        return self.sample.count(shape) if is_ragged(*shape) else self.frame.count(shape)
+
+    @property
+    def position(self) -> list[Index]:
+        if not is_ragged(*(rows := self.shape[:-1])):
+            return super().position
+        sample = self.sample
+        own = unravel(self.row - sample.start(rows), [*map(sample.size, rows[1:])])
+        return [sample.number, *own]
 
     def __getitem__(self, value: Value) -> Vec:
         if value not in self.known:
@@ -59,7 +81,9 @@ class Point(Cursor):
             case Leaf():
                 results = [op.primitive.element(self)]
             case Gather():
-                operands = (Operand(self.frame, operand) for operand in op.operands)
+                if any(is_ragged(*value.shape) for value in (*op.operands, *op.results)):
+                    self._sample = self.sample
+                operands = (Operand(self.frame, one, self._sample) for one in op.operands)
                 results = list(op.primitive.element(self, *operands))
             case _:
                 raise AssertionError(f"the kernel's loops must supply {op.primitive.name}")
@@ -69,36 +93,54 @@ class Point(Cursor):
 
     def _row_offset(self, value: Value) -> Index:
         """Where this row starts in a tensor that may be broadcast along any axes."""
-        *own, columns = padded_to(value.shape, len(self.shape))
-        if all(size == 1 for size in own):
+        *own, columns = padded = padded_to(value.shape, len(self.shape))
+        if all(size == 1 for size in own) or equal(self.row, 0) is True:
             return 0
-        axes = (axis for axis, size in enumerate(self.shape[:-1]) if size != 1)
-        runs = [
-            (is_own, self.count(tuple(self.shape[axis] for axis in run)))
-            for is_own, run in groupby(axes, lambda axis: own[axis] != 1)
-        ]
-        row: Index = 0
-        for (is_own, extent), place in zip(
-            runs, unravel(self.row, [e for _, e in runs]), strict=True
-        ):
-            row = row * extent + place if is_own else row
-        return row * self.size(columns)
+        rows = self.shape[:-1]
+        if not is_ragged(*self.shape) or ((*own,) == rows and not is_ragged(columns)):
+            return _broadcast(self.frame, self.row, rows, own) * self.frame.size(columns)
+        sample = self.sample
+        within = _broadcast(sample, self.row - sample.start(rows), rows[1:], own[1:])
+        return within * sample.size(columns) + (0 if own[0] == 1 else sample.start(padded))
+
+
+def _broadcast(sizes: Sizes, row: Index, rows: Shape, own: Sequence[Size]) -> Index:
+    """The same row in a tensor whose `own` axes are those of `rows`, or 1."""
+    axes = (axis for axis, size in enumerate(rows) if size != 1)
+    runs = [
+        (is_own, sizes.count(tuple(rows[axis] for axis in run)))
+        for is_own, run in groupby(axes, lambda axis: own[axis] != 1)
+    ]
+    found: Index = 0
+    for (is_own, extent), place in zip(runs, unravel(row, [e for _, e in runs]), strict=True):
+        found = found * extent + place if is_own else found
+    return found
 
 
 class Operand:
-    """An operand of a heavy primitive, readable anywhere, with its prologue applied."""
+    """An operand of a heavy primitive, with its prologue applied.
 
-    def __init__(self, frame: Frame, value: Value) -> None:
+    It is readable anywhere, or if it is ragged and has a `sample`, anywhere in that.
+    """
+
+    def __init__(self, frame: Frame, value: Value, sample: Sample | None = None) -> None:
         self.frame, self.value = frame, value
         self.shape, self.dtype = value.shape, value.type.dtype
-        self.extents = [frame.size(size) for size in value.shape]
+        self.sample = sample if is_ragged(*self.shape) else None
+
+    @property
+    def extents(self) -> list[Index]:
+        return [*map((self.sample or self.frame).size, self.shape)]
 
     def row(self, row: Index, lanes: Lanes) -> Vec:
-        point = Point(self.frame, self.value.shape, builder.let(row, "row"), lanes)
+        point = Point(self.frame, self.shape, builder.let(row, "row"), lanes, sample=self.sample)
         return point[self.value].widened(lanes.width)
 
+    def row_at(self, position: Sequence[Index]) -> Index:
+        return self._ravel(position, self.shape[:-1])
+
     def at(self, position: Sequence[Index], lanes: Lanes) -> Vec:
-        return self.row(ravel(position, self.extents[:-1]), lanes)
+        return self.row(self.row_at(position), lanes)
 
     def flat(self, index: Index) -> Vec:
         return (self.frame.pointer(self.value) + index).load()
@@ -106,12 +148,17 @@ class Operand:
     def along(self, axis: int, position: Sequence[Index], lanes: Lanes) -> Vec:
         if axis == len(position) - 1:
             return self.at(position[:-1], lanes)
-        first = builder.let(ravel(position, self.extents), "first")
-        stride = self.frame.count(self.value.shape[axis + 1 :])
+        first, extents = builder.let(self._ravel(position, self.shape), "first"), self.extents
+        stride = prod(extents[axis + 1 :])
         places = [lanes.start + lane for lane in range(lanes.width)]
         if lanes.mask is not None:
-            places = [builder.minimum(place, self.extents[axis] - 1) for place in places]
+            places = [builder.minimum(place, extents[axis] - 1) for place in places]
         return shuffle([self.flat(first + place * stride) for place in places], range(lanes.width))
+
+    def _ravel(self, position: Sequence[Index], shape: Shape) -> Index:
+        if not self.sample:
+            return ravel(position, [*map(self.frame.size, shape)])
+        return self.sample.start(shape) + ravel(position[1:], [*map(self.sample.size, shape[1:])])
 
 
 def ignores_rows(kernel: Kernel, values: Iterable[Value], shape: Shape) -> bool:

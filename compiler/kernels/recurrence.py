@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler.kernels.frame import Draft, Frame
+from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Value
 from compiler.primitives.recurrence import RecurBack, Recurrence
 from compiler.sizes import largest
@@ -44,10 +45,13 @@ class Cells:
             0, self.units if self.is_backward else self.filter.outputs, self.units
         )
 
-    def row(self, frame: Frame, sample: Index, step: Index) -> Index:
-        length = frame.size(frame.kernel.domain[1])
-        time = length - 1 - step if self.is_backward != self.recurrence.reverse else step
-        return let(sample * length + time, "row")
+    def steps(self, sample: Sample) -> Index:
+        return sample.size(self.anchor.results[0].shape[1])
+
+    def row(self, sample: Sample, step: Index) -> Index:
+        is_reversed = self.is_backward != self.recurrence.reverse
+        time = self.steps(sample) - 1 - step if is_reversed else step
+        return let(sample.start(self.anchor.results[0].shape[:2]) + time, "row")
 
     def load_given(self, frame: Frame, row: Index, lanes: Lanes) -> list[Vec]:
         return [(_row(frame, value, row) + first).load(lanes) for value, first in self.given]

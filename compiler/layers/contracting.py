@@ -11,7 +11,7 @@ from compiler.layers.parameters import Parameter
 from compiler.layers.site import Arranged, Site
 from compiler.primitives.base import Tensor
 from compiler.primitives.contraction import Convolve
-from compiler.primitives.elementwise import Formula, Position, broadcast_to, multiply
+from compiler.primitives.elementwise import Coordinate, Formula, broadcast_to, multiply
 from compiler.primitives.matmul import BatchedProduct
 from compiler.primitives.movement import reshape, transpose
 from compiler.primitives.panels import Panels, pack
@@ -60,11 +60,11 @@ class Labelled:
         return Labelled(sum_to(self.grouped(*self.sizes), shape), kept)
 
     def stretched(self, sizes: Mapping[str, Size]) -> Labelled:
-        """With these axes too, in front."""
+        """With these axes too, in front of all but the samples."""
         added = {label: size for label, size in sizes.items() if label not in self.sizes}
         if not added:
             return self
-        whole = added | dict(self.sizes)
+        whole = dict(sorted((added | dict(self.sizes)).items(), key=lambda one: one[0] != _SAMPLES))
         return Labelled(broadcast_to(self.grouped(*whole), (*whole.values(),)), whole)
 
     def arranged(self, labels: str, shape: Shape) -> Arranged:
@@ -137,13 +137,8 @@ def _on_diagonal(x: Scalar, row: Scalar, column: Scalar) -> Scalar:
 def _diagonal(x: Arranged, labels: str) -> tuple[Arranged, str]:
     """Without the second axis of the first label that comes twice."""
     second = next(axis for axis, label in enumerate(labels) if label in labels[:axis])
-    places = (
-        reshape(
-            x.tensor.beside(Position((x.shape[axis],))),
-            [x.shape[axis], *[1] * (len(labels) - x.place(axis))],
-        )
-        for axis in (labels.index(labels[second]), second)
-    )
+    axes = (x.place(axis) - len(x.tensor.shape) for axis in (labels.index(labels[second]), second))
+    places = (x.tensor.beside(Coordinate(x.tensor.shape, axis)) for axis in axes)
     masked = x.holding(_on_diagonal(x.tensor, *places))
     return masked.reduced([second], sum_to), labels[:second] + labels[second + 1 :]
 

@@ -7,9 +7,9 @@ from compiler.layers.base import Layer
 from compiler.layers.parameters import Normal, Parameter
 from compiler.layers.site import Arranged, Site
 from compiler.primitives.elementwise import add
-from compiler.primitives.movement import Slice, TakeRows
+from compiler.primitives.movement import Slice, TakeRows, take_for_each
 from compiler.primitives.panels import TakePanelRows
-from compiler.sizes import Shape, largest
+from compiler.sizes import Shape, is_ragged, largest
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class PositionEmbedding(Layer):
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         x, table = sources[0].row_major(), site.parameter("weight")
-        if x.shape != table.shape:
+        if is_ragged(x.shape[0]):
+            table = take_for_each(table, site.batch, 0, x.shape[0])
+        elif x.shape != table.shape:
             table = Slice(0, 0, x.shape[0])(table)
         return x.holding(add(x.tensor, table))

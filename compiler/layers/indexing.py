@@ -7,8 +7,10 @@ from typing import NamedTuple, TypeAlias
 from compiler.layers.arguments import Refusal, show
 from compiler.layers.shaping import Rearrangement
 from compiler.layers.site import Arranged, Site
-from compiler.primitives.movement import reshape, take_every
-from compiler.sizes import Shape, Size, Varying, largest, never_shrinks
+from compiler.primitives.base import Tensor
+from compiler.primitives.elementwise import broadcast_to
+from compiler.primitives.movement import reshape, take_every, take_for_each
+from compiler.sizes import Shape, Size, Varying, is_ragged, largest, never_shrinks
 
 
 class Span(NamedTuple):
@@ -61,7 +63,7 @@ class Index(Rearrangement):
         (x,), shape = sources, site.node.shape
         cuts, tensor = self.cuts(x.shape), x.tensor
         for place, axis in enumerate(x.order, 1):
-            tensor = take_every(tensor, place, *cuts[axis][:3])
+            tensor = _cut(tensor, place, cuts[axis], site.batch)
         kept = [own for axis in x.order if (own := cuts[axis].place) is not None]
         order = [axis for axis in range(len(shape)) if axis not in kept] + kept
         return Arranged(reshape(tensor, [tensor.shape[0], *(shape[a] for a in order)]), (*order,))
@@ -77,6 +79,14 @@ class Index(Rearrangement):
         for one in self.subscripts if ... in self.subscripts else (*self.subscripts, ...):
             spelled += [Span()] * (len(source) - given) if isinstance(one, EllipsisType) else [one]
         return spelled
+
+
+def _cut(x: Tensor, axis: int, cut: Cut, batch: Size) -> Tensor:
+    if x.shape[0] == 1 and is_ragged(cut.start, cut.size):
+        if axis == 1 and is_ragged(cut.size) and not x.type.is_batched:
+            return take_for_each(reshape(x, x.shape[1:]), batch, *cut[:3])
+        x = broadcast_to(x, (batch, *x.shape[1:]))
+    return take_every(x, axis, *cut[:3])
 
 
 def _element(index: int, source: Shape, axis: int) -> Cut:

@@ -135,6 +135,7 @@ class Applied(Protocol):
 class Site:
     node: Applied
     number: int  # the node's place in the network
+    batch: Size
     is_training: bool
     storage: Storage
 

@@ -6,9 +6,9 @@ from compiler.layers.base import Layer
 from compiler.layers.parameters import Parameter
 from compiler.layers.site import Arranged, Site
 from compiler.primitives.dropout import standard_normal
-from compiler.primitives.elementwise import Count, Fill, broadcast_to
+from compiler.primitives.elementwise import Count, Fill, OwnCount, broadcast_to
 from compiler.primitives.movement import reshape
-from compiler.sizes import Shape, Varying
+from compiler.sizes import Shape, Varying, is_ragged
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,9 @@ class Dim(Unsourced):
         return ()
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
+        if is_ragged(self.size):
+            own = site.storage.leaf(OwnCount((self.size,), (site.batch, 1)))
+            return Arranged.plain(reshape(own, [site.batch]))
         return Arranged.plain(broadcast_to(site.storage.leaf(Count((self.size,))), (1,)))
 
 

@@ -19,7 +19,6 @@ from compiler.primitives.base import TensorType
 from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.movement import Place, Slice, reshape
 from compiler.primitives.reduction import mean_to
-from compiler.sizes import Varying
 from runtime.executors.base import LOSS, input_name, output_name
 
 Values = dict[Source, Arranged]
@@ -47,7 +46,7 @@ def trace_forward(trace: Trace, network: Network, mode: Mode) -> None:
 class _Forward:
     def __init__(self, trace: Trace, network: Network, mode: Mode) -> None:
         self.trace, self.network, self.mode = trace, network, mode
-        self.batch = Varying.of("batch", network.batch)
+        self.batch = network.samples.size
         outputs = set(network.outputs.values())
         self._results = outputs | ({network.objective.value} if network.objective else set())
         self._merged = merge_formulas(network, self._results)
@@ -87,7 +86,7 @@ class _Forward:
             sources = [values[source] for source in merged.sources]
             values[node] = apply_pointwise(Elementwise(merged.expression), sources)
         else:
-            site = Site(node, number, self.mode.is_training, self.trace)
+            site = Site(node, number, self.batch, self.mode.is_training, self.trace)
             values[node] = node.layer.lower(site, *self._sources(node, values))
         assert values[node].shape == node.shape, f"{node.layer.name} breaks its own shape rule"
 

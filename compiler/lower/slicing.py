@@ -18,7 +18,7 @@ _NODES_FOR_KEPT_VALUE = 3  # about one value is kept of a product, a norm and an
 
 def sliced_nodes(network: Network) -> int:
     """How many of the first nodes to run slice by slice."""
-    if not network.training or network.training.batch < _SLICES:
+    if not network.training or network.batch < _SLICES or network.per_sample_lengths:
         return 0
 
     def treats_samples_alike(node: Node) -> bool:

@@ -37,7 +37,7 @@ class Dialect:
 
     # By address. Holding the attributes too keeps that address from being used again.
     applications: dict[int, tuple[Application, Any]] = field(default_factory=dict)
-    lengths: dict[Length, Any] = field(default_factory=dict)
+    lengths: dict[str, Any] = field(default_factory=dict)
     types: dict[TensorType, Any] = field(default_factory=dict)
 
     def relax_type(self, type: TensorType) -> Any:
@@ -47,9 +47,9 @@ class Dialect:
         return self.types[type]
 
     def length(self, length: Length) -> Any:
-        if length not in self.lengths:
-            self.lengths[length] = tirx.Var(length.name, "int64")
-        return self.lengths[length]
+        if length.name not in self.lengths:
+            self.lengths[length.name] = tirx.Var(length.name, "int64")
+        return self.lengths[length.name]
 
     def application(self, call: Any) -> Application | None:
         """None for Relax's own operators."""

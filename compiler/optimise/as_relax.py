@@ -12,7 +12,7 @@ from compiler.lower.portable import PortableFunction
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel, Schedules
 from compiler.primitives.movement import Reshape
-from compiler.sizes import Length, evaluate
+from compiler.sizes import Length, evaluate, longest
 
 
 def scheduled_module(schedules: Schedules, attributes: Mapping[str, object]) -> Any:
@@ -96,7 +96,7 @@ def _order_of_writes(kernel: Kernel) -> tuple[int, ...]:
 
 def _lengths(values: Iterable[Value]) -> list[Length]:
     found: dict[Length, int] = {}
-    for size in dict.fromkeys(size for value in values for size in value.shape):
+    for size in dict.fromkeys(longest(size) for value in values for size in value.shape):
         evaluate(size, lambda length: found.setdefault(length, 1))
     return list(found)
 

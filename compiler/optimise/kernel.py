@@ -27,6 +27,7 @@ class Kernel:
     writes: tuple[Value, ...]
     layer: int | None
     phase: Phase
+    starts: Value | None = None  # of the samples, if any of its tensors is ragged
 
     @cached_property
     def computed(self) -> frozenset[Value]:
@@ -35,7 +36,8 @@ class Kernel:
     @cached_property
     def reads(self) -> tuple[Value, ...]:
         operands = (operand for op in self.ops for operand in op.operands)
-        return tuple(dict.fromkeys(value for value in operands if value not in self.computed))
+        loaded = dict.fromkeys(value for value in operands if value not in self.computed)
+        return (*loaded, self.starts) if self.starts else (*loaded,)
 
     @cached_property
     def read_roots(self) -> frozenset[Value]:
@@ -80,7 +82,7 @@ class Kernel:
             new in self.element_writes
             and old.type == new.type
             and all(value is old for value in self.reads if value.root is old)
-            and old not in gathered
+            and old not in (*gathered, self.starts)
         )
 
     def writing(self, writes: Sequence[Value]) -> Kernel:

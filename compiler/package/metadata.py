@@ -29,6 +29,7 @@ def describe(network: Network) -> dict[str, Any]:
         "seed": network.seed,
         "lengths": {
             length.name: {"min": network.least_lengths[length.name], "max": length.limit}
+            | ({"per_sample": True} if length.is_per_sample else {})
             for length in input_lengths(network.inputs + _declared_targets(network))
         },
         "inputs": [

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from compiler.lower.function import Stored
 from compiler.network import Input, Network
 from compiler.optimise.kernel import Kernel
+from compiler.optimise.starts import lengths_tensors
 from compiler.primitives.base import TensorType
-from compiler.sizes import Varying
 from runtime.executors.base import LOSS, average_name, gradient_name, input_name, output_name
 
 
@@ -38,9 +38,11 @@ def fed(network: Network) -> tuple[Input, ...]:
 
 def with_unread(network: Network, traced: Mapping[str, Stored]) -> dict[str, Stored]:
     """Whatever a caller may feed, read or write has a place, even if no function mentions it."""
-    stored, batch = dict(traced), Varying.of("batch", network.batch)
+    stored, batch = dict(traced), network.samples.size
     for one in fed(network):
         stored.setdefault(input_name(one.name), Stored(TensorType((batch, *one.shape), one.dtype)))
+    for name, type in lengths_tensors(network.samples, network.per_sample_lengths).items():
+        stored[name] = Stored(type)
     for name, shape in network.given.items():
         stored.setdefault(name, Stored(TensorType(shape)))
     for name, parameter in network.parameters.items():

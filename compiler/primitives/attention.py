@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from compiler.primitives.base import Gather, Leaf, Partials, Primitive, Tensor, TensorType
-from compiler.primitives.elementwise import Formula
+from compiler.primitives.base import Gather, Partials, Primitive, Tensor, TensorType
+from compiler.primitives.elementwise import Coordinate, Formula
 from compiler.primitives.movement import reshape
 from compiler.scalar import functions
 from compiler.scalar.expression import Scalar
-from compiler.sizes import Size, largest
+from compiler.sizes import Size, largest, longest
 
 if TYPE_CHECKING:
     from compiler.tir.cursor import Cursor, Readable
@@ -114,27 +114,14 @@ class Rotate(Gather):
         return (x.row(at.row, at.lanes) * cosines.row(time, at.lanes) + turned,)
 
 
-@dataclass(frozen=True)
-class Times(Leaf):
-    """[T, 1]: 0, 1, 2 and so on."""
-
-    depends_on_place = True
-
-    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        return (TensorType(self.shape),)
-
-    def element(self, at: Cursor) -> Vec:
-        return at.number(at.position[-1]).astype("float32")
-
-
 @Formula
 def _cosine(time: Scalar, frequency: Scalar) -> Scalar:
-    return functions.cos(time * frequency)
+    return functions.cos(time.astype("float32") * frequency)
 
 
 @Formula
 def _sine(time: Scalar, frequency: Scalar) -> Scalar:
-    return functions.sin(time * frequency)
+    return functions.sin(time.astype("float32") * frequency)
 
 
 def rotate(x: Tensor, frequencies: Tensor) -> Tensor:
@@ -144,6 +131,6 @@ def rotate(x: Tensor, frequencies: Tensor) -> Tensor:
     """
     batch, length, width = x.shape
     pairs = frequencies.type.elements
-    time = x.beside(Times((length, 1)))
+    time = x.beside(Coordinate((longest(length), 1), axis=-2))
     paired = reshape(x, [batch, length, width // (2 * pairs), 2, pairs])
     return reshape(Rotate()(paired, _cosine(time, frequencies), _sine(time, frequencies)), x.shape)

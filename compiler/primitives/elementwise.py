@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from compiler.primitives.base import Leaf, Partials, Primitive, Tensor, TensorType, broadcast_shape
 from compiler.scalar.derivative import adjoints
 from compiler.scalar.expression import VARIABLE, Scalar, variable
-from compiler.sizes import Shape, largest
+from compiler.sizes import Shape, Size, is_ragged, largest
 
 if TYPE_CHECKING:
     from compiler.tir.cursor import Cursor
@@ -116,7 +116,42 @@ class Count(Leaf):
         return (TensorType(()),)
 
     def element(self, at: Cursor) -> Vec:
+        return at.number(at.frame.count(self.shape)).astype("float32")
+
+
+@dataclass(frozen=True)
+class OwnCount(Count):
+    """How many elements each sample has in a shape without the batch axis, as [batch, 1, ...]."""
+
+    result: Shape
+
+    depends_on_place = True
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(self.result),)
+
+    def element(self, at: Cursor) -> Vec:
         return at.number(at.count(self.shape)).astype("float32")
+
+
+@dataclass(frozen=True)
+class Coordinate(Leaf):
+    """Each element's place along an axis, which counts from the end: start, start + step, ..."""
+
+    axis: int = -1
+    start: Size = 0
+    step: int = 1
+
+    depends_on_place = True
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(self.shape, "int32"),)
+
+    def element(self, at: Cursor) -> Vec:
+        place = at.lanes.columns if self.axis == -1 else at.number(at.position[self.axis + 1])
+        if (self.start, self.step) == (0, 1):
+            return place
+        return place * self.step + at.number(at.size(self.start))
 
 
 @dataclass(frozen=True)
@@ -168,5 +203,7 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
 def count_between(x: Tensor, shape: Shape) -> Tensor:
     """How many of x's elements each element of `shape` broadcasts to."""
     leading = len(x.shape) - len(shape)
-    spread = (size for size, own in zip(x.shape[leading:], shape, strict=True) if own == 1)
+    spread = [size for size, own in zip(x.shape[leading:], shape, strict=True) if own == 1]
+    if is_ragged(*spread) and not leading and shape[0] != 1:
+        return x.beside(OwnCount((*spread,), (shape[0], *[1] * len(shape[1:]))))
     return x.beside(Count((*x.shape[:leading], *spread)))

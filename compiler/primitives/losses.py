@@ -2,32 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-from compiler.primitives.base import Leaf, Tensor, TensorType
-from compiler.primitives.elementwise import Formula, multiply
+from compiler.primitives.base import Tensor
+from compiler.primitives.elementwise import Coordinate, Formula, multiply
 from compiler.primitives.movement import reshape
 from compiler.primitives.reduction import Total
 from compiler.scalar.expression import Scalar, where
 from compiler.sizes import largest
-
-if TYPE_CHECKING:
-    from compiler.tir.cursor import Cursor
-    from compiler.tir.vector import Vec
-
-
-@dataclass(frozen=True)
-class Column(Leaf):
-    """Each element's place in its row."""
-
-    depends_on_place = True
-
-    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        return (TensorType(self.shape, "int32"),)
-
-    def element(self, at: Cursor) -> Vec:
-        return at.lanes.columns
 
 
 @Formula
@@ -48,7 +28,7 @@ def negative_log_likelihood(
     logs: Tensor, labels: Tensor, ignored: int, smoothing: float, weights: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Terms that add up to each row's loss, 0 if it is `ignored`, and the divisor of the mean."""
-    rows, columns = reshape(labels, [*labels.shape, 1]), logs.beside(Column(logs.shape))
+    rows, columns = reshape(labels, [*labels.shape, 1]), logs.beside(Coordinate(logs.shape))
     if weights:
         counts = _pick(weights, rows, columns, ignored=ignored, hit=-1, miss=0)
         logs = multiply(logs, weights)

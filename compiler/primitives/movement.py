@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 from compiler.primitives.base import Gather, Partials, Primitive, Tensor, TensorType
-from compiler.sizes import Shape, Size, with_axis
+from compiler.primitives.elementwise import Coordinate
+from compiler.sizes import Shape, Size, most_elements, with_axis
 
 if TYPE_CHECKING:
     from compiler.tir.cursor import Cursor, Readable
@@ -144,6 +145,14 @@ class AddRows(Primitive):
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return (TensorType((self.count, operands[0].columns)),)
+
+
+def take_for_each(table: Tensor, batch: Size, start: Size, count: Size, step: int = 1) -> Tensor:
+    """Of a table [rows, ...], the rows that each sample's own sizes select: [batch, count, ...]."""
+    rows, rest = table.shape[0], table.shape[1:]
+    indices = table.beside(Coordinate((batch, count), start=start, step=step))
+    taken = TakeRows()(reshape(table, [rows, most_elements(rest)]), indices)
+    return reshape(taken, [batch, count, *rest])
 
 
 def crop(x: Tensor, axis: int, start: Size, size: Size) -> Tensor:

@@ -13,7 +13,7 @@ from compiler.primitives.elementwise import Formula, broadcast_to, count_between
 from compiler.primitives.movement import Reshape, reshape
 from compiler.scalar import functions
 from compiler.scalar.expression import Scalar, where
-from compiler.sizes import Shape, largest
+from compiler.sizes import Shape, is_ragged, largest
 
 if TYPE_CHECKING:
     from compiler.tir.builder import Index
@@ -123,7 +123,7 @@ class AxisSum(_Summing, Gather):
     def _long_sum(self, at: Cursor, x: Readable, start: Sequence[Index]) -> Vec:
         """Short runs are summed in float32, so that a slow float64 unit has little to do."""
         shape = x.shape
-        first_row, stride = at.ravel(start, x.extents[:-1]), at.count(shape[self.last : -1])
+        first_row, stride = x.row_at(start), at.count(shape[self.last : -1])
         total = at.variable(0, "float64")
         for first, count in at.blocks(0, at.count(shape[self.first : self.last]), _RUN):
             run = at.variable(0)
@@ -172,6 +172,8 @@ def _reduce_to(
     x: Tensor, shape: Shape, over_axes: type[AxisSum | AxisMax], over_rows: RowReduction
 ) -> Tensor:
     kept = padded_to(shape, len(x.shape))
+    if is_ragged(*x.shape) and kept[0] == 1:  # samples line up only once each is reduced
+        x = _reduce_to(x, (x.shape[0], *kept[1:]), over_axes, over_rows)
     for is_reduced, run in groupby(range(len(kept) - 1), lambda axis: kept[axis] == 1):
         axes = list(run)
         if is_reduced and any(x.shape[axis] != 1 for axis in axes):

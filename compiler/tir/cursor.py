@@ -26,7 +26,11 @@ class Readable(Protocol):
 
     shape: Shape
     dtype: str
-    extents: list[Index]
+
+    @property
+    def extents(self) -> list[Index]: ...
+
+    def row_at(self, position: Sequence[Index]) -> Index: ...
 
     def row(self, row: Index, lanes: Lanes) -> Vec: ...
 
@@ -40,7 +44,10 @@ class Readable(Protocol):
 
 
 class Cursor:
-    """A place in a tensor of some shape, and the means for a primitive to define its element."""
+    """A place in a tensor of some shape, and the means for a primitive to define its element.
+
+    Sizes that differ between samples are those of the sample that it is in.
+    """
 
     grid = staticmethod(builder.grid)
     blocks = staticmethod(builder.blocks)

@@ -30,6 +30,11 @@ def output_name(name: str) -> str:
     return name if name == OUTPUT else f"output/{name}"
 
 
+def lengths_name(length: str) -> str:
+    """Each sample's value of a length. They start as 0, which stands for the call's longest."""
+    return f"lengths/{length}"
+
+
 def average_name(parameter: str) -> str:
     return f"average/{parameter}"
 
@@ -59,13 +64,16 @@ class Executor(Protocol):
         self,
         entry: Entry,
         feeds: Mapping[str, NDArray[Any]],
-        sizes: Mapping[str, int],
+        sizes: Mapping[str, Any],
         controls: Controls,
     ) -> float:
         """Run an entry and return its loss, or 0 if it has none.
 
         `feeds` are copied in, so any strides and any dtype that casts will do; uint8 given to a
         float input is divided by 255. `sizes` has "batch" and the lengths of the feeds.
+
+        A length that is per sample may be an array, with a value for each. The feeds and outputs
+        that depend on it are then flat: their samples lie end to end.
         """
 
     def output(self, name: str = OUTPUT) -> NDArray[Any]:

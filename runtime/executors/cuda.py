@@ -71,6 +71,9 @@ class CudaExecutor(PlannedExecutor):
         self._fetched = self._downloads[entry]
         self._device.run(self._graphs[key])
 
+    def _write_lengths(self, name: str, lengths: NDArray[Any]) -> None:
+        self._device.upload(self._address(name), lengths)
+
     def _launch(self, node: Mapping[str, Any], lengths: list[int]) -> Launch:
         if "kernel" not in node:
             return self._transfer(node, lengths)

@@ -13,7 +13,15 @@ from numpy.typing import NDArray
 
 from runtime.artifact.streams import join, split
 from runtime.data.signature import axis_size
-from runtime.executors.base import LOSS, OUTPUT, Controls, Entry, input_name, output_name
+from runtime.executors.base import (
+    LOSS,
+    OUTPUT,
+    Controls,
+    Entry,
+    input_name,
+    lengths_name,
+    output_name,
+)
 from runtime.executors.layout import pytorch_shapes
 
 _WORD = 2**32
@@ -44,13 +52,15 @@ class PlannedExecutor(ABC):
             for name, entry in entries.items()
         }
         self._sizes: list[int] = []
+        self._ragged: dict[str, NDArray[Any]] = {}  # the last run's lengths that were arrays
+        self._per_sample = [n for n in self._lengths if lengths_name(n) in program["tensors"]]
         self._outputs: dict[str, NDArray[Any]] = {}
 
     def run(
         self,
         entry: Entry,
         feeds: Mapping[str, NDArray[Any]],
-        sizes: Mapping[str, int],
+        sizes: Mapping[str, Any],
         controls: Controls,
     ) -> float:
         for name, array in feeds.items():
@@ -61,6 +71,8 @@ class PlannedExecutor(ABC):
                 self._feed_pixels(name, array, view)
             else:
                 view[...] = array
+        if self._per_sample:
+            sizes = self._give_lengths(sizes)
         # A length that only a target has is absent when predicting, and no kernel then reads it.
         lengths = [sizes.get(name, 0) for name in self._lengths]
         if lengths != self._sizes:
@@ -70,6 +82,20 @@ class PlannedExecutor(ABC):
         self._header.pack_into(self._memory, 0, lr, *words, loss_weight, *lengths)
         self._execute(entry, lengths)
         return float(self._losses[entry])
+
+    def _give_lengths(self, sizes: Mapping[str, Any]) -> Mapping[str, int]:
+        """Pass on each sample's lengths, and return the longest."""
+        ragged = {n: sizes[n] for n in self._per_sample if isinstance(sizes.get(n), np.ndarray)}
+        for name in ragged | self._ragged:
+            own = np.zeros(self.program["tensors"][lengths_name(name)]["shape"], np.int32)
+            own[: sizes["batch"]] = ragged.get(name, 0)
+            self._write_lengths(lengths_name(name), own)
+            self._outputs = {}
+        self._ragged = ragged
+        return {**sizes, **{name: int(own.max()) for name, own in ragged.items()}}
+
+    def _write_lengths(self, name: str, lengths: NDArray[Any]) -> None:
+        self._view(name)[...] = lengths
 
     def _feed_pixels(self, name: str, pixels: NDArray[Any], view: NDArray[Any]) -> None:
         np.divide(pixels, _BRIGHTEST, out=view)
@@ -87,9 +113,12 @@ class PlannedExecutor(ABC):
 
     def _shape(self, tensor: str, lengths: list[int]) -> list[int]:
         """Of a feed or a result, in a call with these lengths."""
-        sizes = dict(zip(self._lengths, lengths, strict=True))
-        shape = self.program["varying"].get(tensor) or self.program["tensors"][tensor]["shape"]
-        return [axis_size(size, sizes) for size in shape]
+        sizes: dict[str, Any] = dict(zip(self._lengths, lengths, strict=True)) | self._ragged
+        axes = self.program["varying"].get(tensor) or self.program["tensors"][tensor]["shape"]
+        shape = [axis_size(axis, sizes) for axis in axes]
+        if self._ragged and isinstance(each := prod(shape[1:]), np.ndarray):
+            return [int(each.sum())]
+        return shape
 
     @abstractmethod
     def read(self, name: str) -> NDArray[Any]: ...

@@ -48,7 +48,7 @@ def draw(one, count, lengths, rng):
 
 def test_the_specs_use_every_layer():
     used = {node.layer.name for text in SPECS.values() for node in read_network(text).nodes}
-    assert used == LAYERS.keys()
+    assert used >= LAYERS.keys()
 
 
 @pytest.mark.filterwarnings("ignore:Using padding=.same.")
@@ -68,14 +68,13 @@ def test_onnx_runtime_computes_what_pytorch_does(name):
 
     for count, lengths in ((2, {}), (1, network.least_lengths)):
         inputs = {one.name: draw(one, count, lengths, rng) for one in network.inputs}
-        (actual,) = session.run(None, inputs)
         tensors = [torch.from_numpy(array) for array in inputs.values()]
         with torch.no_grad():
-            expected = twin(
-                *(one.double() if one.is_floating_point() else one for one in tensors)
-            ).numpy()
-        assert actual.shape == expected.shape
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+            outputs = twin(*(one.double() if one.is_floating_point() else one for one in tensors))
+        outputs = outputs.values() if isinstance(outputs, dict) else [outputs]
+        for actual, expected in zip(session.run(None, inputs), outputs, strict=True):
+            assert actual.shape == expected.shape
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * expected.abs().max())
 
 
 def test_an_exported_artifact_reproduces_predict(trained):

@@ -14,9 +14,16 @@ from compiler.kernels.cpu.team import Team
 from compiler.kernels.cpu.weight_gradient import weight_gradient
 from compiler.kernels.frame import Routine
 from compiler.kernels.generators import Generators
+from compiler.kernels.starts import write_starts
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.targets import Target
+
+
+def _starts(team: Team) -> None:
+    with team.subroutine(is_solo=True) as worker:
+        write_starts(worker)
+
 
 _GENERATORS = Generators(
     convolve=convolve,
@@ -27,6 +34,7 @@ _GENERATORS = Generators(
     recur=recur,
     add_rows=add_rows,
     sum_axes=sweep,
+    starts=_starts,
     sweep=sweep,
 )
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from compiler.kernels.attention import Heads, Part
 from compiler.kernels.cpu.matrix import Matrix, Product, copy_rows, copy_transposed
-from compiler.kernels.cpu.team import Team, Worker, bands
+from compiler.kernels.cpu.team import Team, Worker
+from compiler.kernels.cpu.units import Units
 from compiler.kernels.tiling import FLOAT_BYTES, even_block, shares_cache_sets
 from compiler.tir.builder import (
     Index,
-    Interval,
     between,
     ceil_divide,
     divide,
@@ -32,7 +32,6 @@ from compiler.tir.vector import Vec
 class _Queries(NamedTuple):
     """A block of one head's queries. Column 0 of its scores is for the first key that it sees."""
 
-    sample: Index
     head: Index
     first: Index
     rows: Index
@@ -57,16 +56,15 @@ class _Blocks(Heads):
         self.key_lanes = self.by_key.lanes[0].width
         self.per_row = worker.scratch("per_row", self.block)
         self.q, self.k, self.v = self.parts(self.operands)
-        self.count = let(ceil_divide(self.queries, self.block) * self.group)  # for one key head
         worker.team.may_overread(
             12 * max(self.q.pitch, self.by_key.columns) + self.by_feature.columns
         )
 
-    def matrix(self, part: Part, sample: Index, head: Index) -> Matrix:
-        return Matrix(self.start(part, sample, head), part.pitch)
+    def matrix(self, part: Part, head: Index) -> Matrix:
+        return Matrix(self.start(part, head), part.pitch)
 
     def rows_of(self, part: Part, block: _Queries) -> Matrix:
-        return self.matrix(part, block.sample, block.head).below(block.first)
+        return self.matrix(part, block.head).below(block.first)
 
     def transposed(self, name: str, source: Matrix) -> Matrix:
         """Keys or values as [D, S]."""
@@ -86,16 +84,21 @@ class _Blocks(Heads):
         copy_rows(source, out, self.keys, self.size, self.worker.lanes)
         return out
 
-    def each(self, sample: Index, kv_head: Index, numbers: Interval) -> Iterator[_Queries]:
-        """Loop over blocks that share a head of keys, all heads' earlier queries first."""
+    def units(self, queries: int | None) -> Units:
+        """Of so many queries, or all, in all the heads that share one head of keys."""
+        images = self.batch, self.attention.kv_heads
+        return Units(self.worker, images, self.lengths[:1], queries)
+
+    def each(self, kv_head: Index, first: Index, count: Index) -> Iterator[_Queries]:
+        """Loop over some blocks of all heads that share those keys, the earlier queries first."""
         is_even = isinstance(self.queries, int) and self.queries % self.block == 0
-        for number in between(*numbers, "block"):
+        for number in between(first * self.group, (first + count) * self.group, "block"):
             block, member = divide(number, self.group)
             first = let(block * self.block, "first")
             rows = self.block if is_even else let(minimum(self.block, self.queries - first), "rows")
             seen = self.keys_seen(first, rows, self.key_lanes)
             head, keys = let(kv_head * self.group + member), let(seen.last - seen.first, "keys")
-            yield _Queries(sample, head, first, rows, seen.first, keys)
+            yield _Queries(head, first, rows, seen.first, keys)
 
     def key_vectors(self, block: _Queries) -> Iterator[Lanes]:
         for vector in loop(ceil_divide(block.keys, self.key_lanes), "vector"):
@@ -106,7 +109,7 @@ class _Blocks(Heads):
 
     def kept(self, block: _Queries, row: Index, lanes: Lanes) -> Vec:
         query, keys = block.first + row, lanes + block.first_key
-        return self.dropout_factor(block.sample, block.head, query, keys)
+        return self.dropout_factor(block.head, query, keys)
 
     def compare(self, block: _Queries, left: Part, right: Matrix, name: str) -> Matrix:
         """The block's rows of `left`, times the columns of [D, S] that it sees."""
@@ -155,15 +158,14 @@ def attend(team: Team) -> None:
     """Threads share blocks of queries, so even one head of one sample keeps several busy."""
     with team.subroutine() as worker:
         blocks = _Blocks(worker)
-        kv_heads, drops = blocks.attention.kv_heads, blocks.attention.dropout > 0
-        mine = worker.share(blocks.batch * kv_heads * blocks.count)
-        most = blocks.most_queries * blocks.group
-        for task, first, count in bands(mine, blocks.count, most):
-            sample, kv_head = divide(task, kv_heads)
-            keys, values = (blocks.matrix(part, sample, kv_head) for part in (blocks.k, blocks.v))
+        drops = blocks.attention.dropout > 0
+        units = blocks.units(blocks.block)
+        for run in units.runs(worker.share(units.count), blocks.most_queries):
+            blocks.turn_to(run.sample)
+            keys, values = (blocks.matrix(part, run.image) for part in (blocks.k, blocks.v))
             keys_across = blocks.transposed("keys", keys)
             values = blocks.close_rows("value_rows", values)
-            for block in blocks.each(sample, kv_head, Interval(first, first + count)):
+            for block in blocks.each(run.image, run.first, run.count):
                 weights = blocks.probabilities(block, keys_across, drops)
                 blocks.mix(block, weights, values, Part(blocks.results[0]))
 
@@ -172,17 +174,17 @@ def attend_back(team: Team) -> None:
     """Threads share heads of keys, so that one thread adds up all of a key's adjoint."""
     with team.subroutine() as worker:
         blocks = _Blocks(worker)
-        kv_heads, adjoint = blocks.attention.kv_heads, Part(blocks.operands[-1])
+        units, adjoint = blocks.units(None), Part(blocks.operands[-1])
         for_queries, for_keys, for_values = blocks.parts(blocks.results)
-        for task in between(*worker.share(blocks.batch * kv_heads), "head"):
-            sample, kv_head = divide(task, kv_heads)
-            keys, values = (blocks.matrix(part, sample, kv_head) for part in (blocks.k, blocks.v))
+        for sample, kv_head, *_ in units.runs(worker.share(units.count), 1):
+            blocks.turn_to(sample)
+            keys, values = (blocks.matrix(part, kv_head) for part in (blocks.k, blocks.v))
             keys_across = blocks.transposed("keys", keys)
             values_across = blocks.transposed("values", values)
             keys = blocks.close_rows("key_rows", keys)
             key_sums = _KeySums(blocks, "key_sums", for_keys)
             value_sums = _KeySums(blocks, "value_sums", for_values)
-            for block in blocks.each(sample, kv_head, Interval(0, blocks.count)):
+            for block in blocks.each(kv_head, 0, ceil_divide(blocks.queries, blocks.block)):
                 weights = blocks.probabilities(block, keys_across)
                 slopes = blocks.compare(block, adjoint, values_across, "slopes")
                 dropped = _through_softmax(blocks, block, weights, slopes)
@@ -190,8 +192,8 @@ def attend_back(team: Team) -> None:
                     blocks.mix(block, slopes, keys, for_queries)
                 key_sums.add(block, slopes, blocks.q)
                 value_sums.add(block, dropped, adjoint)
-            key_sums.store(sample, kv_head)
-            value_sums.store(sample, kv_head)
+            key_sums.store(kv_head)
+            value_sums.store(kv_head)
 
 
 class _KeySums:
@@ -218,9 +220,9 @@ class _KeySums:
         spoiled = ceil_divide(block.keys, tile) * tile - block.keys
         sums.at(block.keys).clear(spoiled * sums.row, self.lanes)
 
-    def store(self, sample: Index, kv_head: Index) -> None:
+    def store(self, kv_head: Index) -> None:
         if self.is_wanted:
-            out = self.blocks.matrix(self.result, sample, kv_head)
+            out = self.blocks.matrix(self.result, kv_head)
             copy_rows(self.sums, out, self.blocks.keys, self.blocks.size, self.lanes)
 
 

@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.prefetch import Prefetch
 from compiler.kernels.cpu.stage import Band, ChannelPairs, Reading, Stage, Transformed
-from compiler.kernels.cpu.team import Team, Worker, bands
+from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.cpu.tile import Depth, Form, Rows, block_sizes, lone_or_many, multiply
+from compiler.kernels.cpu.units import Units
 from compiler.kernels.cpu.weights import Panels
 from compiler.kernels.cpu.winograd import Winograd, collect_lines
 from compiler.kernels.geometry import Direction, Images, slides
 from compiler.kernels.point import Point
+from compiler.kernels.samples import Sample
 from compiler.kernels.tiling import FLOAT_BYTES, even_block, row_tile, shares_cache_sets
 from compiler.primitives.contraction import ConvolveTransposed, Filter
 from compiler.sizes import largest, most_elements
@@ -134,18 +136,21 @@ class _Convolution:
 
     def run(self) -> None:
         worker, panels = self.worker, self.panels
-        lines = ceil_divide(worker.count(self.result.height), self.lines_in_step)
-        tiles = let(ceil_divide(lines, self.tile[0]), "tiles")
-        my_tiles, my_panels = self._shares(worker.count(self.result.count) * tiles)
+        tile = self.tile[0]
+        tiles = Units(worker, self.result.count, self.result.height, self.lines_in_step * tile)
+        my_tiles, my_panels = self._shares(tiles.count)
         # As many panels at once as stay in L2 while the bands go by.
         resident = even_block(panels.count, worker.target.l2 // 3 // (panels.size * FLOAT_BYTES))
         for first, count in blocks(*my_panels, resident):
             weights = panels.prepare(first, count, resident)
             self.prefetch = self._prefetch_panels(first + count, resident)
-            for image, tile, tile_count in bands(my_tiles, tiles, self.band // self.tile[0]):
-                step = let(tile * self.tile[0], "step")
-                steps = let(minimum(tile_count * self.tile[0], lines - step), "steps")
-                self._run_band(Band(image, 1, step, steps), weights, Interval(first, first + count))
+            for run in tiles.runs(my_tiles, self.band // tile):
+                self.image = self.result.image(worker, run.sample.number)
+                step = let(run.first * tile, "step")
+                lines = ceil_divide(self.image.height, self.lines_in_step)
+                steps = let(minimum(run.count * tile, lines - step), "steps")
+                band = Band(run.sample.number, 1, step, steps)
+                self._run_band(band, weights, Interval(first, first + count))
 
     def _prefetch_panels(self, first: Index, count: int) -> Prefetch:
         """Of the weights that come next, if those are one run of memory."""
@@ -181,7 +186,7 @@ class _Convolution:
 
     def _multiply(self, source: Pointer, weights: Pointer, steps: Index) -> None:
         down, along, stage, panels = self.down, self.along, self.stage, self.panels
-        pixels = ceil_divide(self.worker.count(self.result.width), len(along.phases))
+        pixels = ceil_divide(self.image.width, len(along.phases))
         rows = [
             Rows(steps, self.tile[0], down.stride * stage.line, len(down.phases) * self.out_line),
             Rows(
@@ -224,15 +229,16 @@ class _Convolution:
 
     def _finish(self, band: Band, column: Index, width: int) -> None:
         worker, phases = self.worker, self.lines_in_step
-        height, pixels = worker.count(self.result.height), worker.count(self.result.width)
-        first_row = let((band.image * height + band.step * phases) * pixels, "first_row")
+        _, height, pixels = self.image
+        first_row = self.image.row(band.step * phases)
+        sample = Sample(worker, band.image) if self.result.count else None
 
         def locate(place: Sequence[Index], lanes: Lanes) -> Point:
             line, pixel = place
             products = self.products + line * self.out_line + pixel * self.panels.outputs
             known = {self.result.value: (products - column).load(Lanes(lanes.start, lanes.width))}
             row = let(first_row + line * pixels + pixel, "row")
-            return Point(worker, worker.kernel.domain, row, lanes, known)
+            return Point(worker, worker.kernel.domain, row, lanes, known, sample)
 
         lines = minimum(band.steps * phases, height - band.step * phases)
         most_rows = self.band * phases * most_elements(self.result.width)

@@ -11,13 +11,14 @@ from math import isqrt
 
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.matrix import Matrix, copy_matrix
-from compiler.kernels.cpu.team import Team, Worker, bands
+from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.cpu.tile import Depth, Form, Rows, block_sizes, multiply
+from compiler.kernels.cpu.units import Units
 from compiler.kernels.point import Point
 from compiler.kernels.tiling import FLOAT_BYTES, even_block, panel_width, row_tile
 from compiler.optimise.graph import Value
 from compiler.primitives.matmul import BatchedProduct
-from compiler.sizes import largest
+from compiler.sizes import Shape, is_ragged, largest
 from compiler.tir.builder import (
     Condition,
     Index,
@@ -28,6 +29,7 @@ from compiler.tir.builder import (
     equal,
     let,
     loop,
+    maximum,
     minimum,
     round_up,
     when,
@@ -48,13 +50,12 @@ class _Product:
         self.primitive: BatchedProduct = team.primitive
         self.left, self.right = team.anchor.operands
         self.sizes = sizes = self.primitive.sizes(self.left.shape, self.right.shape)
-        self.rows, self.terms, self.columns = (let(worker.size(size)) for size in sizes[1:])
         self.most_rows, self.most_terms, self.most_columns = map(largest, sizes[1:])
         self._choose_tile()
         self._choose_blocks()
         self.epilogue = Epilogue(worker)
         # A ragged tile reads whole rows beyond the last.
-        is_even = isinstance(self.rows, int) and self.rows % self.tile == 0
+        is_even = isinstance(sizes.rows, int) and sizes.rows % self.tile == 0
         row_stride = 1 if self.primitive.transposes_left else self.most_terms
         team.may_overread(max(0 if is_even else (self.tile - 1) * row_stride, self.panel))
         team.may_overread(worker.lanes)
@@ -84,19 +85,26 @@ class _Product:
 
     def run(self) -> None:
         worker = self.worker
-        tiles = let(ceil_divide(self.rows, self.tile), "tiles")
-        my_tiles, my_panels = worker.share_grid(
-            worker.count(self.sizes.batch) * tiles, ceil_divide(self.columns, self.panel)
-        )
-        for matrix, tile, tile_count in bands(my_tiles, tiles, self.band // self.tile):
+        tiles = Units(worker, self.sizes.batch, (self.sizes.rows,), self.tile)
+        panels = ceil_divide(worker.longest(self.sizes.columns), self.panel)
+        my_tiles, my_panels = worker.share_grid(tiles.count, panels)
+        for sample, matrix, tile, tile_count in tiles.runs(my_tiles, self.band // self.tile):
+            self.sample, self.matrix = sample, matrix
+            self.rows, self.terms, self.columns = (let(sample.size(s)) for s in self.sizes[1:])
             row = let(tile * self.tile, "row")
             rows = let(minimum(tile_count * self.tile, self.rows - row), "rows")
-            for first, count in blocks(*my_panels, self.span):
-                self._run_block(matrix, row, rows, Interval(first, first + count))
+            last = my_panels.last
+            if is_ragged(self.sizes.columns):
+                last = maximum(
+                    minimum(last, ceil_divide(self.columns, self.panel)), my_panels.first
+                )
+            for first, count in blocks(my_panels.first, last, self.span):
+                self._run_block(row, rows, Interval(first, first + count))
 
-    def _run_block(self, matrix: Index, row: Index, rows: Index, panels: Interval) -> None:
-        left = self._matrix(self.left, matrix, self.primitive.transposes_left)
-        right = self._matrix(self.right, matrix, self.primitive.transposes_right)
+    def _run_block(self, row: Index, rows: Index, panels: Interval) -> None:
+        left = self._matrix(self.left, self.primitive.transposes_left)
+        right = self._matrix(self.right, self.primitive.transposes_right)
+        first_row = let(self._start(self.worker.kernel.domain[:-1]) + row, "first_row")
         for term, terms in blocks(0, self.terms, self.chunk):
             own_left = self._stage_left(left.from_corner(row, term), rows, terms)
             for panel in between(*panels, "panel"):
@@ -105,11 +113,16 @@ class _Product:
                 continues = self.most_terms > self.chunk and term > 0
                 self._multiply(own_left, own_right, sums, rows, terms, continues)
                 for _ in when(self.most_terms <= self.chunk or equal(term + terms, self.terms)):
-                    self._finish(sums, matrix * self.rows + row, rows, panel)
+                    self._finish(sums, first_row, rows, panel)
 
-    def _matrix(self, value: Value, number: Index, is_transposed: bool) -> Matrix:
-        rows, columns = (let(self.worker.size(size)) for size in value.shape[-2:])
-        stored = Matrix((self.worker.pointer(value) + number * rows * columns).shared(), columns)
+    def _start(self, shape: Shape) -> Index:
+        """The elements before the current matrix, in a tensor whose first axes count matrices."""
+        sample, axes = self.sample, len(self.sizes.batch)
+        return sample.start(shape) + self.matrix * sample.count(shape[axes:]) if axes else 0
+
+    def _matrix(self, value: Value, is_transposed: bool) -> Matrix:
+        columns = let(self.sample.size(value.shape[-1]))
+        stored = Matrix((self.worker.pointer(value) + self._start(value.shape)).shared(), columns)
         return stored.transposed if is_transposed else stored
 
     def _stage_left(self, left: Matrix, rows: Index, terms: Index) -> Matrix:
@@ -189,7 +202,8 @@ class _Product:
         def locate(place: Sequence[Index], lanes: Lanes) -> Point:
             total = (sums + place[0] * self.panel - column).load(Lanes(lanes.start, lanes.width))
             row = let(first_row + place[0], "row")
-            return Point(worker, worker.kernel.domain, row, lanes, {result: total})
+            sample = self.sample if self.sizes.batch else None
+            return Point(worker, worker.kernel.domain, row, lanes, {result: total}, sample)
 
         for strip in self._strips(panel, column):
             self.epilogue.finish(strip, [rows], locate, self.band)

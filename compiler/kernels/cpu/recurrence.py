@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.cpu.tile import Form, Rows, lone_or_many, multiply
 from compiler.kernels.cpu.weights import Panels
 from compiler.kernels.recurrence import Cells, Units
+from compiler.kernels.samples import Sample
 from compiler.kernels.tiling import even_block, row_tile
-from compiler.sizes import largest
-from compiler.tir.builder import Index, blocks, loop, round_up, when
-from compiler.tir.memory import vectors
+from compiler.sizes import is_ragged, largest
+from compiler.tir.builder import Index, Interval, blocks, choose, let, loop, maximum, round_up, when
+from compiler.tir.memory import Variable, vectors
+from compiler.tir.vector import Vec
 
 
 def recur(team: Team) -> None:
@@ -26,7 +30,7 @@ class _Steps:
         self.panels = panels
         self.weights = panels.prepare(0, panels.count, panels.count)
         batch, time, _ = worker.kernel.domain
-        self.batch, self.time = worker.size(batch), worker.size(time)
+        self.is_ragged = is_ragged(time)
         expected = even_block(-(-largest(batch) // worker.target.threads), 32)
         (self.tile,) = row_tile(worker.target, len(panels.columns), (expected,), (12,))
         self.block = round_up(expected, self.tile)
@@ -36,18 +40,66 @@ class _Steps:
         self.state = worker.scratch("state", self.block * self.state_row)
         self.products = worker.scratch("products", self.block * self.product_row)
         self.carry = worker.scratch("carry", self.block * cells.units)
+        if self.is_ragged:
+            self.order = worker.scratch("order", self.block, "int32")
 
     def run(self) -> None:
         worker, cells = self.worker, self.cells
-        for first, count in blocks(*worker.share(self.batch), self.block):
+        for first, count in blocks(*self._share(), self.block):
             self.state.clear(count * self.state_row, worker.lanes)
             self.products.clear(count * self.product_row, worker.lanes)
             self.carry.clear(count * cells.units, worker.lanes)
-            for step in loop(self.time, "step"):
+            for _ in when(self.is_ragged):
+                self._put_longest_first(first, count)
+            for step, unfinished in self._steps(first, count):
                 for _ in when(step > 0):
-                    self._multiply(count)
-                for sample in loop(count, "sample"):
-                    self._run_cells(sample, cells.row(worker, first + sample, step))
+                    self._multiply(unfinished)
+                for place in loop(unfinished, "sample"):
+                    self._run_cells(place, cells.row(self._sample(first, place), step))
+
+    def _share(self) -> Interval:
+        """Of the samples. Ragged, each goes with the share of all steps that has its first."""
+        worker, rows = self.worker, self.worker.kernel.domain[:2]
+        if not self.is_ragged:
+            return worker.share(worker.size(rows[0]))
+        return Interval(
+            *(
+                let(
+                    choose(
+                        edge > 0, Sample.holding(worker, rows, maximum(edge - 1, 0)).number + 1, 0
+                    )
+                )
+                for edge in worker.share(worker.count(rows))
+            )
+        )
+
+    def _sample(self, first: Index, place: Index) -> Sample:
+        own = (self.order + place).load().expr if self.is_ragged else place
+        return Sample(self.worker, let(first + own, "sample"))
+
+    def _put_longest_first(self, first: Index, count: Index) -> None:
+        """Then the unfinished samples are always a block's first, and its product has no gaps."""
+        for own in loop(count, "sample"):
+            place = Variable(Vec.index(0), "place")
+            steps = self.cells.steps(Sample(self.worker, first + own))
+            for other in loop(count, "other"):
+                theirs = self.cells.steps(Sample(self.worker, first + other))
+                place.add(Vec.index(choose(theirs + choose(other < own, 1, 0) > steps, 1, 0)))
+            (self.order + place.current.expr).store(Vec.index(own))
+
+    def _steps(self, first: Index, count: Index) -> Iterator[tuple[Index, Index]]:
+        """Loop over a block's steps, with the number of its samples that have each."""
+        unfinished = Variable(Vec.index(count), "unfinished") if self.is_ragged else None
+        for step in loop(self.cells.steps(self._sample(first, 0)), "step"):
+            if not unfinished:
+                yield step, count
+                continue
+            earlier = let(unfinished.current.expr)
+            unfinished.set(Vec.index(0))
+            for place in loop(earlier, "sample"):
+                steps = self.cells.steps(self._sample(first, place))
+                unfinished.add(Vec.index(choose(steps > step, 1, 0)))
+            yield step, let(unfinished.current.expr, "unfinished")
 
     def _run_cells(self, sample: Index, row: Index) -> None:
         """`sample` counts from the start of its block."""

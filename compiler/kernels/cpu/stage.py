@@ -8,11 +8,11 @@ from typing import ClassVar, NamedTuple
 from compiler.kernels.cpu.team import Worker
 from compiler.kernels.cpu.tile import block_sizes
 from compiler.kernels.cpu.winograd import Matrix, Winograd, spread
-from compiler.kernels.geometry import Images
+from compiler.kernels.geometry import Image, Images
 from compiler.kernels.point import Operand, ignores_rows
 from compiler.kernels.tiling import shares_cache_sets
 from compiler.primitives.window import Slide, Walk
-from compiler.sizes import largest, most_elements
+from compiler.sizes import is_ragged, largest, most_elements
 from compiler.tir import bfloat
 from compiler.tir.builder import (
     Condition,
@@ -62,11 +62,11 @@ class Stage:
 
     converts: ClassVar[bool] = False
     strip_vectors: ClassVar[int] = 4
+    current: Image  # the one that is being filled in
 
     def __init__(self, worker: Worker, name: str, source: Images, reading: Reading) -> None:
         self.worker, self.source, self.walks = worker, source, reading.walks
         self.operand = Operand(worker, source.value)
-        self.height, self.width = worker.count(source.height), worker.count(source.width)
         self.channels = largest(source.value.type.columns)
         down, along = self.walks
         self.pixels = along.sources(reading.block[2])
@@ -76,11 +76,14 @@ class Stage:
             or source.value in worker.kernel.computed
             or down.leaves_source
             or has_zeros
+            or is_ragged(*source.width)
             or (reading.is_down and shares_cache_sets(self.channels))
         )
         if self.is_direct:
             self.pixel, self.pixels = self.channels, most_elements(source.width)
-            self.line, self.image = self.width * self.pixel, self.height * self.width * self.pixel
+            self.line = worker.count(source.width) * self.pixel
+            # A band of ragged images has only one.
+            self.image = 0 if source.is_ragged else worker.count(source.height) * self.line
         else:
             words = self._words(round_up(reading.channels, reading.multiple))
             self.pixel = words + worker.lanes * shares_cache_sets(words)
@@ -97,11 +100,16 @@ class Stage:
         """The result points at source line `step * stride`, pixel 0."""
         down, along = self.walks
         if self.is_direct:
-            start = band.image * self.image + band.step * down.stride * self.line + channel
+            row = self.source.image(self.worker, band.image).row(band.step * down.stride)
+            start = row * self.pixel + channel
             return (self.worker.pointer(self.source.value) + start).shared()
         first_line = self.scratch - along.reach[0] * self.pixel
         for sample in loop(band.images, "image"):
             out = first_line + sample * self.image
+            self.current = self.source.image(self.worker, band.image + sample)
+            if along.leaves_source and is_ragged(*self.source.width):
+                # A wider image may have left its pixels where this one's padding lies.
+                self.scratch.clear(down.sources(band.steps) * self.line, self.worker.lanes)
             self._fill_image(out, band._replace(image=band.image + sample), channel, channels)
         return first_line - down.reach[0] * self.line
 
@@ -116,12 +124,9 @@ class Stage:
     def _words(self, channels: int) -> int:
         return channels
 
-    def _row(self, image: Index, line: Index) -> Index:
-        return let((image * self.height + line) * self.width, "row")
-
     def _pixel_range(self) -> tuple[Index, Index]:
         left = self.walks[1].reach[0]
-        return max(left, 0), minimum(self.width, left + self.pixels)
+        return max(left, 0), minimum(self.current.width, left + self.pixels)
 
     def _fill_image(self, out: Pointer, band: Band, channel: Index, channels: int) -> None:
         down, along = self.walks
@@ -135,7 +140,7 @@ class Stage:
                     (own + along.reach[0] * self.pixel).clear(self.line, self.worker.lanes)
 
     def _has_line(self, line: Index) -> Condition:
-        return both(line >= 0, line < self.height)
+        return both(line >= 0, line < self.current.height)
 
     def _each(self, out: Pointer, channels: int) -> Iterator[tuple[Pointer, Index, list[Lanes]]]:
         """Loop over a line's pixels and strips of channels, giving each pixel's place too."""
@@ -157,7 +162,7 @@ class Stage:
     def _fill_line(
         self, out: Pointer, image: Index, line: Index, channel: Index, channels: int
     ) -> None:
-        row = self._row(image, line)
+        row = self.current.row(line)
         for place, pixel, lanes in self._each_vector(out, channels):
             place.store(self.operand.row(row + pixel, lanes + channel), lanes)
 
@@ -189,9 +194,8 @@ class Transformed(Stage):
         for step in loop(band.steps, "step"):
             top = (band.step + step) * self.advance + self.top
             lines = [let(top + number, "line") for number in range(len(self.matrix[0]))]
-            rows = [
-                self._row(band.image, minimum(maximum(line, 0), self.height - 1)) for line in lines
-            ]
+            image = self.current
+            rows = [image.row(minimum(maximum(line, 0), image.height - 1)) for line in lines]
             # All bits or none, to turn the lines that lie in the padding into zeros.
             keeps = [Vec.index(let(choose(self._has_line(line), -1, 0))) for line in lines]
             own = (out + step * len(self.matrix) * self.line).shared()
@@ -216,7 +220,7 @@ class ChannelPairs(Stage):
     def _fill_line(
         self, out: Pointer, image: Index, line: Index, channel: Index, channels: int
     ) -> None:
-        row = self._row(image, line)
+        row = self.current.row(line)
         for place, pixel, strip in self._each(out, channels):
             for first in range(0, len(strip), 2):
                 pair = strip[first : first + 2]
@@ -244,7 +248,7 @@ class RowPairs(Stage):
         count = self.worker.count(self.source.count or self.source.height)
         first = 2 * (image if self.source.count else line)
         rows = [
-            self._row(own, line) if self.source.count else self._row(0, own)
+            self.source.image(self.worker, own).row(line if self.source.count else own)
             for own in (first, minimum(first + 1, count - 1))
         ]
         has_second = Vec.index(first + 1) < Vec.index(count)

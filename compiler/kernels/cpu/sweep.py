@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from compiler.kernels.cpu.epilogue import SHORT_BLOCK_ROWS, Epilogue
 from compiler.kernels.cpu.team import Team, Worker
+from compiler.kernels.cpu.units import Units
 from compiler.kernels.point import Point, ignores_rows
+from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Op, Value
 from compiler.primitives.base import TensorType
 from compiler.primitives.reduction import RowReduction, RowSum, Total
-from compiler.sizes import largest
+from compiler.sizes import is_ragged, largest
 from compiler.tir.builder import Index, blocks, both, divide, equal, let, loop, when
 from compiler.tir.memory import (
     SCALAR,
@@ -75,11 +77,14 @@ def _sweep_rows(worker: Worker, epilogue: Epilogue) -> None:
         op.results[0]: worker.scratch(f"row{number}", block)
         for number, op in enumerate(kernel.row_ops)
     }
-    for first, count in blocks(*worker.share(worker.count(domain[:-1])), block):
+    for first, count, sample in _row_blocks(worker, block):
+        width = (sample or worker).size(columns)
 
-        def locate(place: Sequence[Index], lanes: Lanes, first: Index = first) -> Point:
+        def locate(
+            place: Sequence[Index], lanes: Lanes, first: Index = first, own: Sample | None = sample
+        ) -> Point:
             known = {value: (kept + place[0]).load() for value, kept in row_values.items()}
-            return Point(worker, domain, let(first + place[0], "row"), lanes, known)
+            return Point(worker, domain, let(first + place[0], "row"), lanes, known, own)
 
         # One loop for each, since a row's reductions wait for one another and rows do not.
         for op in kernel.row_ops:
@@ -91,8 +96,21 @@ def _sweep_rows(worker: Worker, epilogue: Epilogue) -> None:
                     row_values[op.results[0]] + row,
                 )
         if kernel.element_writes or kernel.column_reductions:
-            for strip in strips(worker.size(columns), worker.lanes, 4):
+            for strip in strips(width, worker.lanes, 4):
                 epilogue.finish(strip, [count], locate)
+
+
+def _row_blocks(worker: Worker, most: int) -> Iterator[tuple[Index, Index, Sample | None]]:
+    """Each block's first row and count. It keeps to one sample if rows differ in length."""
+    domain = worker.kernel.domain
+    rows = domain[:-1]
+    if not is_ragged(*domain[-1:]):
+        for first, count in blocks(*worker.share(worker.count(rows)), most):
+            yield first, count, None
+        return
+    units = Units(worker, rows[:1], rows[1:])
+    for run in units.runs(worker.share(units.count), most):
+        yield let(run.sample.start(rows) + run.first, "row"), run.count, run.sample
 
 
 def _compute_row_value(worker: Worker, op: Op, locate: Callable[..., Point], kept: Pointer) -> None:
@@ -113,7 +131,7 @@ def _reduce_row(
     width = vector_width(largest(columns), worker.lanes)
     dtype = sum_type(largest(columns) // width) if isinstance(reduction, RowSum) else "float32"
     partial = Variable(Vec.constant(reduction.identity, dtype, width), "partial")
-    for lanes in vectors(worker.size(columns), width):
+    for lanes in vectors(locate(SCALAR).size(columns), width):
         lanes = lanes.widened(width)
         term = lanes.filled(locate(lanes)[operand], reduction.identity)
         partial.set(reduction.combine(partial.current, term.astype(dtype)))

@@ -28,7 +28,6 @@ from compiler.tir.builder import (
     let,
     minimum,
     when,
-    while_loop,
 )
 from compiler.tir.memory import Pointer, Variable
 from compiler.tir.vector import Vec
@@ -131,14 +130,3 @@ def _share(units: Index, part: Index, parts: Index) -> Interval:
     each, spare = divide(let(units), parts)
     first, last = (each * edge + minimum(edge, spare) for edge in (part, part + 1))
     return Interval(let(first, "first"), let(last, "last"))
-
-
-def bands(share: Interval, per_image: Index, most: int) -> Iterator[tuple[Index, Index, Index]]:
-    """Walk a share of all images' units: the image, a first unit in it, and up to `most` units."""
-    cursor = Variable(Vec.index(share.first), "unit")
-    for _ in while_loop(cursor.current.expr < share.last):
-        unit = let(cursor.current.expr, "unit")
-        image, first = divide(unit, per_image)
-        count = let(minimum(most, per_image - first, share.last - unit), "count")
-        yield image, let(first, "first"), count
-        cursor.add(Vec.index(count))

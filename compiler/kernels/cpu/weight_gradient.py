@@ -13,8 +13,9 @@ from math import prod
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.prefetch import Prefetch
 from compiler.kernels.cpu.stage import Band, Reading, RowPairs, Stage, Transformed
-from compiler.kernels.cpu.team import Team, Worker, bands
+from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.cpu.tile import Depth, Form, Rows, multiply
+from compiler.kernels.cpu.units import Units
 from compiler.kernels.cpu.weight_gradient_plan import WeightGradientPlan
 from compiler.kernels.cpu.winograd import collect_lines
 from compiler.kernels.point import Point
@@ -28,6 +29,7 @@ from compiler.tir.builder import (
     between,
     blocks,
     both,
+    ceil_divide,
     divide,
     equal,
     let,
@@ -142,7 +144,10 @@ class _Products:
 
     def __init__(self, worker: Worker, plan: WeightGradientPlan) -> None:
         self.worker, self.plan = worker, plan
-        self.images, self.steps = plan.counts(worker.count)
+        self.shape = tuple(
+            (size + plan.images_in_one - 1) // plan.images_in_one for size in plan.y.count
+        )
+        self.images = let(worker.count(self.shape))
         down, along, panel = plan.down, plan.along, plan.filter.panel
         block = (plan.images, plan.steps, most_elements(plan.y.width))
         lines, pixels, inputs = (size - 1 for size in plan.tile)
@@ -162,21 +167,26 @@ class _Products:
     def bands(self, is_shared: bool) -> Iterator[Band]:
         """Of this thread's share of the pixels, or of all."""
         plan = self.plan
-        units = self.images if plan.images > 1 else self.images * self.steps
-        share = self.worker.share(units) if is_shared else Interval(0, units)
+
+        def share(units: Index) -> Interval:
+            return self.worker.share(units) if is_shared else Interval(0, units)
+
         if plan.is_one_band and not is_shared:
-            yield Band(0, self.images, 0, self.steps)
+            yield Band(0, self.images, 0, self._steps(0))
         elif plan.images > 1:
-            for first, count in blocks(*share, plan.images):
-                yield Band(first, count, 0, self.steps)
+            for first, count in blocks(*share(self.images), plan.images):
+                yield Band(first, count, 0, self._steps(0))
         else:
-            for image, first, count in bands(share, self.steps, plan.steps):
-                yield Band(image, 1, first, count)
+            steps = Units(self.worker, self.shape, plan.y.height, plan.lines_in_step)
+            for run in steps.runs(share(steps.count), plan.steps):
+                yield Band(run.sample.number, 1, run.first, run.count)
+
+    def _steps(self, image: Index) -> Index:
+        return ceil_divide(self.plan.y.image(self.worker, image).height, self.plan.lines_in_step)
 
     def is_last(self, band: Band) -> Condition:
-        return both(
-            equal(band.image + band.images, self.images), equal(band.step + band.steps, self.steps)
-        )
+        ends_image = equal(band.step + band.steps, self._steps(band.image))
+        return both(equal(band.image + band.images, self.images), ends_image)
 
     def operands(
         self, band: Band, chunk: Index, panels: Interval
@@ -216,6 +226,7 @@ class _Products:
             Rows(taps, tile_taps, left=along.source_step * x.pixel, out=tap),
             Rows(inputs, tile_inputs, left=1, out=input),
         ]
+        width = plan.y.image(self.worker, band.image).width
         multiply(
             left + down.reach[0] * x.line + along.reach[0] * x.pixel,
             right,
@@ -224,7 +235,7 @@ class _Products:
             [
                 Depth(band.images, x.image, y.image, plan.images),
                 Depth(band.steps, down.stride * x.line, y.walks[0].stride * y.line, plan.steps),
-                Depth(y.width, along.stride * x.pixel, y.pixel, most_elements(plan.y.width)),
+                Depth(width, along.stride * x.pixel, y.pixel, most_elements(plan.y.width)),
             ],
             plan.columns,
             accumulate=continues,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import prod
 
 from compiler.kernels.cpu.team import Team
@@ -11,8 +10,8 @@ from compiler.kernels.cpu.winograd import Winograd
 from compiler.kernels.geometry import Direction, Images, slides
 from compiler.kernels.tiling import FLOAT_BYTES, even_block, row_tile, shares_cache_sets
 from compiler.primitives.contraction import Filter
-from compiler.sizes import Shape, most_elements
-from compiler.tir.builder import Index, ceil_divide, minimum, ravel, round_up
+from compiler.sizes import most_elements
+from compiler.tir.builder import Index, minimum, ravel, round_up
 from compiler.tir.memory import cover
 
 
@@ -24,7 +23,9 @@ class WeightGradientPlan:
         self.x, self.y = (Images.of(value, filter) for value in team.anchor.operands)
         self.down, self.along = slides(filter)
         self.panels_share_x = filter.groups == 1 and not filter.depthwise
-        is_paired = target.bfloat16 and min(filter.inputs, filter.outputs) > target.lanes // 2
+        fills_pairs = min(filter.inputs, filter.outputs) > target.lanes // 2
+        self.is_ragged = self.x.is_ragged or self.y.is_ragged
+        is_paired = target.bfloat16 and fills_pairs and not self.is_ragged
         self.form = Form.CHANNELS if filter.depthwise else Form.PAIRS if is_paired else Form.COLUMNS
         channels = Direction.of(filter, transposed=False)
         self.winograd = None if is_paired else Winograd.choose(target, filter, channels, self.y)
@@ -73,7 +74,8 @@ class WeightGradientPlan:
     def _choose_band(self) -> None:
         target, filter = self.target, self.filter
         self.x_channels = filter.panel if filter.depthwise else self.chunk
-        images, steps = self.counts(most_elements)
+        images = -(-most_elements(self.y.count) // self.images_in_one)
+        steps = -(-most_elements(self.y.height) // self.lines_in_step)
         x_lines, y_lines = (self.lines_of_sums,) * 2 if self.winograd else (self.down.stride, 1)
         x_step = x_lines * most_elements(self.x.width) * self.x_channels * FLOAT_BYTES
         y_line = most_elements(self.y.width) * filter.panel * FLOAT_BYTES
@@ -82,15 +84,19 @@ class WeightGradientPlan:
         overlap = 0 if self.winograd else (self.down.taps - 1) * self.down.dilation
         most = max(min(max(wanted, 4 * overlap), target.l2 // 3 // (x_step + y_lines * y_line)), 1)
         self.steps = even_block(steps, most)
-        self.images = even_block(images, min(most, wanted) // steps)
+        self.images = 1 if self.is_ragged else even_block(images, min(most, wanted) // steps)
         self.is_one_band = self.steps == steps and self.images == images
 
-    def counts(self, count: Callable[[Shape], Index]) -> tuple[Index, Index]:
-        """The images, and the steps down each, to sum over. Either may stand for several."""
-        images, lines = count(self.y.count), count(self.y.height)
+    @property
+    def images_in_one(self) -> int:
+        """How many count as one, in bands."""
+        return 2 if self.form is Form.PAIRS and self.y.count else 1
+
+    @property
+    def lines_in_step(self) -> int:
         if self.form is Form.PAIRS:
-            return (ceil_divide(images, 2), lines) if self.y.count else (1, ceil_divide(lines, 2))
-        return images, ceil_divide(lines, self.winograd.outputs) if self.winograd else lines
+            return 2 // self.images_in_one
+        return self.winograd.outputs if self.winograd else 1
 
     def inputs_in(self, chunk: Index) -> Index:
         inputs = self.filter.inputs

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from compiler.kernels.frame import Routine
 from compiler.kernels.generators import Generators
 from compiler.kernels.gpu.attention import attend, attend_back
-from compiler.kernels.gpu.block import Grids
+from compiler.kernels.gpu.block import WARP, Grids
 from compiler.kernels.gpu.combine import combine
 from compiler.kernels.gpu.convolve import convolve
 from compiler.kernels.gpu.matmul import batched_product
@@ -19,9 +19,18 @@ from compiler.kernels.gpu.recurrence import recur
 from compiler.kernels.gpu.scatter import add_rows
 from compiler.kernels.gpu.sweep import sum_axes, sweep
 from compiler.kernels.gpu.weight_gradient import weight_gradient
+from compiler.kernels.starts import write_starts
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.targets import Target
+from compiler.tir.builder import equal, when
+
+
+def _starts(grids: Grids) -> None:
+    with grids.subroutine([1], WARP) as block:
+        for _ in when(equal(block.thread, 0)):
+            write_starts(block)
+
 
 _GENERATORS = Generators(
     convolve=convolve,
@@ -32,6 +41,7 @@ _GENERATORS = Generators(
     recur=recur,
     add_rows=add_rows,
     sum_axes=sum_axes,
+    starts=_starts,
     sweep=sweep,
 )
 

@@ -18,6 +18,7 @@ from compiler.kernels.gpu.product import Factor, Terms, multiply
 from compiler.kernels.gpu.run import Fetched, fetch_run, run_length, store_run
 from compiler.kernels.gpu.sweep import reduce_row
 from compiler.kernels.gpu.tiling import Layout, Tile
+from compiler.kernels.samples import Sample
 from compiler.primitives.reduction import RowMax, RowReduction, RowSum
 from compiler.sizes import Size, largest
 from compiler.targets import Target
@@ -55,9 +56,10 @@ class _Band(Heads):
     def __init__(self, block: Block, length: Size) -> None:
         super().__init__(block)
         self.block = block
-        self.sample, self.head, band = block.place[:3]
-        self.rows, self.first = let(block.size(length)), let(band * _BAND)
-        self.is_needed = both(self.sample < self.batch, self.first < self.rows)
+        sample, self.head, band = block.place[:3]
+        self.turn_to(Sample(block, sample))
+        self.rows, self.first = let(self.sample.size(length)), let(band * _BAND)
+        self.is_needed = both(sample < block.size(self.batch), self.first < self.rows)
         self.q, self.k, self.v = self.parts(self.operands)
         self.key_run = run_length(self.k.value.shape[1])
         self.widest = self.most_seen(_BAND, _BAND)
@@ -68,13 +70,13 @@ class _Band(Heads):
         block.shared("tile", max(tile.shared_floats(*sides) for tile, *sides in shapes))
 
     def matrix(self, part: Part, head: Index) -> Matrix:
-        return Matrix(self.start(part, self.sample, head), part.pitch, run_length(self.size))
+        return Matrix(self.start(part, head), part.pitch, run_length(self.size))
 
     def square(self, name: str, head: Index) -> Matrix:
         """A number for each query and key."""
         heads, area = self.attention.heads, self.most_queries * self.most_keys
         memory = self.block.scratch(name, largest(self.q.value.shape[0]) * heads * area)
-        start = memory + (self.sample * heads + head) * area
+        start = memory + (self.sample.number * heads + head) * area
         return Matrix(start.shared(), self.most_keys, self.key_run)
 
     def multiply(
@@ -164,7 +166,7 @@ class _QueryBand(_Band):
         if not self.attention.dropout:
             return elements
         return [
-            element * self.dropout_factor(self.sample, self.head, self.query, key)
+            element * self.dropout_factor(self.head, self.query, key)
             for element, key in zip(elements, self._keys(run), strict=True)
         ]
 

@@ -22,6 +22,7 @@ from compiler.kernels.gpu.block import (
 )
 from compiler.kernels.gpu.run import LONGEST_RUN as RUN
 from compiler.kernels.recurrence import Cells, Units
+from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Value
 from compiler.sizes import largest
 from compiler.tir.builder import Index, divide, let, loop, minimum, round_up, when
@@ -99,7 +100,7 @@ class _Steps:
         turns, parts = tiles(self.units, block.threads), len(cells.given)
         fetched = Pointer.allocate(turns * parts, "float32", "fetched")
         for step in loop(self.time, "step"):
-            row = cells.row(block, block.index, step)
+            row = cells.row(Sample(block, block.index), step)
             # These loads are in flight during the product.
             for turn, unit in self._own_units(turns):
                 for number, loaded in enumerate(cells.load_given(block, row, Lanes(unit, 1))):
