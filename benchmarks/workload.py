@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from compiler.layers.products import Product
 from compiler.network import Input, Network, Node, ancestors
-from compiler.sizes import Shape, evaluate, largest, most_elements
+from compiler.sizes import Shape, evaluate, largest, lengths_in, most_elements
 from compiler.training.settings import Training
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
@@ -22,14 +22,18 @@ _COMPARED_INDICES = 4  # the values of an i32 input that only comparisons read
 class Batch(NamedTuple):
     """The arguments of `Model.step`."""
 
-    inputs: dict[str, NDArray[Any]]
+    inputs: dict[str, Any]  # arrays, or lists of samples
     target: Any  # an array if it is implicit, a dict if they are declared, or None
 
     @property
-    def feeds(self) -> dict[str, NDArray[Any]]:
+    def feeds(self) -> dict[str, Any]:
         """The inputs and then the targets, by name."""
-        is_implicit = isinstance(self.target, np.ndarray)
+        is_implicit = isinstance(self.target, np.ndarray | list)
         return self.inputs | ({TARGET: self.target} if is_implicit else self.target or {})
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(isinstance(fed, list) for fed in self.feeds.values())
 
 
 def training_of(network: Network) -> Training:
@@ -44,10 +48,18 @@ def sized(shape: Shape, lengths: Mapping[str, int]) -> tuple[int, ...]:
 
 
 def draw_batch(
-    network: Network, rng: np.random.Generator, samples: int, lengths: Mapping[str, int]
+    network: Network, rng: np.random.Generator, samples: int, lengths: Mapping[str, Any]
 ) -> Batch:
-    def draw(fed: Input) -> NDArray[Any]:
-        size = (samples, *sized(fed.shape, lengths))
+    """A length that is a list has a value for each sample, and gives lists of samples."""
+    listed = {name: own for name, own in lengths.items() if isinstance(own, list)}
+
+    def draw(fed: Input) -> Any:
+        if not any(one.name in listed for size in fed.shape for one in lengths_in(size)):
+            return draw_array(fed, (samples, *sized(fed.shape, lengths)))
+        each = ({name: own[number] for name, own in listed.items()} for number in range(samples))
+        return [draw_array(fed, sized(fed.shape, {**lengths, **own})) for own in each]
+
+    def draw_array(fed: Input, size: tuple[int, ...]) -> NDArray[Any]:
         if fed.dtype == "int32":
             return rng.integers(fed.index_limit or _COMPARED_INDICES, size=size)
         values = rng.standard_normal(size, dtype=np.float32)

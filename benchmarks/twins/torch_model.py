@@ -198,12 +198,14 @@ class TorchTwin(nn.Module):
         value: Tensor = live[self.loss_slots[0]]
         return value.squeeze(0) if value.shape == (1,) else value.mean()
 
-    def _evaluate(self, plan: Plan, fed: Sequence[Tensor]) -> Live:
+    def starting_values(self, fed: Sequence[Tensor]) -> Live:
         lengths = {
             name: fed[at].shape[axis] for at, axis, name in self.length_axes if at < len(fed)
         }
-        live = {_LENGTHS: lengths | {"batch": len(fed[0])}, **dict(enumerate(fed))}
-        return self._run(plan, 0, len(self.layers), self.checkpoints, live)
+        return {_LENGTHS: lengths | {"batch": len(fed[0])}, **dict(enumerate(fed))}
+
+    def _evaluate(self, plan: Plan, fed: Sequence[Tensor]) -> Live:
+        return self._run(plan, 0, len(self.layers), self.checkpoints, self.starting_values(fed))
 
     def _run(
         self, plan: Plan, start: int, stop: int, segments: Sequence[Checkpoint], live: Live

@@ -17,10 +17,12 @@ from benchmarks.workload import Batch, draw_batch, sized, training_of
 from compiler.elaborate import read_network
 from compiler.layers.parameters import Constant
 from compiler.network import Network
-from compiler.sizes import Length, evaluate
+from compiler.sizes import Length, Shape, evaluate
 from runtime.errors import NonFiniteError
 from runtime.executors.base import OUTPUT, output_name
 from runtime.executors.pool import Pool
+from runtime.model import Model
+from tests.parity.ragged import flat
 from tests.parity.reference import Arrays, Expected, Reference
 from tests.parity.update_reference import RUN_LENGTH, AverageReference, UpdateReference
 
@@ -98,7 +100,8 @@ def assert_model_matches(
     if (schedule := training_of(network).schedule) and schedule.needs_run_length:
         model._engine.set_run_length(RUN_LENGTH)  # as `fit` would
 
-    for step, (samples, lengths) in enumerate(_batch_sizes(network, rng)):
+    is_ragged = isinstance(model, Model) and not edit
+    for step, (samples, lengths) in enumerate(_batch_sizes(network, rng, is_ragged)):
         batch = draw_batch(network, rng, samples, lengths)
         batch = edit(batch) if edit else batch
         where = f"step {step}, {samples} samples" + (f", lengths {lengths}" if lengths else "")
@@ -109,6 +112,11 @@ def assert_model_matches(
             outputs = model.predict(batch.inputs)
             actual = {"loss": model.evaluate(*batch)["loss"]}
         outputs = outputs if isinstance(outputs, dict) else {OUTPUT: outputs}
+        if batch.is_ragged:
+            outputs = {
+                name: _joined(one, network.outputs[name].shape, lengths, samples)
+                for name, one in outputs.items()
+            }
         actual |= {output_name(name): output for name, output in outputs.items()}
         expected = reference.expect(averages, batch, training=False, actual=actual)
         assert_close(actual, expected, f"evaluation mode at {where}")
@@ -153,6 +161,16 @@ def _unless_reference_overflows(
     except NonFiniteError:
         reference.expect(state, batch, training)
         raise
+
+
+def _joined(output: Any, shape: Shape, lengths: Mapping[str, Any], samples: int) -> Any:
+    """The samples' results end to end, once each is seen to have its own shape."""
+    each = (
+        {name: own[number] if isinstance(own, list) else own for name, own in lengths.items()}
+        for number in range(samples)
+    )
+    assert [np.shape(one) for one in output] == [sized(shape, own) for own in each]
+    return flat(output)
 
 
 def _exactly(arrays: Arrays) -> dict[str, Expected]:
@@ -206,8 +224,10 @@ def _unsettled_constants(network: Network, rng: np.random.Generator) -> Arrays:
     }
 
 
-def _batch_sizes(network: Network, rng: np.random.Generator) -> list[tuple[int, dict[str, int]]]:
-    """Full, short, least and full again, for four updates."""
+def _batch_sizes(
+    network: Network, rng: np.random.Generator, is_ragged: bool
+) -> list[tuple[int, dict[str, Any]]]:
+    """Full, short, least and full again, for four updates. Ragged ones come in between."""
     training = training_of(network)
     limits: dict[str, int] = {}
 
@@ -230,4 +250,18 @@ def _batch_sizes(network: Network, rng: np.random.Generator) -> list[tuple[int, 
 
     full = training.batch, limits
     short = at_least(training.batch * 2 // 3, between)
-    return [full, short, at_least(1, least), full] * training.accumulate
+
+    def with_own_lengths(samples: int, lengths: dict[str, int]) -> tuple[int, dict[str, Any]]:
+        names = (length.name for length in network.per_sample_lengths)
+        return samples, lengths | {
+            name: rng.integers(least[name], limits[name] + 1, samples).tolist() for name in names
+        }
+
+    sizes = [full, short, at_least(1, least), full]
+    if is_ragged and network.per_sample_lengths:
+        sizes[1:] = (
+            with_own_lengths(*full),
+            *sizes[1:3],
+            with_own_lengths(*at_least(short[0], least)),
+        )
+    return sizes * training.accumulate

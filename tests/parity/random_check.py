@@ -134,6 +134,7 @@ def constructs(network: Network, text: str) -> set[str]:
         "pos_weight": any(getattr(term.loss, "pos_weight", None) for term in losses),
         "soft targets": ("cross_entropy", "float32") in {(t.name, t.target_type) for t in losses},
         "varying length": network.least_lengths,
+        "samples of different lengths": network.per_sample_lengths,
         "checkpoint": network.checkpoints,
         "memory budget": network.memory,
         "groups": any(one.group != Group() for one in uses),

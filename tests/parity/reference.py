@@ -24,6 +24,7 @@ from benchmarks.twins.torch_model import TorchTwin, is_chosen
 from benchmarks.workload import Batch
 from compiler.network import Network
 from runtime.executors.base import output_name
+from tests.parity import ragged
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -84,7 +85,7 @@ class Reference:
     def __init__(self, network: Network) -> None:
         self.exact = _VisitedTwin(network, is_rounded=False).double()
         self.rounded = _VisitedTwin(network, is_rounded=True)
-        self.trained = network.trained
+        self.network, self.trained = network, network.trained
         self.nudge = NUDGES[network.precision]
 
     def expect(
@@ -149,7 +150,11 @@ class Reference:
         twin.load(state)
         twin.train(training).visit = visit
         with torch.set_grad_enabled(training):
-            outputs, loss = twin.outputs_and_loss(*map(tensor, batch.feeds.values()))
+            if batch.is_ragged:
+                fed = [[tensor(one[None]) for one in samples] for samples in batch.feeds.values()]
+                outputs, loss = ragged.outputs_and_loss(twin, self.network, fed)
+            else:
+                outputs, loss = twin.outputs_and_loss(*map(tensor, batch.feeds.values()))
         results = {output_name(name): value for name, value in outputs.items()} | {"loss": loss}
         if training:
             trained = twin.trained_parameters()

@@ -13,6 +13,7 @@ import torch
 from benchmarks.twins.torch_training import Average, Updater
 from benchmarks.workload import Batch, training_of
 from compiler.network import Input, Network
+from tests.parity.ragged import flat
 from tests.parity.reference import SUMMATION_ERROR, ULP, Arrays, Expected, peak
 
 RUN_LENGTH = 3  # so that the last of the harness's four updates is past a schedule's end
@@ -113,7 +114,7 @@ def _weight(network: Network, batch: Batch) -> float:
     term = network.objective.value
     if term not in network.objective.terms or not isinstance(term.sources[1], Input):
         return len(next(iter(batch.inputs.values())))
-    loss, target = term.layer.loss, batch.feeds[term.sources[1].name]
+    loss, target = term.layer.loss, flat(batch.feeds[term.sources[1].name])
     if target.dtype.kind == "f":
         return target.size
     counted = target[target != loss.ignore_index]
