@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import compiler
 import runtime.cli
-from compiler.package import EXECUTORS
+from compiler.package import EXECUTORS, FORMATS
 from runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -38,10 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"tvmnet {compiler.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary, prepare in (
+        ("new", "write a spec that fine-tunes a published model", _prepare_new),
         ("build", "compile a spec into an artifact", _prepare_build),
         ("check", "check a spec and list its layers", _prepare_check),
         ("inspect", "show each layer's arithmetic and memory", _prepare_inspect),
-        ("export", "write an artifact's model as ONNX", _prepare_export),
+        ("export", "write an artifact's model for other tools", _prepare_export),
     ):
         prepare(commands.add_parser(name, help=summary, description=f"{summary.capitalize()}."))
     words = sys.argv[1:] if argv is None else argv
@@ -68,6 +69,20 @@ def _run(parser: ArgumentParser, argv: Sequence[str] | None) -> int:
         log.removeHandler(to_stderr)
 
 
+def _prepare_new(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--from", dest="source", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
+    )
+    add("--data", metavar="D", help="what it will train on: a table of texts, or folders of images")
+    add("--task", metavar="T", help="classify, regress or embed (default: as the data suggests)")
+    add("--label", metavar="COLUMN", help="the target's column (default: as `train` finds it)")
+    add("--ignore", metavar="COLUMNS", help="columns to leave out, comma-separated")
+    add("-o", "--out", metavar="SPEC", required=True, help="the .tvmnet file to write")
+    add("--force", action="store_true", help="replace another file of that name")
+    parser.set_defaults(handler=_new)
+
+
 def _prepare_build(parser: ArgumentParser) -> None:
     parser.add_argument("spec", metavar="SPEC", help=_SPEC_HELP)
     _add_build_options(parser)
@@ -92,7 +107,10 @@ def _prepare_inspect(parser: ArgumentParser) -> None:
 
 def _prepare_export(parser: ArgumentParser) -> None:
     parser.add_argument("artifact", metavar="ARTIFACT", help="a built model's directory")
-    parser.add_argument("-o", "--out", metavar="FILE", help="(default: <model name>.onnx)")
+    parser.add_argument("--format", choices=FORMATS, default="onnx", help="(default: onnx)")
+    parser.add_argument(
+        "-o", "--out", metavar="PATH", help="(default: <model name>.onnx, or <model name>-model)"
+    )
     parser.set_defaults(handler=_export)
 
 
@@ -169,6 +187,10 @@ def _recipe(arguments: Namespace) -> Recipe:
     )
 
 
+def _new(arguments: Namespace) -> None:
+    compiler.new(**{name: one for name, one in vars(arguments).items() if name != "handler"})
+
+
 def _build(arguments: Namespace) -> None:
     if arguments.emit is None:
         compiler.build(Path(arguments.spec), **_given_options(arguments))
@@ -202,7 +224,7 @@ def _inspect(arguments: Namespace) -> None:
 def _export(arguments: Namespace) -> None:
     from compiler.export import export
 
-    export(arguments.artifact, arguments.out)
+    export(arguments.artifact, arguments.out, arguments.format)
 
 
 def _build_and_train(arguments: Namespace) -> None:

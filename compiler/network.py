@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from compiler.diagnostics import Span
+from compiler.layers.arguments import Value
 from compiler.layers.base import Layer
 from compiler.layers.parameters import Parameter
 from compiler.sizes import Length, Shape, lengths_in
@@ -99,6 +100,7 @@ class Network:
     # The least value of each length at which no axis of any node is empty.
     least_lengths: Mapping[str, int]
     notes: tuple[str, ...] = ()  # what `check` and `build` tell the user
+    constants: Mapping[str, Value | None] = field(default_factory=dict)
     pretrained: Pretrained | None = None
     data: Data = field(default_factory=Data)
 

@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING
 from runtime import __version__, load
 from runtime.errors import ArtifactError, NonFiniteError, UserError
 
-__all__ = ["ArtifactError", "NonFiniteError", "UserError", "__version__", "build", "load"]
+__all__ = ["ArtifactError", "NonFiniteError", "UserError", "__version__", "build", "load", "new"]
 
 if TYPE_CHECKING:
-    from compiler import build
+    from compiler import build, new
 else:
 
     def __getattr__(name: str) -> object:
         # Imported on first use, so that a program which only loads never pays for the compiler.
-        if name != "build":
+        if name not in ("build", "new"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from tvmnet.installation import has_compiler, refuse_to_build
 
         if not has_compiler():
             return refuse_to_build
-        from compiler import build
+        import compiler
 
-        return build
+        return getattr(compiler, name)

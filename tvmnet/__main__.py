@@ -7,7 +7,7 @@ from tvmnet.installation import WITHOUT_COMPILER, has_compiler
 
 if has_compiler():
     from compiler.cli import main
-elif sys.argv[1:2] == ["build"]:
+elif sys.argv[1:2] in (["build"], ["new"]):
     print(f"error: {WITHOUT_COMPILER}", file=sys.stderr)
     sys.exit(MISTAKE_STATUS)
 else:

@@ -35,6 +35,15 @@ def stored_axes(node: Node, name: str) -> tuple[int, ...]:
     return axes[2:] + axes[:2][::-1]
 
 
+def _embedding(call: Call, x: Array) -> Array:
+    rows, padding = call.state["weight"][x], call.node.layer.padding_row
+    return (
+        rows
+        if padding is None
+        else jnp.where(x[..., None] == padding, lax.stop_gradient(rows), rows)
+    )
+
+
 def _affine(x: Array, call: Call, weight: str = "weight", bias: str = "bias") -> Array:
     return _biased(x @ call.state[weight], call, bias)
 
@@ -227,7 +236,7 @@ PYTORCH_ORDER: Table = {
     "dense": lambda call, x: _affine(x, call),
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
-    "embedding": lambda call, x: call.state["weight"][x],
+    "embedding": _embedding,
     "position_embedding": lambda call, x: x + call.state["weight"][: x.shape[1]],
     "lstm": partial(_recurrence, _lstm_cell, 2),
     "gru": partial(_recurrence, _gru_cell, 1),

@@ -177,7 +177,9 @@ _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "group_norm": lambda node, groups, **rest: nn.GroupNorm(groups, _channels(node), **rest),
     "normalize": Normalize,
     "dropout": _as_is(nn.Dropout),
-    "embedding": lambda node, count, width, weight=None: nn.Embedding(count, width),
+    "embedding": lambda node, count, width, weight=None, padding_idx=None: nn.Embedding(
+        count, width, padding_idx
+    ),
     "position_embedding": PositionEmbedding,
     "lstm": _recurrence(nn.LSTM),
     "gru": _recurrence(nn.GRU),

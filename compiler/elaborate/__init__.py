@@ -12,7 +12,7 @@ from compiler.elaborate.lengths import Findings, LengthsShared, LengthsTied, lea
 from compiler.elaborate.objective import LossFormula
 from compiler.elaborate.outputs import check_outputs, unused_warnings
 from compiler.elaborate.report import AlreadyReported, Report, Stopped
-from compiler.elaborate.sections import read_section
+from compiler.elaborate.sections import prepare_redrawing, read_section
 from compiler.elaborate.train import assign_groups, read_settings, select_updated, written_setting
 from compiler.network import Network
 from compiler.syntax import ast, parse
@@ -90,12 +90,15 @@ def _attempt(
         checkpoints=tuple(sorted(expansion.checkpoints, key=lambda run: (run.start, -run.stop))),
         settings=settings,
         objective=objective,
+        constants=definitions.constants,
         pretrained=pretrained,
         data=data,
         least_lengths={
             name: least[name] for name in least_lengths(size for one in fed for size in one.shape)
         },
     )
+    if pretrained:
+        prepare_redrawing(definitions.sections["pretrained"], pretrained, network, report)
     notes = loss.notes + unused_warnings(network)
     if train and network.training:
         select_updated(train, network, report)

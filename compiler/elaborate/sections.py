@@ -4,11 +4,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
+from compiler import limits
 from compiler.diagnostics import suggest
 from compiler.elaborate.calls import Kind, signature_of
 from compiler.elaborate.expressions import Evaluator
-from compiler.elaborate.report import AlreadyReported
+from compiler.elaborate.report import AlreadyReported, Report
+from compiler.elaborate.train import matching, report_unmatched, written_setting
+from compiler.layers.dense import Dense
+from compiler.layers.embedding import Embedding
+from compiler.layers.parameters import Constant, Normal
+from compiler.network import Network
 from compiler.syntax import ast
+from compiler.training.sections import Pretrained
 
 
 def read_section(
@@ -32,3 +39,23 @@ def read_section(
         report.add(section.span, f"`{kind.name}` needs `{missing[0]}`")
         return None
     return kind(**values)
+
+
+def prepare_redrawing(
+    section: ast.Section, pretrained: Pretrained, network: Network, report: Report
+) -> None:
+    """Check `reinit`, and give the parameters that may be drawn afresh Transformers' start."""
+    span = written_setting(section, "reinit").span
+    if not network.parameters:
+        report.stop(section.span, "the model has no parameters to take from a source")
+    if len(pretrained.reinit) > limits.PATTERNS:
+        report.stop(span, f"`reinit` has at most {limits.PATTERNS} patterns")
+    for pattern in pretrained.reinit:
+        if not matching(pattern, network.parameters):
+            report_unmatched(pattern, span, network.parameters, report)
+    if pretrained.init_std is None:
+        return
+    for node in network.nodes:
+        if isinstance(node.layer, Dense | Embedding) and node.layer.weight is None:
+            for name, parameter in node.parameters.items():
+                parameter.initial = Constant(0) if name == "bias" else Normal(pretrained.init_std)

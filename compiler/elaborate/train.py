@@ -71,7 +71,7 @@ def _read_setting(name: str, value: ast.Expression, evaluator: Evaluator) -> Any
     return evaluator.read(value, f"`{name}`", partial(Training.read_argument, name))
 
 
-def written_setting(train: ast.Train, name: str) -> Any:
+def written_setting(train: ast.Train | ast.Section, name: str) -> Any:
     """A setting's expression, or the section itself where the setting is left out."""
     return next((setting.value for setting in train.settings if setting.name.text == name), train)
 
@@ -89,10 +89,10 @@ def select_updated(train: ast.Train, network: Network, report: Report) -> None:
         )
     matched: set[Parameter] = set()
     for index, pattern in enumerate(training.update):
-        matched.update(matches := _matching(pattern, learnable))
+        matched.update(matches := matching(pattern, learnable))
         if not matches:
             place = written.items[index] if isinstance(written, ast.List) else written
-            _report_unmatched(pattern, place.span, learnable, report)
+            report_unmatched(pattern, place.span, learnable, report)
     outputs = list(network.outputs.values())
     roots = [objective.value] if objective else outputs  # the loss may have had an error
     reached = ancestors(roots, nodes, lambda node, source: node.layer.passes_gradient(source))
@@ -124,12 +124,12 @@ def assign_groups(train: ast.Train, network: Network, evaluator: Evaluator) -> l
             if (count := count + len(patterns)) > limits.PATTERNS:
                 report.stop(group.span, f"groups have at most {limits.PATTERNS} patterns in all")
             values = _group_values(group, network, evaluator)
-            matches = {pattern: _matching(pattern, learnable) for pattern in patterns}
+            matches = {pattern: matching(pattern, learnable) for pattern in patterns}
             for pattern, span in patterns.items():
                 for parameter in matches[pattern]:
                     parameter.group = parameter.group._replace(**values)
                 if not any(matches.values()):
-                    _report_unmatched(pattern, span, learnable, report)
+                    report_unmatched(pattern, span, learnable, report)
                 elif not matches[pattern]:
                     warnings.append(f"warning: {show(pattern)} at {span} matches no parameter")
     return warnings
@@ -157,11 +157,11 @@ def _learnable(network: Network) -> dict[str, Parameter]:
     return {name: one for name, one in network.parameters.items() if not one.is_statistic}
 
 
-def _matching(pattern: str, parameters: Mapping[str, Parameter]) -> list[Parameter]:
+def matching(pattern: str, parameters: Mapping[str, Parameter]) -> list[Parameter]:
     return [parameters[name] for name in filter(re.compile(translate(pattern)).match, parameters)]
 
 
-def _report_unmatched(pattern: str, span: Span, known: Collection[str], report: Report) -> None:
+def report_unmatched(pattern: str, span: Span, known: Collection[str], report: Report) -> None:
     names = list(known)
     scopes = dict.fromkeys(f"{name.partition('.')[0]}.*" for name in names)
     help = did_you_mean(pattern, [*scopes, *names]) or f"names run from {names[0]} to {names[-1]}"

@@ -1,15 +1,23 @@
 """Learned tables of vectors."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from compiler.layers.arguments import Count, Name
+from compiler.layers.arguments import Count, Name, Refusal, any_integer
 from compiler.layers.base import Layer
 from compiler.layers.parameters import Normal, Parameter
 from compiler.layers.site import Arranged, Site
-from compiler.primitives.elementwise import add
-from compiler.primitives.movement import Slice, TakeRows, take_for_each
+from compiler.primitives.elementwise import Formula, add
+from compiler.primitives.movement import Slice, TakeRows, reshape, take_for_each
 from compiler.primitives.panels import TakePanelRows
+from compiler.scalar.expression import Scalar, constant, where
+from compiler.scalar.functions import detach
 from compiler.sizes import Shape, is_ragged, largest
+
+
+@Formula
+def _hold_padding(row: Scalar, index: Scalar, *, padding: int) -> Scalar:
+    return where(index.equals(constant(padding, "int32")), detach(row), row)
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,17 @@ class Embedding(Layer):
     count: Count
     width: Count
     weight: Name = None
+    padding_idx: Annotated[int | None, any_integer] = None
+
+    def __post_init__(self) -> None:
+        if self.padding_idx is not None and not -self.count <= self.padding_idx < self.count:
+            message = f"`padding_idx` is {self.padding_idx}, but there are {self.count} rows"
+            raise Refusal(message, argument="padding_idx")
+
+    @property
+    def padding_row(self) -> int | None:
+        """It starts as zeros, and looking it up gives it no gradient."""
+        return None if self.padding_idx is None else self.padding_idx % self.count
 
     def borrowed(self) -> dict[str, str]:
         return {} if self.weight is None else {"weight": self.weight}
@@ -29,14 +48,19 @@ class Embedding(Layer):
         return (*sources[0], self.width)
 
     def parameters(self, *sources: Shape) -> dict[str, Parameter]:
-        return {"weight": Parameter((self.count, self.width), Normal())}
+        return {"weight": Parameter((self.count, self.width), Normal(), zero_row=self.padding_row)}
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         indices = sources[0].row_major().tensor
         table, panels = site.storage.stored(site.node.parameters["weight"])
         if panels and not panels.is_transposed:
-            return Arranged.plain(TakePanelRows(panels)(table, indices))
-        return Arranged.plain(TakeRows()(site.parameter("weight"), indices))
+            rows = TakePanelRows(panels)(table, indices)
+        else:
+            rows = TakeRows()(site.parameter("weight"), indices)
+        if self.padding_row is not None and rows.needs_gradient:
+            by_row = reshape(indices, (*indices.shape, 1))
+            rows = _hold_padding(rows, by_row, padding=self.padding_row)
+        return Arranged.plain(rows)
 
 
 class PositionEmbedding(Layer):

@@ -12,10 +12,13 @@ from typing import Any
 
 from compiler.codegen.c.weights import weight_sources
 from compiler.package.migration import from_format_1
+from compiler.package.pretrained import FOLDER, Origin
 from compiler.package.recipe import Recipe
+from compiler.package.saved import Saved
 from compiler.package.source import Location, read_source
 from compiler.package.start import Start, is_same_experiment
-from compiler.package.weights import Saved, choose_weights
+from compiler.package.weight_files import artifact_of
+from compiler.package.weights import choose_weights
 from runtime.artifact import Artifact, ArtifactWriter, Meta, read_artifact
 from runtime.artifact.reader import verify_tensors
 from runtime.artifact.streams import Streamed, streams_of
@@ -72,17 +75,24 @@ class Build:
         self.recipe = recipe if force or not trained else _as_stored(recipe, directory)
         source = Saved.read(recipe.source.artifact) if recipe.source.artifact else None
 
+        origin = _origin(self.recipe, start, source, existing)
+        is_other_source = bool(origin and existing and not origin.started(existing))
+
         # Weights to import with a head to draw are a recipe, not an order to give up that head.
         may_repeat = resume or bool(start.params and start.reinit and not force)
-        if may_repeat and trained and self._repeats(start, trained):
+        if may_repeat and trained and not is_other_source and self._repeats(start, trained):
             start = Start(trial=start.trial)
-        self._replaces_weights = bool(trained and start)
+        self._replaces_weights = bool(trained and (start or is_other_source))
 
         self._current = None if force or not existing else _with_current_code(existing, self.recipe)
-        if self._current and not start:
+        if self._current and not start and not is_other_source:
             self.learned = self._current.learned
         else:
-            self.learned = choose_weights(self.recipe.network, start, source, existing, force)
+            self.learned = choose_weights(
+                self.recipe.network, start, source, existing, force, origin
+            )
+        self.source_files = origin.files if origin else {}
+        self._origin = {"source": origin.describe()} if origin else {}
 
         self._start, earlier = start.describe(), source or existing
         was_started = bool(earlier and earlier.meta.get("start")) and self.learned.is_trained
@@ -91,7 +101,9 @@ class Build:
             self._start = {"start": earlier.meta["start"], "trial": trial}
         stored_trial = self._current and self._current.meta.get("trial")
         is_recorded = self._start["trial"] in (None, stored_trial)
-        self._is_up_to_date = bool(self._current and is_recorded and not start)
+        self._is_up_to_date = bool(
+            self._current and is_recorded and not start and not is_other_source
+        )
 
     def write(self, compile_recipe: Compile | None = None) -> None:
         directory, current = self._writer.directory, self._current
@@ -104,10 +116,11 @@ class Build:
         meta: Meta
         files: Mapping[str, bytes]
         if current:
-            meta, files = current.meta, current.files
+            meta = current.meta
+            files = {n: one for n, one in current.files.items() if not n.startswith(FOLDER)}
         else:
             meta, files = (compile_recipe or Recipe.compile)(self.recipe)
-        meta = {**meta, **self._start}
+        meta, files = {**meta, **self._start, **self._origin}, {**files, **self.source_files}
         slots = streams_of(self.learned.optimizer)
         slots = {name: slots[name] for name in meta["optimizer_state"] if name in slots}
         learned = replace(self.learned, optimizer=Streamed(slots))
@@ -127,6 +140,14 @@ class Build:
 
     def _is_like(self, saved: Saved) -> bool:
         return is_same_experiment(self.recipe, saved.directory, saved.meta)
+
+
+def _origin(recipe: Recipe, start: Start, *artifacts: Saved | None) -> Origin | None:
+    if (section := recipe.network.pretrained) is None:
+        return None
+    given = artifact_of(start.params) if start.params else None
+    at_hand = [one for one in (*artifacts, given and Saved.read(given)) if one]
+    return Origin(section, recipe.network, recipe.source, at_hand)
 
 
 def _as_stored(recipe: Recipe, directory: Path) -> Recipe:

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compiler.network import Network
+from compiler.package.initial import initial_streams
 from compiler.package.weight_files import read_weights, wrong_type
-from runtime.artifact.streams import Stream
+from runtime.artifact.streams import Stream, Streamed
 from runtime.errors import UserError
 
 _log = logging.getLogger(__name__)
 
+_MOST_NAMED = 12  # tensors in a message
 REINIT_ADVICE = "--reinit 'PATTERN' draws the tensors that match afresh, as for a new head"
 
 
@@ -119,6 +121,17 @@ def matching(patterns: Sequence[str], names: Collection[str]) -> set[str]:
             raise UserError(f"--reinit '{pattern}' matches no parameter\nhelp: {advice}")
         matched |= found
     return matched
+
+
+def completed(network: Network, kept: Mapping[str, Stream]) -> Streamed:
+    if names := [name for name in network.parameters if name not in kept]:
+        _log.warning("drew afresh: %s", named(names))
+    return Streamed({**kept, **initial_streams(network, names)})
+
+
+def named(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def listing(headline: str, faults: Sequence[str], advice: str) -> UserError:

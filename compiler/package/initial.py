@@ -22,9 +22,19 @@ def initial_streams(network: Network, names: Iterable[str]) -> dict[str, Stream]
     seed = network.seed
     parameters = network.parameters
     return {
-        name: Stream(parameters[name].shape, partial(_draw, parameters[name], seed, name))
+        name: Stream(parameters[name].shape, partial(_blocks, parameters[name], seed, name))
         for name in names
     }
+
+
+def _blocks(parameter: Parameter, seed: int, name: str) -> Blocks:
+    row = parameter.zero_row
+    for block in _draw(parameter, seed, name):
+        if row is not None:
+            if 0 <= row < len(block):
+                block[row] = 0
+            row -= len(block)
+        yield block
 
 
 def _draw(parameter: Parameter, seed: int, name: str) -> Blocks:

@@ -109,4 +109,11 @@ def _experiment(network: Network) -> object:
         for node in network.all_nodes
     ]
     settings = {**(described["training"] or {}), **INCIDENTAL_SETTINGS, "epochs": None}
-    return described["inputs"], described["targets"], layers, settings
+    return (
+        described["inputs"],
+        described["targets"],
+        layers,
+        settings,
+        network.pretrained,
+        network.data,
+    )

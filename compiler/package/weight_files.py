@@ -80,14 +80,19 @@ def _read_file(path: Path) -> WeightFile:
         return _read_npz(path) if is_npz else _read_safetensors(path)
 
 
+def read_safetensors(path: Path) -> WeightFile:
+    with _reading(path, "download or save it again"):
+        return _read_safetensors(path)
+
+
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Path, advice: str = _ADVICE) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, EOFError, BadZipFile, zlib.error) as error:
-        raise UserError(f"cannot read weights from {path}: {error}\nhelp: {_ADVICE}") from error
+        raise UserError(f"cannot read weights from {path}: {error}\nhelp: {advice}") from error
 
 
 def _read_safetensors(path: Path) -> WeightFile:

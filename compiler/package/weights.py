@@ -1,56 +1,56 @@
 """Chooses the weights of a new artifact, so that nothing learned is lost by accident.
 
 They come from the first of these that there is: a weights file, the artifact being built again,
-the trained artifact being built over, the seed.
+the trained artifact being built over, the spec's `pretrained` source, the seed.
 """
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from compiler.network import Network
-from compiler.package.importing import REINIT_ADVICE, import_weights, listing, matching, misfits
+from compiler.package.importing import (
+    REINIT_ADVICE,
+    completed,
+    import_weights,
+    listing,
+    matching,
+    misfits,
+)
 from compiler.package.initial import initial_streams
 from compiler.package.metadata import describe
+from compiler.package.pretrained import Origin, is_as_imported
 from compiler.package.progress import carry_progress
+from compiler.package.saved import Saved
 from compiler.package.scales import MisfitError
 from compiler.package.start import Start
 from compiler.package.weight_files import artifact_of
-from runtime.artifact import Learned, Meta
-from runtime.artifact.reader import open_learned, reading
+from runtime.artifact import Learned
 from runtime.artifact.streams import Stream, Streamed, streams_of
 from runtime.errors import UserError
 
 _log = logging.getLogger(__name__)
 
-_MOST_NAMED = 12  # tensors in a message
-
-
-@dataclass(frozen=True)
-class Saved:
-    """An artifact, without its code, and with no tensor read yet."""
-
-    directory: Path
-    meta: Meta
-    learned: Learned
-
-    @staticmethod
-    def read(directory: Path) -> Saved:
-        with reading(directory) as meta:
-            return Saved(directory, meta, open_learned(directory, meta))
-
 
 def choose_weights(
-    network: Network, start: Start, source: Saved | None, existing: Saved | None, force: bool
+    network: Network,
+    start: Start,
+    source: Saved | None,
+    existing: Saved | None,
+    force: bool,
+    origin: Origin | None = None,
 ) -> Learned:
     """`source` is the artifact being built again, and `existing` the one being built over."""
     source, existing = (
         one if one and one.learned.is_trained else None for one in (source, existing)
     )
+    if origin and start.params is None and _starts_anew(origin, source or existing, start, force):
+        if existing and not force and not is_as_imported(existing):
+            raise _in_the_way(origin, existing)
+        return origin.weights(start.reinit)
     if start.params is not None:
         offered, kept, reading = import_weights(network, start.params, start.reinit)
     elif source is not None:
@@ -62,7 +62,7 @@ def choose_weights(
         return _untrained(network)
 
     discards = existing is not None and _would_discard(existing, offered, start.reinit)
-    if existing and discards and not force:
+    if existing and discards and not force and not is_as_imported(existing):
         remedy = "leave out --params to go on from them, " * (start.params is not None)
         raise UserError(
             f"{existing.directory} holds other trained weights that this build would discard\n"
@@ -70,15 +70,38 @@ def choose_weights(
         )
     if source and start.params is None:
         return _inherit(network, source, start.reinit, force)
-    imported = Learned(_completed(network, kept), is_trained=bool(kept))
-    if kept and start.params and (origin := artifact_of(start.params)):
+    imported = Learned(completed(network, kept), is_trained=bool(kept))
+    if kept and start.params and (holder := artifact_of(start.params)):
         # Even a model for other data must not be validated on what these weights have seen.
-        saved = Saved.read(origin)
+        saved = Saved.read(holder)
         imported = replace(imported, data_files=saved.learned.data_files)
-        source = source or (saved if origin == start.params or reading else None)
+        source = source or (saved if holder == start.params or reading else None)
     elif kept:
         imported = replace(imported, data=reading)
     return _with_records(network, imported, kept.keys(), source, None if discards else existing)
+
+
+def _starts_anew(origin: Origin, earlier: Saved | None, start: Start, force: bool) -> bool:
+    if earlier is None or not origin.started(earlier):
+        return True
+    faults = origin.lacking_in(earlier, start.reinit)
+    if faults and not force and not is_as_imported(earlier):
+        raise listing(
+            f"{earlier.directory} holds trained weights that do not fit the spec",
+            faults,
+            f"{REINIT_ADVICE}; --force starts again from {origin}",
+        )
+    return bool(faults)
+
+
+def _in_the_way(origin: Origin, existing: Saved) -> UserError:
+    before = existing.meta.get("source")
+    name = before["name"] if before else "no published model"
+    began = "another revision, contents or `reinit`" if name == str(origin) else name
+    return UserError(
+        f"{existing.directory} holds weights trained from {began}, and starting from {origin} "
+        "would discard them\nhelp: choose another directory with -o, or discard them with --force"
+    )
 
 
 def _with_records(
@@ -117,7 +140,7 @@ def _inherit(network: Network, earlier: Saved, reinit: Sequence[str], force: boo
         )
     if faults or not kept:
         return _start_again(network, earlier)
-    learned = replace(earlier.learned, parameters=_completed(network, kept))
+    learned = replace(earlier.learned, parameters=completed(network, kept))
     try:
         learned = carry_progress(learned, earlier.meta, network, kept.keys())
     except MisfitError:
@@ -144,11 +167,3 @@ def _would_discard(existing: Saved, offered: Mapping[str, Stream], reinit: Seque
 
 def _untrained(network: Network) -> Learned:
     return Learned(Streamed(initial_streams(network, network.parameters)))
-
-
-def _completed(network: Network, kept: Mapping[str, Stream]) -> Streamed:
-    names = [name for name in network.parameters if name not in kept]
-    if names:
-        more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-        _log.warning("drew afresh: %s%s", ", ".join(names[:_MOST_NAMED]), more)
-    return Streamed({**kept, **initial_streams(network, names)})

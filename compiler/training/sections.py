@@ -12,6 +12,7 @@ from compiler.layers.arguments import (
     expected,
     list_of,
     one_or_more,
+    positive,
     show,
     text,
     whole,
@@ -32,7 +33,7 @@ def _read_columns(value: Value) -> tuple[str, ...]:
     return columns
 
 
-def _read_ignored(value: Value) -> tuple[str, ...]:
+def _read_strings(value: Value) -> tuple[str, ...]:
     return list_of(text)(value if isinstance(value, tuple) else (value,))
 
 
@@ -64,6 +65,8 @@ class Pretrained(Configured):
     name = "pretrained"
     source: Annotated[str, _read_filled]  # a name on the Hugging Face Hub, or a folder
     revision: Annotated[str | None, _read_filled] = None
+    reinit: Annotated[tuple[str, ...], _read_strings] = ()
+    init_std: Annotated[float | None, positive] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +75,7 @@ class Data(Configured):
 
     name = "data"
     label: Name = None
-    ignore: Annotated[tuple[str, ...] | None, _read_ignored] = None
+    ignore: Annotated[tuple[str, ...] | None, _read_strings] = None
     columns: Annotated[tuple[str, ...] | None, _read_columns] = None
     holdout: Annotated[float | None, below_one] = None
     classes: Annotated[tuple[str, ...] | None, _read_classes] = None

@@ -15,8 +15,9 @@ from benchmarks.twins.torch_model import TorchTwin
 from compiler.elaborate import read_network
 from compiler.package.initial import initial_parameters
 from compiler.package.metadata import describe
+from compiler.package.saved import Saved
 from compiler.package.start import Start
-from compiler.package.weights import Saved, choose_weights
+from compiler.package.weights import choose_weights
 from runtime.artifact import Counters, Learned
 from runtime.artifact.streams import Streamed
 from runtime.errors import UserError

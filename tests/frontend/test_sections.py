@@ -22,7 +22,7 @@ data
 
 def test_meta_has_the_settings_that_are_given():
     meta = describe(read_network(MODEL + SECTIONS))
-    assert meta["pretrained"] == {"source": "owner/name", "revision": "abc"}
+    assert meta["pretrained"].items() >= {"source": "owner/name", "revision": "abc"}.items()
     assert meta["data"] == {
         "label": "kind",
         "ignore": ["id"],

@@ -13,7 +13,12 @@ import compiler
 from tests.runtime.support import SPECS, line, write_npz
 
 ROOT = Path(compiler.__file__).parent.parent
-DISTRIBUTIONS = {"PIL": "pillow", "tvm": "apache-tvm", "tvm_ffi": "apache-tvm-ffi"}
+DISTRIBUTIONS = {
+    "PIL": "pillow",
+    "huggingface_hub": "huggingface-hub",
+    "tvm": "apache-tvm",
+    "tvm_ffi": "apache-tvm-ffi",
+}
 OPTIONAL = ["PIL", "duckdb", "matplotlib", "mpi4py"]
 
 

@@ -42,6 +42,7 @@ LAYERS = {
     "layer_and_rms_norm": spec("x: f32[..4, 7]", "layer_norm; dense(33); rms_norm; dense(3); layer_norm(eps=0.1); dense(16); rms_norm(eps=0.1)"),
     "group_norm_and_normalize": spec("x: f32[3, 4, ..5]", "normalize(mean=[1, 0, -2], std=[2, 0.5, 3]); conv2d(33, 1); group_norm(3); conv2d(7, 1); group_norm(7, eps=0.1); normalize(0.5, 2); group_norm(1); flatten"),
     "embedding_with_repeated_indices": spec("x: i32[..9]", "embedding(3, 33); position_embedding; dense(4)"),
+    "embedding_with_a_padding_row": spec("x: i32[..9]", "a: embedding(3, 33, padding_idx=1); embedding(3, 33, padding_idx=-1) <- x; z = (it + 1) * (a + 2); dense(3, weight=\"a.weight\")"),
     "embedding_with_unused_rows": spec("x: i32[2, 2]", "embedding(60, 7); flatten", optimizer="adamw(lr=0.01)"),
     "lstm": spec("x: f32[6, 3]", "lstm(7); lstm(33, layers=2, bidirectional=true); last"),
     "gru": spec("x: f32[6, 3]", "gru(33); gru(7, layers=2, bidirectional=true); mean(0)"),

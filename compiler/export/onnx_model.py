@@ -1,0 +1,76 @@
+"""Writes a network's evaluation graph, with its weights, as ONNX."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+
+import onnx
+
+from compiler.export.graph import OnnxGraph
+from compiler.export.layers import translate
+from compiler.layers.joining import Concat
+from compiler.network import Network, Source, ancestors
+from compiler.package.source import Location, read_source
+from runtime.artifact import read_learned, read_meta
+from runtime.artifact.learned import Tensors
+from runtime.data import Reading
+from runtime.data.scaling import Scale
+from runtime.errors import UserError
+from runtime.files import replacing
+
+_log = logging.getLogger(__name__)
+
+_MOST_BYTES = 2**31 - 2**24  # protobuf's limit on a message, less room for the graph
+
+
+def to_onnx(
+    network: Network,
+    parameters: Tensors,
+    scales: Mapping[str, Scale] = MappingProxyType({}),
+    output_scales: Mapping[str, Scale] = MappingProxyType({}),
+) -> onnx.ModelProto:
+    """A model that takes the network's inputs by name, at any batch size and length."""
+    if sum(tensor.nbytes for tensor in parameters.values()) > _MOST_BYTES:
+        raise UserError(f"the weights of {network.name} exceed the 2 GiB that an ONNX file holds")
+    graph = OnnxGraph(network)
+    values: dict[Source, str] = {one: one.name for one in network.inputs}
+    for one in network.inputs:
+        if one.name in scales:
+            graph.scope = one.name
+            values[one] = graph.scaled(one.name, scales[one.name], len(one.shape))
+    needed = ancestors(network.outputs.values(), network.nodes)
+    for node in filter(needed.__contains__, network.nodes):
+        graph.scope = node.path
+        weights = {name: parameters[one.name] for name, one in node.parameters.items()}
+        stays_shared = node.layer.is_shareable and not (
+            node.is_batched and isinstance(node.layer, Concat)
+        )
+        sources = [
+            values[one] if stays_shared else graph.for_each_sample(values[one], one)
+            for one in node.sources
+        ]
+        values[node] = translate(node, graph, sources, weights)
+    outputs = {
+        name: graph.for_each_sample(values[one], one) for name, one in network.outputs.items()
+    }
+    for name, scale in output_scales.items():
+        outputs[name] = graph.unscaled(outputs[name], scale, len(network.outputs[name].shape))
+    return graph.finish(outputs)
+
+
+def export_onnx(artifact: Location, out: Location | None) -> Path:
+    learned = read_learned(artifact)
+    reading = Reading.of_learned(learned, read_meta(artifact))
+    network = read_source(artifact).elaborate()
+    path = Path(f"{network.name}.onnx" if out is None else out)
+    # Also keeps a slip of the hand from overwriting a spec or a file of weights.
+    if path.suffix.lower() != ".onnx":
+        raise UserError(f"cannot export to {path}: end its name with .onnx, or give --format")
+    with replacing(path) as file:
+        model = to_onnx(network, learned.for_prediction, reading.scales, reading.output_scales)
+        file.write(model.SerializeToString())
+    _log.info("exported %s to %s", network.name, path)
+    return path

@@ -1,0 +1,76 @@
+"""`tvmnet new`: writes a first spec."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from compiler import limits
+from compiler.diagnostics import SpecError, suggest
+from compiler.elaborate import read_network
+from compiler.package.source import Location
+from compiler.starter.fine_tuning import write_fine_tuning
+from compiler.starter.request import TASKS, Request
+from runtime.errors import UserError
+from runtime.files import replacing
+
+_log = logging.getLogger(__name__)
+
+
+def new(
+    out: Location,
+    *,
+    source: Location | None = None,
+    data: Location | None = None,
+    task: str | None = None,
+    label: str | None = None,
+    ignore: str | Sequence[str] | None = None,
+    force: bool = False,
+) -> Path:
+    """Write a spec that trains as it is, and return its path.
+
+    source  a model's name on the Hugging Face Hub, or a folder as `save_pretrained` writes it
+    data    what it will be trained on, which gives its columns, classes and sizes
+    task    "classify", "regress" or "embed"; by default, what follows from the source and the data
+    label   the target's column
+    ignore  columns to leave out
+    force   replace another file at `out`
+    """
+    path = Path(out)
+    if source is None:
+        raise UserError(
+            "`new` needs a published model to start from\n"
+            "help: give --from, with a name on the Hugging Face Hub or a folder"
+        )
+    if task is not None and task not in TASKS:
+        raise UserError(f"unknown task '{task}'\nhelp: {suggest(task, TASKS, 'tasks')}")
+    if data is None and (label or ignore):
+        raise UserError("--label and --ignore name columns of --data, which is not given")
+    if path.is_dir():
+        raise UserError(f"{path} is a folder\nhelp: give the spec's own name, as in model.tvmnet")
+    ignored = ignore if ignore is None or isinstance(ignore, str) else ",".join(ignore)
+    data = None if data is None else Path(data)
+    request = Request(path, _model_name(path), data, task, label, ignored)
+    text, choices = write_fine_tuning(str(source), request)
+    _check(text, str(source), path)
+    if path.exists() and not force and path.read_bytes() != text.encode():
+        raise UserError(f"{path} exists\nhelp: choose another name, or replace it with --force")
+    with replacing(path) as file:
+        file.write(text.encode())
+    _log.info("%s\nwrote %s; next: %s", "\n".join(choices), path, request.next_command)
+    return path
+
+
+def _model_name(path: Path) -> str:
+    """It also names the artifact's directory."""
+    name = re.sub(r"\W+", "_", path.stem, flags=re.ASCII).strip("_")
+    return (name if name.isidentifier() else f"model_{name}".rstrip("_"))[: limits.NAME_LENGTH]
+
+
+def _check(text: str, source: str, path: Path) -> None:
+    try:
+        read_network(text, str(path))
+    except SpecError as error:
+        raise UserError(f"{source} and the data make no valid spec:\n{error}") from error

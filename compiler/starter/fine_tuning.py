@@ -1,0 +1,187 @@
+"""The spec that fine-tunes a published model."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from math import ceil
+from pathlib import Path
+
+from compiler.diagnostics import SpecError
+from compiler.elaborate import read_network
+from compiler.families.design import Design, literal, render
+from compiler.families.family import family_of
+from compiler.families.heads import Head, read_head
+from compiler.families.pictures import PROCESSOR, read_pictures
+from compiler.families.pooling import TRANSFORMER_SETTINGS, Pooling, read_pooling
+from compiler.families.repository import Repository, open_repository
+from compiler.families.tokenizer import Complete, read_tokenizer
+from compiler.layers.arguments import show
+from compiler.network import Network
+from compiler.starter.request import Request
+from compiler.starter.settings import HEAD_RATE, choose_context, choose_course
+from compiler.starter.tasks import Task, choose_task
+from runtime.data.request import listed
+from runtime.data.survey import Survey, survey
+from runtime.errors import UserError
+
+_TEMPLATE = Path(__file__).with_name("fine_tuning.tvmnet.jinja")
+_MOST_MEASURED = 50_000  # texts, evenly spaced
+# Biases, norms and tables of vectors, of which each family has some.
+_UNDECAYED = (
+    "*.bias",
+    "*Norm*",
+    "*norm*",
+    "*_embeddings.weight",
+    "*.position_embeddings",
+    "*_token",
+)
+
+
+def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
+    """The spec, and a line on each choice."""
+    found = survey(request.data, request.label, request.ignore) if request.data else None
+    repository = open_repository(source)
+    family = family_of(repository)
+    constants, head = family.read_constants(repository), None
+    assert repository.weight_files  # or it has said why not, before anything is written
+    if request.task != "embed":
+        head = read_head(repository, family)
+    task = choose_task(request, family, head, found, source)
+    design = Design(
+        family=family,
+        constants=constants,
+        name=request.name,
+        input="input_ids" if family.reads == "text" else "pixel_values",
+        outputs=task.outputs,
+        outputs_name="outputs" if task.name == "regress" else "classes",
+        reads_pairs=task.reads_pairs,
+    )
+    revision = f" at {repository.revision[:7]}" if repository.revision else ""
+    choices = {
+        "source": f"{source}{revision}, a {family.title}",
+        "task": f"{task.name}: {task.reason}",
+    }
+    if found:
+        choices["data"] = _describe_data(found)
+    if task.outputs:
+        choices["head"] = _describe_head(task, head)
+    fit = _for_text if family.reads == "text" else _for_images
+    design = fit(design, repository, found, choices)
+    network = _elaborate(design, source)
+    course = choose_course(
+        network, family, found.samples if found else None, design.context, not task.outputs
+    )
+    if task.loss:
+        size = f"{course.weights / 1e6:.3g}M weights" + (
+            f" and {found.samples:,} samples" if found else ""
+        )
+        choices["training"] = (
+            f"{course.epochs} epochs of AdamW at {literal(course.rate)} in batches of "
+            f"{course.batch}, to suit {size}"
+        )
+    text = render(
+        _TEMPLATE,
+        request=request,
+        design=design,
+        task=task,
+        found=found,
+        course=course,
+        source=source
+        if repository.revision
+        else _from_spec(repository.folder, request.out, source),
+        revision=repository.revision,
+        head_rate=HEAD_RATE if task.outputs and not task.keeps_head else 0,
+        undecayed=_undecayed(network),
+    )
+    return text, [f"{title:9} {choice}" for title, choice in choices.items()]
+
+
+def _for_text(
+    design: Design, repository: Repository, found: Survey | None, choices: dict[str, str]
+) -> Design:
+    embeds = design.outputs is None
+    tokenizer = read_tokenizer(repository, design.family, embeds)
+    if tokenizer is None:
+        if found:
+            raise UserError(
+                f"{repository.title} has no tokenizer, so it cannot read texts\n"
+                "help: `save_pretrained` its tokenizer into the same folder"
+            )
+        choices["input"] = "token ids, since the source has no tokenizer"
+    limit = design.family.longest(design.constants)
+    limit = _within(limit, tokenizer and tokenizer.settings.get("model_max_length"))
+    pooling = read_pooling(repository) if embeds else None
+    if pooling:
+        own = repository.json(TRANSFORMER_SETTINGS).get("max_seq_length")
+        context = _within(design.family.longest(design.constants), own or limit)
+        reason = "as sentence-transformers has it"
+    else:
+        lengths = _lengths(tokenizer, found, design.reads_pairs) if tokenizer and found else []
+        context, reason = choose_context(lengths, limit)
+    choices["context"] = f"{context} tokens: {reason}"
+    if embeds:
+        choices["vector"] = f"{pooling or Pooling()}{', as the source says' * bool(pooling)}"
+    remarks = {"context": f"tokens; {reason}"}
+    return replace(design, context=context, pooling=pooling or Pooling(), remarks=remarks)
+
+
+def _for_images(
+    design: Design, repository: Repository, found: Survey | None, choices: dict[str, str]
+) -> Design:
+    pictures = read_pictures(repository, design.family, design.constants)
+    has_processor = any(name.endswith("processor_config.json") for name in repository.names)
+    manner = "as the source's processor says" if has_processor else f"as there is no {PROCESSOR}"
+    normalised = "normalised" if has_processor else "not normalised"
+    choices["images"] = f"{' x '.join(map(str, pictures.size))}, {normalised}, {manner}"
+    return replace(design, pictures=pictures)
+
+
+def _within(limit: int, other: object) -> int:
+    return min(limit, int(other)) if isinstance(other, int | float) and other >= 1 else limit
+
+
+def _lengths(complete: Complete, found: Survey, as_pairs: bool) -> list[int]:
+    columns = [cells[:: ceil(found.samples / _MOST_MEASURED)] for cells in found.texts.values()]
+    texts = zip(*columns, strict=True) if as_pairs else (one for cells in columns for one in cells)
+    return list(map(len, complete.tokenizer.encode_batch_fast(list(texts))))
+
+
+def _elaborate(design: Design, source: str) -> Network:
+    try:
+        return read_network(design.write(), design.family.title, {"batch": "1"})
+    except SpecError as error:
+        causes = "; ".join(one.message for one in error.diagnostics)
+        raise UserError(f"the sizes that {source} gives do not go together: {causes}") from error
+
+
+def _undecayed(network: Network) -> list[str]:
+    return [one for one in _UNDECAYED if any(fnmatchcase(name, one) for name in network.parameters)]
+
+
+def _from_spec(folder: Path, spec: Path, given: str) -> str:
+    """A folder's path as the spec must write it."""
+    if Path(given).expanduser().is_absolute():
+        return str(folder)
+    path = os.path.relpath(folder.resolve(), spec.parent.resolve())
+    return path if path.startswith(".") else f"./{path}"
+
+
+def _describe_data(found: Survey) -> str:
+    if found.kind == "images":
+        return f"{found.samples:,} images"
+    texts = " and ".join(map(show, found.texts))
+    label = "" if found.label is None else f", labelled by {show(found.label)}"
+    others = f"; left out: {listed(found.left_out)}" if found.left_out else ""
+    kind = "pairs" if len(found.texts) == 2 else "texts"
+    return f"{found.samples:,} {kind} in {texts}{label}{others}"
+
+
+def _describe_head(task: Task, head: Head | None) -> str:
+    kind = "classes" if task.name == "classify" else "numbers"
+    gives = "one number" if task.outputs == 1 else f"{task.outputs:,} {kind}"
+    if not task.keeps_head:
+        return f"a new one, for {gives}"
+    names = f": {listed(head.classes)}" if head and head.classes else ""
+    return f"the source's own, for {gives}{' of a pair of texts' * task.reads_pairs}{names}"

@@ -1,0 +1,62 @@
+"""Sizes and rates with which a published model fine-tunes well. The constants are empirical."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import ceil, prod
+from typing import NamedTuple
+
+from compiler.families.family import Family
+from compiler.network import Network
+
+# The usual rates fall as the layers' weights grow: 2e-4 for MiniLM, 3e-5 for BERT's base size.
+_RATE_TIMES_WEIGHTS = 2200
+_LEAST_RATE, _MOST_RATE = 1e-5, 1e-3
+_EMBEDDING_SHARE = 0.25  # of that rate: vectors that are good already are easily spoiled
+HEAD_RATE = 1e-3  # a new head starts from nothing
+
+_USUAL_EPOCHS, _MOST_EPOCHS = 3, 20
+_LEAST_UPDATES, _AMPLE_UPDATES = 400, 10_000
+_MOST_HELD_OUT = 5000
+_LEAST_CONTEXT = 64
+
+
+class Course(NamedTuple):
+    batch: int
+    epochs: int
+    rate: float
+    holdout: float
+    weights: int  # that the rate was chosen for
+
+
+def choose_course(
+    network: Network, family: Family, samples: int | None, context: int | None, embeds: bool
+) -> Course:
+    weights = sum(
+        prod(one.shape)
+        for name, one in network.parameters.items()
+        if family.is_body(name) and "embeddings" not in name and not one.is_statistic
+    )
+    rate = _RATE_TIMES_WEIGHTS * family.rate_factor / weights * (_EMBEDDING_SHARE if embeds else 1)
+    rate = float(f"{min(max(rate, _LEAST_RATE), _MOST_RATE):.0e}")
+    # Long samples take memory, and few give few updates; but a pair learns from the batch's others.
+    is_light = context is not None and context <= 128 and (samples is None or samples >= 2000)
+    batch = 32 if is_light or (embeds and context) else 16
+    if samples is None:
+        return Course(batch, _USUAL_EPOCHS, rate, 0.1, weights)
+    updates = ceil(samples / batch)
+    most = min(_MOST_EPOCHS, ceil(_AMPLE_UPDATES / updates))
+    epochs = min(max(_USUAL_EPOCHS, ceil(_LEAST_UPDATES / updates)), most)
+    return Course(batch, epochs, rate, float(f"{min(0.1, _MOST_HELD_OUT / samples):.0e}"), weights)
+
+
+def choose_context(lengths: Sequence[int], limit: int) -> tuple[int, str]:
+    """With its reason. Room to spare costs no time, since nothing is padded."""
+    if not lengths:
+        return limit, "the most that the source takes"
+    longest = max(lengths)
+    if longest <= limit:
+        roomy = max(_LEAST_CONTEXT, 1 << (longest - 1).bit_length())
+        return min(roomy, limit), f"the longest text has {longest}, and the source takes {limit}"
+    share = sum(length > limit for length in lengths) / len(lengths)
+    return limit, f"the most that the source takes; {100 * share:.2g}% of the texts are cut"

@@ -1,0 +1,125 @@
+"""Decides what a published model is to give, from the data and from the head that it has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from compiler.families.family import Family
+from compiler.families.heads import Head
+from compiler.starter.request import Request
+from runtime.data.classes import index_of
+from runtime.data.request import listed
+from runtime.data.survey import Survey
+from runtime.errors import UserError
+
+_MOST_NUMBERED_CLASSES = 200  # more different whole numbers are taken for amounts
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    reason: str
+    outputs: int | None = None  # of the head
+    loss: str | None = None
+    keeps_head: bool = False
+    reads_pairs: bool = False
+
+
+def choose_task(
+    request: Request, family: Family, head: Head | None, found: Survey | None, source: str
+) -> Task:
+    if found is None:
+        return _from_source(request.task, family, head, source)
+    if (found.kind == "images") != (family.reads == "images"):
+        holds = "images" if found.kind == "images" else "a table"
+        raise UserError(f"{source} reads {family.reads}, but {request.data} is {holds}")
+    if found.kind == "table":
+        _check_columns(found, request)
+    name, reason = (request.task, "as asked") if request.task else _implied(found, request)
+    if name == "embed":
+        return _embedding(family, reason, found, request)
+    has_labels = found.label is not None or (found.kind == "images" and bool(found.classes))
+    if not has_labels and request.task:
+        help = "a folder for each class" if found.kind == "images" else "--label COLUMN"
+        raise UserError(f"{request.data} has no labels to {name} by\nhelp: give {help}")
+    reads_pairs = len(found.texts) == 2
+    if name == "regress":
+        if not found.are_numbers:
+            raise UserError(f"cannot regress on {_labels(found)}: not all are numbers")
+        return Task(name, reason, 1, "mse", reads_pairs=reads_pairs)
+    if len(found.classes) < 2:
+        cause = "there is only one class" if found.classes else "they are amounts"
+        help = "" if found.classes else "\nhelp: give --task regress"
+        raise UserError(f"cannot classify by {_labels(found)}: {cause}{help}")
+    keeps_head = bool(head and head.loss == "cross_entropy" and _are_its_classes(found, head))
+    return Task(name, reason, len(found.classes), "cross_entropy", keeps_head, reads_pairs)
+
+
+def _from_source(asked: str | None, family: Family, head: Head | None, source: str) -> Task:
+    if asked == "embed" or (asked is None and head is None):
+        return _embedding(family, "as asked" if asked else "the source has no head for classes")
+    if head is None:
+        raise UserError(f"{source} has no head to {asked} with\nhelp: give --data for a new one")
+    own = "regress" if head.loss == "mse" else "classify"
+    # One score is either an amount or the logit of a yes.
+    if asked not in (None, own) and head.outputs > 1:
+        raise UserError(f"the head of {source} is there to {own}\nhelp: give --data for a new one")
+    loss = head.loss if asked in (None, own) else "mse" if asked == "regress" else "bce"
+    reason = "as asked" if asked else "as the source's own head does"
+    return Task(asked or own, reason, head.outputs, loss, True, head.reads_pairs)
+
+
+def _embedding(
+    family: Family, reason: str, found: Survey | None = None, request: Request | None = None
+) -> Task:
+    if found and request and found.label is not None:
+        raise UserError(
+            f"{request.data} has the labels {found.label!r}, and `embed` learns from pairs of texts"
+            f"\nhelp: leave that column out with --ignore, or leave out --task to learn it"
+        )
+    return Task(
+        "embed", reason, loss="contrastive(vector, other)" if family.reads == "text" else None
+    )
+
+
+def _implied(found: Survey, request: Request) -> tuple[str, str]:
+    if found.kind == "images":
+        return (
+            ("classify", "the images lie in folders") if found.classes else ("embed", "no classes")
+        )
+    if found.label is None:
+        return "embed", "the texts have no labels"
+    if not found.are_numbers:
+        return "classify", f"{_labels(found)} are names"
+    count = len(found.classes)
+    if 0 < count <= min(_MOST_NUMBERED_CLASSES, found.samples / 2) and _are_a_run(found.classes):
+        return "classify", f"{_labels(found)} are {count} numbers in a row; --task regress differs"
+    return "regress", f"{_labels(found)} are amounts"
+
+
+def _are_a_run(numbers: tuple[str, ...]) -> bool:
+    """As codes are: 0 to 9, 1 to 5, or any two."""
+    if len(numbers) <= 2:
+        return True
+    whole = sorted(int(number) for number in numbers if number.lstrip("+-").isdecimal())
+    return len(whole) == len(numbers) == whole[-1] - whole[0] + 1
+
+
+def _check_columns(found: Survey, request: Request) -> None:
+    if not found.texts:
+        others = f"; it has {listed(found.left_out)}" if found.left_out else ""
+        raise UserError(f"{request.data} has no column of texts{others}")
+    if len(found.texts) > 2:
+        raise UserError(
+            f"{request.data} has texts in {listed(list(found.texts))}, and a model reads one or two"
+            "\nhelp: leave the others out with --ignore"
+        )
+
+
+def _are_its_classes(found: Survey, head: Head) -> bool:
+    numbers = {index_of(name, head.classes) for name in found.classes}
+    return len(found.classes) == head.outputs and numbers == set(range(head.outputs))
+
+
+def _labels(found: Survey) -> str:
+    return "the folders' names" if found.label is None else f"the labels in {found.label!r}"
