@@ -69,7 +69,10 @@ class Model:
     def predict(self, x: Any) -> Any:
         """The output in evaluation mode, for any number of samples. Several come as a dict."""
         with self._lock:
-            outputs = self._predict(x)
+            try:
+                outputs = self._predict(x)
+            except UserError as mistake:
+                raise self._signature.for_prediction(mistake) from None
         return outputs.get(OUTPUT, outputs)
 
     def evaluate(self, x: Any, y: Any = None) -> dict[str, float]:

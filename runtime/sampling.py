@@ -28,7 +28,7 @@ def sample(
     signature = engine.signature
     (slot,) = signature.inputs
     (axis,) = slot.shape
-    scores, class_axis = _next_scores(signature)
+    scores, class_axis = _next_scores(reading.as_trained(signature))
     (longest,) = slot.sized(signature.longest)
     shortest = signature.lengths[axis][0] if isinstance(axis, str) else longest
 
@@ -57,9 +57,12 @@ def _next_scores(signature: Signature) -> tuple[Output, int]:
     """The output that scores the next character, and its axis of classes."""
     for output, term in signature.choices:
         return output, term.axis
-    if len(signature.outputs) > 1:
+    # The loss may read a part of it, as in cross_entropy(scores[:-1], tokens[1:]).
+    tokens = (signature.inputs[0].limit,)
+    fitting = [one for one in signature.outputs if one.shape[-1:] == tokens] or signature.outputs
+    if len(fitting) > 1:
         raise UserError("the loss does not say which of the outputs scores the next character")
-    return signature.outputs[0], -1
+    return fitting[0], -1
 
 
 def draw(logits: Array, temperature: float, top_k: int | None, random: np.random.Generator) -> int:

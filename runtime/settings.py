@@ -42,6 +42,7 @@ class Settings:
     takes_run_length: bool  # whether the schedule lasts as long as each run does
     warmup: float  # in updates, or below 1 as a share
     batch_norms: tuple[Slot, ...]  # that train, each with its input's shape less the channels
+    ema: float | None = None
 
     @staticmethod
     def from_meta(meta: Meta) -> Settings:
@@ -57,6 +58,7 @@ class Settings:
             schedule.get("steps", 0) is None,
             schedule.get("warmup", 0),
             tuple(Slot(path, False, tuple(shape)) for path, shape in shapes.items()),
+            training.get("ema"),
         )
 
     def needs_two_samples(self, lengths: Mapping[str, int]) -> str | None:

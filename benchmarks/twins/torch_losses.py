@@ -1,4 +1,4 @@
-"""The PyTorch module for each call of a loss. It gives its mean, as a value of shape [1]."""
+"""The PyTorch module for each call of a loss. A mean comes as a value of shape [1]."""
 
 from __future__ import annotations
 
@@ -60,10 +60,13 @@ class LossTerm(nn.Module):
         output = self.inverse(output) if self.inverse else output
         if target.is_floating_point():
             target = target if target.dim() == output.dim() == 2 else target.reshape(output.shape)
+        shape = list(output.shape)
         if self.class_axis is not None:
+            del shape[batched_axis(self.class_axis)]
             output, target = self._with_classes_second(output, target, self.class_axis)
         weights = {} if self.weights is None else {self.weights_name: self.weights}
-        return self.function(output, target, **self.arguments, **weights)[None]
+        loss = self.function(output, target, **self.arguments, **weights)
+        return loss.reshape(shape) if loss.dim() else loss[None]
 
     @staticmethod
     def _with_classes_second(output: Tensor, target: Tensor, axis: int) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,8 @@ from compiler.elaborate.expressions import Evaluator
 from compiler.elaborate.graph import NetworkDraft
 from compiler.elaborate.lengths import Findings, LengthsShared, LengthsTied, least_lengths
 from compiler.elaborate.objective import LossFormula
-from compiler.elaborate.outputs import check_outputs, unused_warnings
+from compiler.elaborate.one_hot import count_compared_classes
+from compiler.elaborate.outputs import check_outputs, idle_warnings, unused_warnings
 from compiler.elaborate.report import AlreadyReported, Report, Stopped
 from compiler.elaborate.sections import prepare_redrawing, read_section
 from compiler.elaborate.train import assign_groups, read_settings, select_updated, written_setting
@@ -73,6 +74,7 @@ def _attempt(
             objective = loss.objective(written)
     if expansion.is_incomplete or not settings:
         return None
+    count_compared_classes(graph)
     fed = (*graph.inputs, *(graph.targets if objective else ()))
     needed = (
         node.shape + node.layer.positive_sizes(*(source.shape for source in node.sources))
@@ -99,7 +101,7 @@ def _attempt(
     )
     if pretrained:
         prepare_redrawing(definitions.sections["pretrained"], pretrained, network, report)
-    notes = loss.notes + unused_warnings(network)
+    notes = loss.notes + unused_warnings(network) + idle_warnings(network)
     if train and network.training:
         select_updated(train, network, report)
         notes += assign_groups(train, network, evaluator)

@@ -10,6 +10,7 @@ from compiler.diagnostics import suggest
 from compiler.elaborate.expressions import Evaluator
 from compiler.elaborate.report import AlreadyReported, Report
 from compiler.layers.arguments import Configured, Refusal
+from compiler.layers.attention import Attend
 from compiler.syntax import ast
 
 Kind = TypeVar("Kind", bound=Configured)
@@ -56,6 +57,8 @@ def bind(call: ast.Call, signature: Signature, report: Report) -> dict[str, ast.
             name = argument.name.text
             if name not in signature:
                 help = suggest(_PYTORCH_NAMES.get(name, name), names, "arguments")
+                if callee == "attention" and name in signature_of(Attend):
+                    help = f"`attend` has `{name}`: make q, k and v with `dense`, and give it those"
                 report.fail(argument.name.span, f"`{callee}` has no argument `{name}`", help)
             if name in bound:
                 report.fail(argument.span, f"`{name}` is given twice", usage)

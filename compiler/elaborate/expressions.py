@@ -44,6 +44,7 @@ class Evaluator:
     report: Report
     constants: Mapping[str, Value | None]  # None where an error left one unknown
     shape_of: Callable[[ast.Name], Shape] | None = None  # within a model or block
+    has_tensor: Callable[[str], bool] = lambda name: False
 
     def evaluate(self, node: ast.Expression) -> Value:
         self.report.spend(node.span)
@@ -85,7 +86,13 @@ class Evaluator:
         if name.text not in self.constants and name.text in BUILT_IN:
             return BUILT_IN[name.text]
         if name.text not in self.constants and not self.report.has_error_at(name.span):
+            if self.has_tensor(name.text):
+                message = f"`{name.text}` is a value of the model, but this must be a constant"
+                rule = "an argument is fixed when the model is built; compute with it in a formula"
+                self.report.fail(name.span, message, rule)
             help = suggest(name.text, self.constants, "constants here")
+            if "." in name.text:
+                help = f'as an argument, a parameter\'s name is quoted: "{name.text}"'
             if name.text in _OTHER_SPELLINGS:
                 help = f"write {_OTHER_SPELLINGS[name.text]}"
             help = help or f"define it above: let {name.text} = ..."

@@ -43,6 +43,11 @@ _PYTORCH_FUNCTIONS = {
     "cat": "write concat(a, b, axis=0)",
     "clip": "write clamp(x, low, high)",
 }
+_ATTRIBUTES = {
+    "T": "write transpose({}, [1, 0])",
+    "mT": "write transpose({}, [1, 0]), with every axis in its new order",
+    "shape": "write dim({}, AXIS)",
+}
 
 
 class Formula:
@@ -142,6 +147,10 @@ class Formula:
         known, scopes = self.graph.parameters, self.scope.path.parameters.split(".")
         names = (".".join([*scopes[:kept], name.text]) for kept in range(len(scopes), -1, -1))
         parameter = next(filter(None, map(known.get, names)), None)
+        value, _, attribute = name.text.partition(".")
+        if parameter is None and attribute in _ATTRIBUTES and self.scope.has_tensor(value):
+            help = _ATTRIBUTES[attribute].format(value)
+            self.report.fail(name.span, f"a value has no attribute `{attribute}`", help)
         if parameter is None:
             message = f"no earlier parameter is named `{name.text}`"
             self.report.fail(name.span, message, did_you_mean(name.text, known))

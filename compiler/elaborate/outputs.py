@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import islice
 
 from compiler.elaborate.graph import NetworkDraft
+from compiler.layers.normalization import Normalize
 from compiler.network import Network, Source, ancestors
 
 _MOST_WARNINGS = 5
@@ -41,3 +42,13 @@ def unused_warnings(network: Network) -> list[str]:
     ]
     more = len(unused) - len(warnings)
     return warnings + [f"warning: nothing depends on {more} more"] * (more > 0)
+
+
+def idle_warnings(network: Network) -> list[str]:
+    """The name suggests PyTorch's `functional.normalize`, or statistics taken from the data."""
+    return [
+        f"warning: `normalize` at {node.span} changes no value, and only turns automatic scaling "
+        "off\nhelp: give it `mean` and `std`; for a length of 1, write it * rsqrt(sum(it ** 2))"
+        for node in network.all_nodes
+        if node.layer == Normalize()
+    ][:1]

@@ -57,7 +57,7 @@ class Scope:
 
     @property
     def evaluator(self) -> Evaluator:
-        return Evaluator(self.report, self.constants, self._shape_of)
+        return Evaluator(self.report, self.constants, self._shape_of, self.has_tensor)
 
     def nested(self, path: Path, visible: int | None = None) -> Scope:
         """One that sees this one's labels."""

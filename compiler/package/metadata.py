@@ -10,7 +10,7 @@ from typing import Any
 
 from compiler.layers.arguments import Configured, show
 from compiler.layers.parameters import Parameter
-from compiler.network import Input, Network, Node, Objective, Source
+from compiler.network import Input, Network, Node, Objective, Source, ancestors
 from compiler.package.units import Units, ending
 from compiler.sizes import Length, Varying, describe_shape, largest
 from compiler.training.losses import Contrastive, Term
@@ -21,6 +21,8 @@ from runtime.executors.base import TARGET
 def describe(network: Network) -> dict[str, Any]:
     """The part of meta.json that the spec alone decides."""
     training, objective, units = network.training, network.objective, Units(network)
+    read = ancestors([objective.value], network.all_nodes) if objective else set()
+    for_loss = read - ancestors(network.outputs.values(), network.nodes)
     activations = dict(objective.terms.values()) if objective else {}
     return {
         "name": network.name,
@@ -33,7 +35,11 @@ def describe(network: Network) -> dict[str, Any]:
             for length in input_lengths(network.inputs + _declared_targets(network))
         },
         "inputs": [
-            _input(one) | _units(one, units) | _twin(one, network, units) for one in network.inputs
+            _input(one)
+            | _units(one, units)
+            | _twin(one, network, units)
+            | ({"is_for_loss": True} if one in for_loss else {})
+            for one in network.inputs
         ],
         "targets": [
             _input(one) | _units(one, units) | {"ignore_index": one.ignore_index}

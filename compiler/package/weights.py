@@ -7,6 +7,7 @@ the trained artifact being built over, the spec's `pretrained` source, the seed.
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -136,7 +137,8 @@ def _inherit(network: Network, earlier: Saved, reinit: Sequence[str], force: boo
         raise listing(
             f"{earlier.directory} holds trained weights that do not fit model {network.name}",
             faults,
-            f"{REINIT_ADVICE}; --force starts again from untrained weights",
+            f"{_renumbering(network, kept)}{REINIT_ADVICE}; "
+            "--force starts again from untrained weights",
         )
     if faults or not kept:
         return _start_again(network, earlier)
@@ -149,6 +151,24 @@ def _inherit(network: Network, earlier: Saved, reinit: Sequence[str], force: boo
         return _start_again(network, earlier)
     _log.warning("kept the trained weights of %s", earlier.directory)
     return learned
+
+
+def _renumbering(network: Network, kept: Mapping[str, Stream]) -> str:
+    """Advice, if a tensor that the model has no place for would fit under another number."""
+
+    def kind(name: str, shape: Sequence[int]) -> object:
+        return re.sub(r"\b\d+\b", "", name), tuple(shape)
+
+    wanted = network.parameters
+    lacking = {kind(name, one.shape): name for name, one in wanted.items() if name not in kept}
+    for name, tensor in kept.items():
+        if name not in wanted and (new := lacking.get(kind(name, tensor.shape))):
+            return (
+                f"{name} may have become {new}: layers without labels are numbered, so adding or "
+                "removing one renumbers those after it. Labels such as `head: dense(3)`, given "
+                "before training, prevent that\nhelp: "
+            )
+    return ""
 
 
 def _start_again(network: Network, earlier: Saved) -> Learned:

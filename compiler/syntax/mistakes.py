@@ -27,6 +27,8 @@ _EXPECTATIONS: tuple[tuple[set[str], str], ...] = (
     (set(), "nothing more"),
 )
 
+_NO_METHODS = "a value has no methods: write mean(it) for it.mean()"
+
 # Habits from other languages: the text at the mistake, then what precedes it on its line.
 _HABITS = (
     (r"/[/*]", r"", "a comment starts with `#`"),
@@ -37,6 +39,18 @@ _HABITS = (
     (r"[<>]|[=!]=", r"=.*[<>]", "comparisons do not chain: write (a < b) * (b < c)"),
     (r"\^", r"", "a power is written `**`"),
     (r"[&|~]", r"", "comparisons give 1 or 0: combine them with `*`, `maximum` and `1 - x`"),
+    (r"\w", r"=.*\bnot\s+$", "comparisons give 1 or 0: for `not c`, write 1 - c"),
+    (r"and\b", r"=", "comparisons give 1 or 0, so multiply the conditions: (a > 0) * (a < 1)"),
+    (r"or\b", r"=", "comparisons give 1 or 0: write maximum(a < 0, a > 1)"),
+    (r"if\b", r"=", "write where(condition, a, b)"),
+    (r"\(", r"\b(torch|np|F|nn|math|jnp)(\.\w+)+$", "a function has no prefix: write exp(it)"),
+    (r"\(", r"\w\.\w+$", _NO_METHODS),
+    (r"\.[A-Za-z]", r"[])]$", _NO_METHODS),
+    (
+        r"[+*/@]|-(?!>)",
+        r"^\s*$",
+        "to go on for several lines, put the whole formula in parentheses",
+    ),
     (r"->|<=|<", r"", "name a statement's sources like this: add <- first, second"),
     (r"\.\.", r"", "`..N` belongs only in an input's shape"),
     (r"\{", r"^\s*shortcut\s*$", "put `shortcut` on the line of the residual's closing `}`"),

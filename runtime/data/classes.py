@@ -35,6 +35,12 @@ def are_two(values: Array) -> bool:
     return bool(is_outside and ((values == low) | (values == high)).all())
 
 
+def is_word(cell: str) -> bool:
+    """Whether a cell that is no number is a name, and not a gap or a slip among numbers."""
+    name = tidy(cell)
+    return any(map(str.isalpha, name)) and not _DOUBTFUL.fullmatch(name)
+
+
 def could_be_labels(cells: Sequence[str]) -> bool:
     """A column of measurements has fractions, and a picture's corner never changes."""
     names = set(map(_name, set(cells)))

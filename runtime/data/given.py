@@ -47,6 +47,8 @@ def read_given(given: Given, request: Request) -> Samples:
 def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
     """What `Signature.check` takes, and the request's reading with the names that these add."""
     reading = request.reading
+    if reading.columns and isinstance(x, Mapping) and _holds_columns(x, request):
+        x = _ByColumn(x)
     if (type(x) is np.ndarray or _is_plain(x)) and (
         y is None or (_is_plain(y) and not reading.classes)
     ):
@@ -67,6 +69,35 @@ def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
     if y is None:
         return x, None, reading
     return x, *_targets(y, replace(request, reading=reading))
+
+
+class _Column(list[Any]):
+    def head(self, count: int) -> list[Any]:
+        return self[:count]
+
+
+class _ByColumn:
+    """A dict of one row's cells, or of whole columns, as a frame."""
+
+    dtypes = None
+
+    def __init__(self, given: Mapping[Any, Any]) -> None:
+        self.columns = list(given)
+        self._cells = {name: _Column(np.atleast_1d(own)) for name, own in given.items()}
+        if len(counts := sorted({len(own) for own in self._cells.values()})) > 1:
+            raise UserError(f"the dict's columns have from {counts[0]} to {counts[-1]} cells")
+
+    def __getitem__(self, name: Any) -> _Column:
+        return self._cells[name]
+
+
+def _holds_columns(x: Mapping[Any, Any], request: Request) -> bool:
+    """Whether a dict goes by the stored columns, and not by the model's inputs."""
+    if x.keys() == {slot.name for slot in request.signature.inputs}:
+        return all(map(np.isscalar, x.values()))
+    names = {str(name).casefold() for name in x}
+    is_flat = all(np.isscalar(own) or np.ndim(own) < 2 for own in x.values())
+    return is_flat and any(column.casefold() in names for column in request.reading.columns)
 
 
 def is_frame(value: Any) -> bool:

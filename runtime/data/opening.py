@@ -103,7 +103,10 @@ def open_prediction(
     data: Data, signature: Signature, reading: Reading, options: Options
 ) -> Dataset:
     """Samples without targets."""
-    return _open(data, signature, reading, options, "predict")
+    try:
+        return _open(data, signature, reading, options, "predict")
+    except UserError as mistake:
+        raise signature.for_prediction(mistake) from None
 
 
 def held_out_part(dataset: Dataset, signature: Signature, reading: Reading) -> Dataset | None:

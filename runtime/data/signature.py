@@ -144,6 +144,16 @@ class Signature:
             choices = ({name: length} for length in range(least, min(most, count) + 1))
         return next((c for c in choices if sum(prod(s.sized(c)) for s in slots) == count), None)
 
+    def for_prediction(self, mistake: UserError) -> UserError:
+        """A refusal of data to predict on, with the remedy for an input that it should not need."""
+        spare = [slot for slot in self.inputs if slot.is_for_loss]
+        if not spare:
+            return mistake
+        return UserError(
+            f"{mistake}\nhelp: only the loss needs {spare[0].title}; declare it as "
+            f"`target {spare[0].name}`, and predictions will not ask for it"
+        )
+
     def require_loss(self) -> None:
         if self.loss is None:
             raise UserError("this model only predicts: its spec has no train section with a loss")

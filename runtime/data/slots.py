@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +33,7 @@ class Slot:
     twin: str | None = None  # an earlier input that goes through the same weights
     column_limits: tuple[tuple[range, int], ...] = ()  # along the last axis, in place of `limit`
     is_rescaled: bool = False  # the spec gives it, or its prediction, a scale of the user's choice
+    is_for_loss: bool = field(default=False, compare=False)  # an input that no output depends on
 
     @staticmethod
     def from_meta(described: Mapping[str, Any], is_target: bool = False) -> Slot:
@@ -48,6 +49,7 @@ class Slot:
             described.get("twin"),
             tuple((range(*run), limit) for *run, limit in described.get("column_limits", ())),
             described.get("is_rescaled", False),
+            described.get("is_for_loss", False),
         )
 
     @property

@@ -14,6 +14,8 @@ from runtime.scores import as_json, is_score, without_repeat
 from runtime.training.run import Record, Run
 
 _SECONDS_BETWEEN_REFRESHES = 0.1
+# Of a moving average, the part that is the weights which it started from.
+_NOTICEABLE_SHARE, _FORGOTTEN_SHARE = 0.05, 0.001
 
 
 def format_scores(scores: Mapping[str, Any]) -> str:
@@ -82,6 +84,7 @@ class Progress:
             self.say(
                 f"{early}kept the weights of epoch {position.first_epoch + position.best_epoch}"
             )
+        self._warn_of_young_average()
         if worse and position.first_scores:
             before, after = (format_scores(as_json(one)) for one in (position.first_scores, worse))
             kind = "validation" if run.valid else "training"
@@ -100,6 +103,20 @@ class Progress:
             tqdm.write(line, file=sys.stderr)
         except OSError:
             self.is_unheard = True
+
+    def _warn_of_young_average(self) -> None:
+        engine = self._run.engine
+        decay, later = engine.settings.ema, engine.counters.updates - 1
+        if not decay or later < 1 or (share := decay**later) <= _NOTICEABLE_SHARE:
+            return
+        # Two digits of its distance from 1.
+        rest = float(f"{1 - _FORGOTTEN_SHARE ** (1 / later):.2g}")
+        scored = "" if self._run.valid else " The scores here are the trained parameters' own."
+        self.say(
+            f"warning: {later + 1:,} updates are too few for ema = {decay:g}: the first one's "
+            f"weights are still {share:.0%} of the average that predictions use.{scored}\n"
+            f"help: train for longer, or set ema = {1 - rest:.10g}"
+        )
 
     def _say_schedule(self) -> None:
         run, end = self._run, self._run.engine.settings.schedule_end

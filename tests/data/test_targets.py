@@ -376,3 +376,61 @@ def test_masks_give_classes_to_a_target_that_only_a_formula_reads(
     Image.fromarray(np.uint8(paint)[np.ones_like(places)]).save(tmp_path / "masks/0.png")
     later = data.open_evaluation(tmp_path, signature, stored(opened, signature), data.Options())
     assert feeds(later)["y"] == [[[1, 1], [1, 1]]]
+
+
+@pytest.mark.parametrize(
+    "loss", ["scores * (label == [0, 1, 2])", 'x * cross_entropy(scores, label, reduction="none")']
+)
+@pytest.mark.parametrize("names", [("ash", "elm", "oak"), ("1", "2", "3")])
+def test_classes_have_names_under_a_formula(table, train, feeds, loss, names):
+    signature = classifier("1", loss)
+    opened = train(table("p,label\n1,{2}\n2,{0}\n3,{1}\n".format(*names)), signature)
+    assert feeds(opened.train)["label"] == [2, 0, 1]
+    assert stored(opened, signature).classes == names
+    assert len(signature.choices) == ("cross_entropy" in loss)
+    with pytest.raises(UserError, match="label 3 is out of range"):
+        signature.check(np.zeros((1, 1)), np.array([3]))
+
+
+@pytest.mark.parametrize(
+    ("target", "loss"),
+    [
+        ("i32[]", "scores * (label == [1, 2, 3])"),
+        ("i32[]", "scores * (label == [0, 1, 2]) * (label != 4)"),
+        ("f32[1]", "scores * label"),
+    ],
+)
+def test_other_formulas_take_numbers_as_they_are(table, train, feeds, target, loss):
+    signature = classifier("1", loss, target)
+    opened = train(table("p,label\n1,4\n2,1\n"), signature)
+    assert np.ravel(feeds(opened.train)["label"]).tolist() == [4, 1]
+    said = "whole numbers from 1 to 4" if "i32" in target else "numbers"
+    assert f"target 'label': {said}" in report(opened, signature)
+    with pytest.raises(
+        UserError, match=r"'oak' is a name.*\nhelp: .*reduction=\"none\""
+    ) as refusal:
+        train(table("p,label\n1,oak\n2,ash\n"), signature)
+    assert "--label" not in str(refusal.value)
+
+
+WEIGHED = "input weight: f32[]; input x: f32[2]; z: dense(1) <- x"
+
+
+@pytest.mark.parametrize("text", ["a,b,Weight,price\n1,2,3,4\n", "a,b,price,weight\n1,2,4,3\n"])
+def test_a_column_feeds_the_input_of_its_name(table, train, feeds, text):
+    signature = model(WEIGHED, 'weight * mse(reduction="none")')
+    opened = train(table(text), signature)
+    assert feeds(opened.train) == {"weight": [3], "x": [[1, 2]], "<target>": [[4]]}
+    reading = stored(opened, signature)
+    for given in ({"b": 2, "weight": 3, "a": 1}, {"b": [2], "weight": [3], "a": np.ones(1)}):
+        later = data.open_prediction(Given(given), signature, reading, data.Options())
+        assert feeds(later) == {"weight": [3], "x": [[1, 2]]}
+    with pytest.raises(UserError, match=r"help: only the loss .* `target weight`"):
+        data.open_prediction(table("a,b\n1,2\n"), signature, reading, data.Options())
+
+
+def test_python_is_advised_in_its_own_terms(table, train, feeds):
+    frame = pd.read_csv(table(f"p,KIND,box_0,SIZE,q,box_1\n{ROWS}"))
+    assert feeds(train(Given(frame, "KIND,SIZE"), heads()).train) == FEEDS
+    with pytest.raises(UserError, match=r'give y=\{"kind": "COLUMN"\}'):
+        train(Given(frame.rename(columns={"KIND": "tree"}), "SIZE"), heads())

@@ -142,3 +142,21 @@ def test_a_target_that_gains_a_name_keeps_its_classes(spec):
     model = runtime.load(compiler.build(text.replace("cross_entropy", "cross_entropy(head, kind)")))
     assert model.description.targets["kind"].classes == KIND["kind"]
     assert model.evaluate(X, {"kind": Y["kind"]}) == model.evaluate(X, Y["kind"])
+
+
+def test_a_layer_that_renumbers_others_is_named_as_the_cause():
+    text = SPEC.replace("head: ", "")
+    train_a_little(compiler.build(text))
+    with pytest.raises(UserError, match=r"2\.\w+ may have become 3\.\w+: .* Labels"):
+        compiler.build(text.replace("relu", "relu; dropout"))
+
+
+def test_sample_finds_the_scores_of_which_the_loss_reads_a_part(capsys):
+    Path("m.tvmnet").write_text("""
+        model m { input t: i32[..4]; h: embedding(3, 5); z: dense(3); output h, z }
+        train { batch = 8; loss = cross_entropy(z[:-1], t[1:]); optimizer = adam(lr=0.1) }""")
+    Path("t.txt").write_text("abc" * 200)
+    assert main(["train", "m.tvmnet", "--data", "t.txt", "--steps", "40"]) == 0
+    capsys.readouterr()
+    assert main(["sample", "build/m", "--prompt", "ab", "--length", "7", "--temperature", "0"]) == 0
+    assert capsys.readouterr().out == "abcabcabc\n"

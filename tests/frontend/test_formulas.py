@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from benchmarks.workload import sized
 from compiler.diagnostics import SpecError
+from compiler.elaborate import read_network
 from compiler.layers.parameters import Constant, Normal, Uniform
 from compiler.package.metadata import describe
 from compiler.package.tables import layer_table
@@ -170,3 +171,22 @@ def test_an_index_has_numpys_shape_at_every_length_that_it_accepts(subscripts):
     assume(varying := ours("..6"))
     for length in range(varying.least_lengths["x_length"], 7):
         assert sized(varying.output.shape, {"x_length": length}) == numpys(length)
+
+
+@pytest.mark.parametrize(
+    ("loss", "warning"),
+    [
+        ("w * mse(z, y)", "one mean over the batch"),
+        ("(1 + l1(z, y)) / w", "one mean over the batch"),
+        ("(1 - exp(-mse(z, y))) ** 2 * mse(z, y)", "one mean over the batch"),
+        ('w * mse(z, y, reduction="none")', None),
+        ("exp(s) * mse(z, y) + w * z", None),
+        ("mse(normalize(z), y)", "changes no value"),
+    ],
+)
+def test_a_loss_that_does_not_do_what_it_seems_to_gets_a_warning(loss, warning):
+    notes = read_network(f"""
+        model m {{ input w: f32[1]; target y: f32[1]; param s: f32[] = 0; z: dense(1) }}
+        train {{ batch = 2; optimizer = sgd; loss = {loss} }}""").notes
+    found = [note for note in notes if "nothing depends" not in note]
+    assert [warning in note for note in found] == [True] * bool(warning)

@@ -112,7 +112,8 @@ class AverageReference:
 def _weight(network: Network, batch: Batch) -> float:
     """A loss of one call weighs what its mean divides by, and a formula weighs by samples."""
     term = network.objective.value
-    if term not in network.objective.terms or not isinstance(term.sources[1], Input):
+    is_mean = term in network.objective.terms and term.layer.loss.is_mean
+    if not is_mean or not isinstance(term.sources[1], Input):
         return len(next(iter(batch.inputs.values())))
     loss, target = term.layer.loss, flat(batch.feeds[term.sources[1].name])
     if target.dtype.kind == "f":

@@ -127,3 +127,11 @@ def test_a_rebuild_that_adds_ema_predicts_as_before(load):
     averaging = runtime.load(compiler.build(SPECS["averaging"], model.save()))
     assert both(averaging) == both(model)
     assert_allclose(averaging.predict(line(3)[0]), model.predict(line(3)[0]), atol=1e-6)
+
+
+@pytest.mark.parametrize(("epochs", "is_young"), [(1, True), (4, False)])
+def test_a_run_too_short_for_its_decay_says_so(load, capsys, epochs, is_young):
+    load("averaging").fit(*line(24), epochs)
+    said = capsys.readouterr().err
+    assert ("3 updates are too few for ema = 0.75" in said) == is_young
+    assert ("still 56% of the average" in said and "set ema = 0.03" in said) == is_young

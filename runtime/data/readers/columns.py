@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from math import prod
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ def choose(heading: Heading, request: Request) -> Columns:
     targets, passed_label = _labelled(finder, request), None
     if not signature.targets:
         left_out = left_out.union(finder.option("--label", options.label))
+    namesakes: dict[str, int] = {}
     if stored.columns:
         inputs = finder.stored(stored.columns, "an input")
         _add_stored(targets, finder, request)
@@ -52,6 +53,9 @@ def choose(heading: Heading, request: Request) -> Columns:
             raise UserError(f"the model was trained with {names[min(clash)]!r} as an input")
     else:
         others = [i for i in range(len(names)) if i not in left_out]
+        namesakes = _input_namesakes(finder, _spare(others, targets), request)
+        # They go first, so that none is taken for a target that comes last.
+        others.sort(key=lambda column: column not in namesakes.values())
         if lacking := _add_namesakes(targets, finder, others, signature.targets, request):
             targets |= _last_columns(lacking, finder, _spare(others, targets), request)
         inputs = _spare(others, targets)
@@ -71,6 +75,8 @@ def choose(heading: Heading, request: Request) -> Columns:
             f"the model takes {'up to ' * bool(signature.lengths)}{wanted} numbers a sample, and "
             f"the table has {count}{beside}: {listed(names[i] for i in inputs)}{advice}"
         )
+    if namesakes:
+        inputs = _with_namesakes_placed(inputs, namesakes, lengths, request)
     targets = {slot.name: targets[slot.name] for slot in request.targets}
     lengths = _with_target_lengths(lengths, count, targets, request)
     return Columns(names, inputs, targets, lengths, passed_label)
@@ -120,6 +126,28 @@ def _add_namesakes(
         if request.signature.lengths_for([slot], len(found)) is not None:
             targets[slot.name] = found
     return [slot for slot in slots if slot.name not in targets]
+
+
+def _input_namesakes(finder: Finder, free: list[int], request: Request) -> dict[str, int]:
+    """The column that has the name of each input of one number, if the model has several inputs."""
+    inputs = request.signature.inputs
+    if len(inputs) == 1 or request.reading.is_of_first_release:
+        return {}
+    single = (slot.name for slot in inputs if request.elements(slot) == 1)
+    named = {column: name for name in single for column in finder.optional(name) if column in free}
+    return {name: column for column, name in named.items()}
+
+
+def _with_namesakes_placed(
+    inputs: list[int], namesakes: Mapping[str, int], lengths: Mapping[str, int], request: Request
+) -> list[int]:
+    """The other columns fill the other inputs, in order."""
+    rest = (column for column in inputs if column not in namesakes.values())
+    placed: list[int] = []
+    for slot in request.signature.inputs:
+        is_named = namesakes.get(slot.name) in inputs
+        placed += [namesakes[slot.name]] if is_named else islice(rest, prod(slot.sized(lengths)))
+    return placed
 
 
 def _spare(columns: list[int], targets: Targets) -> list[int]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import nan
 from numbers import Integral
@@ -58,7 +59,8 @@ def each_input(given: Mapping[str, Any], request: Request) -> tuple[dict[str, An
 
 def targets(frame: Any, request: Request) -> tuple[Feeds, Reading]:
     stored = [name for slot in request.targets for name in request.about(slot).stored.columns]
-    columns = naming.choose_targets(_heading(frame, stored, ()), request)
+    with _advising_python():
+        columns = naming.choose_targets(_heading(frame, stored, ()), request)
     return read_feeds(_Frame(frame, columns.names), columns, request)
 
 
@@ -68,8 +70,20 @@ def _read(frame: Any, request: Request, unused: Sequence[Any] = ()) -> tuple[Fee
         names = [reading.frames.get(slot.name, ()) for slot in request.signature.inputs]
         joined = tuple(name for own in names for name in own) if all(names) else ()
         request = replace(request, reading=replace(reading, header=joined, columns=joined))
-    columns = naming.choose(_heading(frame, request.reading.columns, unused), request)
-    return read_feeds(_Frame(frame, columns.names), columns, request)
+    with _advising_python():
+        columns = naming.choose(_heading(frame, request.reading.columns, unused), request)
+        return read_feeds(_Frame(frame, columns.names), columns, request)
+
+
+@contextmanager
+def _advising_python() -> Iterator[None]:
+    """Columns are chosen as for a file, whose advice names the command's options."""
+    try:
+        yield
+    except UserError as mistake:
+        message = re.sub(r"--label (\w+)=(.+)", r'y={"\1": "\2"}', str(mistake))
+        message = message.replace("--label", "y").replace("--ignore", "the frame's `drop`")
+        raise UserError(message) from None
 
 
 def _heading(frame: Any, known: Sequence[str], unused: Sequence[Any]) -> naming.Heading:

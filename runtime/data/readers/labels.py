@@ -48,8 +48,9 @@ def _shared_out(
     """A name with no target before it goes to its namesake, or to the only target that has none."""
     if len(sizes) == 1:
         return dict.fromkeys(sizes, loose)
-    chosen = {name: [name] for name in loose if sizes.get(name) == 1}
-    left = [name for name in loose if name not in chosen]
+    single = {target.casefold(): target for target, size in sizes.items() if size == 1}
+    chosen = {single[name.casefold()]: [name] for name in loose if name.casefold() in single}
+    left = [name for name in loose if [name] not in chosen.values()]
     lacking = [target for target in sizes if target.casefold() not in folded]
     if left and len(lacking) != 1:
         example = f"{next(iter(lacking or sizes), 'TARGET')}={left[0]}"

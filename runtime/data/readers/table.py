@@ -13,7 +13,7 @@ import numpy as np
 
 from runtime.data import classes
 from runtime.data.dataset import Feeds
-from runtime.data.readers.columns import Columns, title
+from runtime.data.readers.columns import Columns, numbered, title
 from runtime.data.readers.numbers import is_number
 from runtime.data.reading import Reading
 from runtime.data.request import Request
@@ -126,9 +126,34 @@ def _numbers(
         right, wanted = _allowed(slot, block, greatest)
         if not right.all():
             sample, column = np.argwhere(~right)[0]
+            if first + sample == 0 and np.isnan(block[0, column]):
+                _refuse_names(slot, own[column], cells, columns, request)
             raise cells.mistake(first + int(sample), own[column], wanted.format(greatest[column]))
         array[first : first + step] = block
     return array.reshape(count, *slot.sized(columns.lengths))
+
+
+def _refuse_names(
+    slot: Slot, column: int, cells: Cells, columns: Columns, request: Request
+) -> None:
+    """The column of a declared target is the right one, so it is the spec that does not fit."""
+    cell, has_header = cells.first(column), columns.names[column] != numbered(column)
+    if not (slot.is_target and slot.name != TARGET and has_header and classes.is_word(cell)):
+        return
+    if any(term.target == slot.name for term in request.signature.terms):
+        if columns.names[column].casefold() != slot.name.casefold():
+            return
+        help = "names can feed one class a sample, for `cross_entropy`, `nll` or `bce`"
+    else:
+        loss = "cross_entropy" if slot.is_integer else "bce"
+        help = (
+            "only a loss for classes gives names their numbers; for a formula of each sample's "
+            f'loss, write {loss}(prediction, {slot.name}, reduction="none")'
+        )
+    raise UserError(
+        f"{cells.place(0, column)}: {cell[:60]!r} is a name, but the spec reads {slot.title} as "
+        f"numbers\nhelp: {help}"
+    )
 
 
 def _allowed(slot: Slot, numbers: Array, greatest: Array) -> tuple[Array, str]:
