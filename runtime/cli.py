@@ -85,7 +85,7 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
             "--data",
             required=True,
             metavar="D",
-            help="a table, a .txt, .npz or .npy file, or a folder of images, IDX files or arrays",
+            help="a table, a .txt, .jsonl, .npz or .npy file, or a folder of images or arrays",
         )
         add_data_arguments(parsers[name], training=name == "train")
     _add_training_arguments(parsers["train"])
@@ -94,7 +94,7 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
         "-o",
         "--output",
         metavar="FILE",
-        help=".csv, .tsv, .npy or .npz (default: CSV on standard output)",
+        help=".csv, .tsv, .jsonl, .npy or .npz (default: CSV on standard output)",
     )
     parsers["plot"].add_argument(
         "-o", "--output", metavar="FILE", help=".png, .svg or .pdf (default: ARTIFACT/history.png)"

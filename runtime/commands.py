@@ -19,6 +19,7 @@ from runtime.artifact.reader import reading as reading_artifact
 from runtime.cli import SIGNALLED
 from runtime.data.report import report
 from runtime.data.request import listed
+from runtime.data.tokens import Tokenizer
 from runtime.engine import Engine
 from runtime.errors import UserError, require_amount, require_count
 from runtime.files import save_figure
@@ -31,7 +32,8 @@ from runtime.training import Interrupts, Plan, Progress, Run, Supervisor
 from runtime.training.progress import format_scores
 
 Scores = Mapping[str, float | None]
-Check = Callable[[Meta, Learned], None]  # refuses a model that the data or the options do not fit
+# Refuses a model that the data or the options do not fit. Of its files, it needs the source's.
+Check = Callable[[Meta, Learned, Mapping[str, bytes]], None]
 
 
 def _with_model(command: Callable[[Namespace, Engine, Store], None]) -> Callable[[Namespace], None]:
@@ -86,9 +88,10 @@ def _prepare_run(
     writer: ArtifactWriter | None = None
     opened: data.TrainingData | None = None
 
-    def check(meta: Meta, learned: Learned) -> None:
+    def check(meta: Meta, learned: Learned, files: Mapping[str, bytes]) -> None:
         nonlocal opened
-        signature, reading = data.Signature.from_meta(meta), data.Reading.of_learned(learned, meta)
+        signature = data.Signature.from_meta(meta, Tokenizer.among(files, threads))
+        reading = data.Reading.of_learned(learned, meta)
         signature.require_loss()
         options = data.Options.from_arguments(arguments)
         opened = data.open_training(arguments.data, signature, reading, options, arguments.valid)
@@ -109,7 +112,7 @@ def _prepare_run(
         if ranks.is_leader:
             save = store.saving_with(writer) if writer else resources.enter_context(store.writing())
         if opened is None:
-            check(store.meta, engine.records)
+            check(store.meta, engine.records, store.files)
     assert opened
     ranks.require_same("artifact", store.meta["revision"])
     ranks.require_same("options", (plan, threads))
@@ -125,7 +128,7 @@ def evaluate(arguments: Namespace, engine: Engine, _: Store) -> None:
     signature, reading = engine.signature, data.Reading.of(engine)
     options = data.Options.from_arguments(arguments)
     dataset = data.open_evaluation(arguments.data, signature, reading, options)
-    _warn_if_untrained(engine)
+    _warn(engine, dataset)
 
     def scores(samples: data.Dataset) -> dict[str, float | None]:
         return {**as_json(engine.evaluate(samples)), "samples": len(samples)}
@@ -140,7 +143,7 @@ def predict(arguments: Namespace, engine: Engine, _: Store) -> None:
     dataset = data.open_prediction(
         arguments.data, engine.signature, reading, data.Options.from_arguments(arguments)
     )
-    _warn_if_untrained(engine)
+    _warn(engine, dataset)
     data.write_predictions(
         engine.predictions(dataset), dataset, engine.signature, reading, arguments.output
     )
@@ -183,7 +186,9 @@ def revert(arguments: Namespace) -> None:
     print(f"{arguments.artifact} is back {state}\nanother `revert` undoes this", file=sys.stderr)
 
 
-def _warn_if_untrained(engine: Engine) -> None:
+def _warn(engine: Engine, dataset: data.Dataset) -> None:
+    for note in dataset.notes:
+        print(f"note: {note}", file=sys.stderr)
     if engine.shapes and not engine.is_trained:
         print("warning: this model has not been trained", file=sys.stderr)
 

@@ -15,8 +15,10 @@ from runtime.artifact import Counters, Learned, Meta
 from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
 from runtime.artifact.tensor_file import spill
 from runtime.data.dataset import Dataset
+from runtime.data.ragged import Feed, shaped
 from runtime.data.reading import Reading
 from runtime.data.signature import Array, Batch, Signature
+from runtime.data.tokens import Tokenizer
 from runtime.executors.base import RUN_LENGTH, Controls, Executor, average_name, gradient_name
 from runtime.parallel import Ranks
 from runtime.scores import Tally
@@ -36,10 +38,17 @@ class Engine:
     counters: Counters
     records: Learned  # the state that compiled code never sees; its other fields are not kept up
 
-    def __init__(self, executor: Executor, meta: Meta, learned: Learned, directory: Path) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        meta: Meta,
+        learned: Learned,
+        directory: Path,
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
         """Large copies of the state are set aside in `directory`."""
         self._state, self.directory = State(executor, meta), directory
-        self.signature = Signature.from_meta(meta)
+        self.signature = Signature.from_meta(meta, tokenizer)
         self.shapes = {one["name"]: tuple(one["shape"]) for one in meta["parameters"]}
         self._trained = [one["name"] for one in meta["parameters"] if one["trained"]]
         self.frozen = [
@@ -139,15 +148,18 @@ class Engine:
             for name, tensor in before.items():
                 self.executor.write(name, tensor)
 
-    def predict(self, batch: Batch) -> dict[str, Array]:
+    def predict(self, batch: Batch) -> dict[str, Feed]:
         """The outputs by name, which are valid until the next call."""
         executor, outputs = self.executor, {}
         executor.run("predict", batch.feeds, batch.sizes, _NO_CONTROLS)
         for output in self.signature.outputs:
-            outputs[output.name] = executor.output(output.name)
+            values = executor.output(output.name)
+            outputs[output.name] = (
+                shaped(values, output.shape, batch.sizes) if batch.ragged else values
+            )
         return outputs
 
-    def predictions(self, dataset: Dataset) -> Iterator[dict[str, Array]]:
+    def predictions(self, dataset: Dataset) -> Iterator[dict[str, Feed]]:
         return map(self.predict, dataset.batches(self.signature.batch))
 
     def score(self, batch: Batch, tally: Tally) -> None:

@@ -2,12 +2,24 @@
 
 from math import inf
 from numbers import Integral, Real
+from typing import SupportsInt
 
 MISTAKE_STATUS = 2
 
 
 class UserError(ValueError):
     """A mistake in what the user gave or asked for. Commands print it and exit with status 2."""
+
+
+class SampleError(UserError):
+    """A mistake in one sample, which a reader can tell by its row instead."""
+
+    def __init__(self, sample: SupportsInt, problem: str) -> None:
+        super().__init__(int(sample), problem)
+        self.sample, self.problem = int(sample), problem
+
+    def __str__(self) -> str:
+        return f"sample {self.sample}: {self.problem}"
 
 
 class ArtifactError(UserError):

@@ -41,7 +41,7 @@ def sample(
     def characters(context: list[int]) -> Iterator[str]:
         while True:
             context = context[-longest:]
-            output = engine.predict(signature.check(np.array([context])))[scores.name][0]
+            output = next(iter(engine.predict(signature.check(np.array([context])))[scores.name]))
             by_position = np.moveaxis(output, class_axis, -1)
             logits = by_position.reshape(-1, by_position.shape[-1])[-1, : len(vocabulary)]
             if scores.activation == "softmax":

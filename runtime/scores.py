@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from runtime.data.ragged import Ragged
 from runtime.data.signature import Array, Batch, Signature
 from runtime.data.terms import Output, Term
 from runtime.executors.base import OUTPUT
@@ -36,8 +37,7 @@ class Tally:
         self, signature: Signature, batch: Batch, loss: float, weight: float, read: ReadOutput
     ) -> None:
         for output, term in signature.choices:
-            assert term.target
-            correct, judged = _judge(output, term, read(output.name), batch.feeds[term.target])
+            correct, judged = _judge(output, term, *_compared(signature, term, batch, read))
             self._count(output.name, correct, judged)
         if batch.target_scale:
             loss = loss_in_target_units(signature, batch, read)
@@ -81,6 +81,20 @@ class Tally:
         self.judged[output] = self.judged.get(output, 0) + judged
 
 
+def _compared(
+    signature: Signature, term: Term, batch: Batch, read: ReadOutput
+) -> tuple[Array, Array]:
+    """A term's output and its target, as rectangles."""
+    assert term.output and term.target
+    values = read(term.output)
+    if term.target not in batch.ragged:
+        return values, batch.feeds[term.target]
+    axes = next(output.shape for output in signature.outputs if output.name == term.output)
+    return Ragged.of(values, axes, batch.sizes).by_position(), batch.ragged[
+        term.target
+    ].by_position()
+
+
 def _judge(output: Output, term: Term, values: Array, target: Array) -> tuple[int, int]:
     """How many of an output's choices are right, and of how many."""
     if not term.chooses_class:
@@ -115,9 +129,9 @@ def without_repeat(names: Collection[str]) -> list[str]:
 def loss_in_target_units(signature: Signature, batch: Batch, read: ReadOutput) -> float:
     """The loss of a regression whose compiled code has seen only scaled targets."""
     term = signature.regression
-    assert batch.target_scale and term and term.output and term.target
-    output = read(term.output)
-    target = batch.feeds[term.target].reshape(output.shape)
+    assert batch.target_scale and term
+    output, target = _compared(signature, term, batch, read)
+    target = target.reshape(output.shape)
     _, std = batch.target_scale.along(output.ndim - 1)
     with np.errstate(invalid="ignore"):
         errors: Array = (np.abs(output - target) * std).ravel()

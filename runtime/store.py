@@ -9,6 +9,7 @@ from pathlib import Path
 
 from runtime.artifact import Artifact, ArtifactWriter, Learned, Meta
 from runtime.artifact.reader import open_learned, read_contents, reading, verify_tensors
+from runtime.data.tokens import Tokenizer
 from runtime.engine import Engine
 from runtime.errors import ArtifactError, NonFiniteError, require_count
 from runtime.executors import open_executor
@@ -16,7 +17,7 @@ from runtime.executors.base import Executor
 
 # The flag says that the state only goes on with the run that the directory holds unfinished.
 Save = Callable[[Learned, bool], None]
-MakeEngine = Callable[[Executor, Meta, Learned, Path], Engine]
+MakeEngine = Callable[[Executor, Meta, Learned, Path, Tokenizer | None], Engine]
 
 
 def open_engine(
@@ -29,7 +30,8 @@ def open_engine(
         artifact = read_contents(directory, meta)
         executor = open_executor(path, meta, threads)
     verify_tensors(artifact.learned)
-    return make(executor, meta, artifact.learned, path), Store(path, artifact)
+    tokenizer = Tokenizer.among(artifact.files, threads)
+    return make(executor, meta, artifact.learned, path, tokenizer), Store(path, artifact)
 
 
 class Store:
@@ -38,7 +40,7 @@ class Store:
     def __init__(self, directory: Path, artifact: Artifact) -> None:
         self.directory = directory
         self.meta = artifact.meta
-        self._files = artifact.files
+        self.files = artifact.files
         # The saves that this model descends from, and so may replace.
         self._ancestors = {artifact.meta["revision"]}
 
@@ -62,7 +64,7 @@ class Store:
             if is_resumed:
                 writer.go_on()
             try:
-                writer.write(self.meta, self._files, learned)
+                writer.write(self.meta, self.files, learned)
             finally:
                 self._ancestors.add(writer.revision)
 

@@ -93,7 +93,8 @@ def numbering(
             raise mistake(
                 name,
                 f"{name!r} is not a class{suggestion(name, classes)}; "
-                f"the training data has {listed(classes)}",
+                f"the {'model' if request.signature.data.classes else 'training data'} has "
+                f"{listed(classes)}",
             )
         index[label] = number
     return index, classes

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from runtime.data import pixels
+from runtime.data.ragged import Feed, SomeFeed, converted
 from runtime.data.reading import Reading
 from runtime.data.scaling import Scale
 from runtime.data.signature import Array, Batch, Signature
@@ -41,30 +43,40 @@ class Conversion(NamedTuple):
         divisor = self.divisors.get(name) or pixels.usual_divisor(samples)
         return samples if divisor == 1 else samples.astype(np.float32) / np.float32(divisor)
 
-    def feeds(self, given: Mapping[str, Array]) -> Mapping[str, Array]:
+    def feeds(self, given: Mapping[str, SomeFeed]) -> Mapping[str, SomeFeed]:
         if not (self.divisors or self.scales):
             return given
-        feeds = dict(given)
-        for name, samples in given.items():
-            if name in self.scales:
-                feeds[name] = self.scales[name].apply(self.unscaled(name, samples))
-            elif name in self.divisors:
-                feeds[name] = self.unscaled(name, samples).astype(np.float32, copy=False)
-        return feeds
+        return {
+            name: converted(feed, partial(self._converted, name))
+            if name in self.scales or name in self.divisors
+            else feed
+            for name, feed in given.items()
+        }
+
+    def _converted(self, name: str, samples: Array) -> Array:
+        if name in self.scales:
+            return self.scales[name].apply(self.unscaled(name, samples))
+        return self.unscaled(name, samples).astype(np.float32, copy=False)
 
     def batch(self, given: Batch) -> Batch:
         if self is NO_CONVERSION:
             return given
+        if given.ragged:
+            return Batch.of(self.feeds(given.samples), given.sizes, self.target_scale)
         return Batch(self.feeds(given.feeds), given.sizes, self.target_scale)
 
 
 NO_CONVERSION = Conversion({}, {})
 
 
-def in_target_units(outputs: Mapping[str, Array], reading: Reading) -> dict[str, Array]:
+def in_target_units(outputs: Mapping[str, Feed], reading: Reading) -> dict[str, Feed]:
     """Copies of the model's outputs."""
     scales = reading.output_scales
     return {
-        name: scales[name].undo(output).astype(np.float32) if name in scales else output.copy()
+        name: _restored(output, scales[name]) if name in scales else output.copy()
         for name, output in outputs.items()
     }
+
+
+def _restored(output: Feed, scale: Scale) -> Feed:
+    return converted(output, lambda samples: scale.undo(samples).astype(np.float32))

@@ -8,17 +8,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat, tee
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
 from runtime.data.augment import Augmentation
 from runtime.data.conversion import NO_CONVERSION, Conversion
+from runtime.data.ragged import Feed, Ragged, by_position
 from runtime.data.signature import Array, Batch
 from runtime.executors.base import TARGET
 
-Feeds = dict[str, Array]
-Augment = Callable[[Feeds, Array], None]
+Feeds = dict[str, Feed]
+Rectangles = dict[str, Array]
+Augment = Callable[[Rectangles, Array], None]
 
 # Samples are gathered many batches at a time, but few enough to stay in the core's cache.
 _GATHER_BYTES = 1 << 19
@@ -30,7 +32,8 @@ class Source(Protocol):
     """Checked samples, by index."""
 
     @property
-    def lengths(self) -> Mapping[str, int]: ...
+    def lengths(self) -> Mapping[str, int]:
+        """The least, where the samples differ."""
 
     @property
     def sample_bytes(self) -> int: ...
@@ -75,6 +78,9 @@ class Dataset:
     strata: Array | None = None  # each source sample's class, to hold out in proportion
     hashes: Array | None = None  # of each source sample, where its numbers do not identify it
     gaps: Sequence[int] = ()  # the sample that follows each of a table's empty rows
+    notes: Sequence[str] = ()  # what a user should know of how they were read
+    are_lists: bool = False  # the samples came each with a length of its own, alike or not
+    are_texts: bool = False  # that a tokenizer has read
     jitter: int = 1  # training reads each sample from up to `jitter - 1` indices further on
     augmentation: Augmentation | None = None
     reconstruction: Reconstruction | None = None
@@ -109,18 +115,22 @@ class Dataset:
     def part(self, is_chosen: Array) -> Dataset:
         return replace(self, indices=_as_array(self.indices)[is_chosen])
 
-    def blocks(self) -> Iterator[Feeds]:
+    def blocks(self) -> Iterator[Rectangles]:
+        """`runs`, for statistics: of ragged feeds, each position counts as a sample."""
+        return map(_by_position, self.runs())
+
+    def runs(self) -> Iterator[Feeds]:
         """Every sample in order, many at a time, in the numbers that the source has."""
         step = max(1, _GATHER_BYTES // self.source.sample_bytes)
         runs = (_as_array(self.indices[at : at + step]) for at in range(0, len(self), step))
         return map(self._with_target, self.source.read(runs))
 
-    def typical(self) -> Feeds:
-        """Enough samples to tell what kind of numbers the source has."""
+    def typical(self) -> Rectangles:
+        """A block of enough samples to tell what kind of numbers the source has."""
         count = max(_LEAST_TYPICAL_SAMPLES, _TYPICAL_BYTES // self.source.sample_bytes)
         spaced = _as_array(self.indices[:: -(-len(self) // count)])
         (feeds,) = self.source.read(iter([spaced]))
-        return self._with_target(feeds)
+        return _by_position(self._with_target(feeds))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -163,18 +173,26 @@ class Dataset:
         sizes, scale = {**self.source.lengths, "batch": batch}, self.conversion.target_scale
         for run, given in zip(runs, self.source.read(indices), strict=True):
             if augment:
-                augment(given, run)
+                augment(cast(Rectangles, given), run)
             feeds = self.conversion.feeds(self._with_target(given))
+            is_ragged = Ragged in map(type, feeds.values())
             for low in range(0, len(run), batch):
-                high = low + batch
-                yield Batch({name: array[low:high] for name, array in feeds.items()}, sizes, scale)
+                part = {name: feed[low : low + batch] for name, feed in feeds.items()}
+                if is_ragged:
+                    yield Batch.of(part, sizes, scale)
+                else:
+                    yield Batch(cast(Rectangles, part), sizes, scale)
 
     def _with_target(self, feeds: Feeds) -> Feeds:
         if self.reconstruction:
             name, shape = self.reconstruction
-            images = self.conversion.unscaled(name, feeds[name])
+            images = self.conversion.unscaled(name, cast(Array, feeds[name]))
             feeds[TARGET] = images.astype(np.float32, copy=False).reshape(-1, *shape)
         return feeds
+
+
+def _by_position(feeds: Feeds) -> Rectangles:
+    return {name: by_position(feed) for name, feed in feeds.items()}
 
 
 def _as_array(indices: Array | range, dtype: type[np.integer] = np.int64) -> Array:

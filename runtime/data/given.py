@@ -10,9 +10,12 @@ import numpy as np
 
 from runtime.data import classes
 from runtime.data.arrays import checked_arrays
+from runtime.data.given_texts import are_texts, single_texts, texts_of
 from runtime.data.reading import Reading
 from runtime.data.request import Request, Samples, listed
-from runtime.data.signature import Array, Signature, by_name
+from runtime.data.signature import Array, Signature
+from runtime.data.slots import by_name
+from runtime.data.texts import Texts, TextTable, feeds_of, for_labels, tokenised, warn_of
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
@@ -27,9 +30,11 @@ class Given(NamedTuple):
 
 
 def targets_for(x: Any, signature: Signature) -> Any:
-    """What stands for a `y` that was left out: none is needed, or a frame has them by name."""
+    """What stands for a `y` that was left out: none is needed, or `x` has them too."""
     signature.require_loss()
-    if TARGET not in signature.slots and is_frame(x):
+    if is_frame(x) and (TARGET not in signature.slots or signature.data.label):
+        return ""
+    if [slot.name for slot in signature.targets] == [signature.partner] and are_texts(x):
         return ""
     if signature.targets:
         names = [slot.name for slot in signature.targets if slot.name != TARGET]
@@ -38,6 +43,11 @@ def targets_for(x: Any, signature: Signature) -> Any:
 
 
 def read_given(given: Given, request: Request) -> Samples:
+    if holds_texts(given.x, request.signature):
+        texts, labels, reading, notes = _texts(given.x, given.y, request)
+        dataset = tokenised(texts, labels, request)
+        summary = "a data frame" if is_frame(given.x) else "texts"
+        return Samples(replace(dataset, summary=summary, notes=[*notes, *dataset.notes]), reading)
     x, y, reading = as_arrays(given.x, given.y, request)
     dataset = checked_arrays(request.signature, request.signature.feeds(x, y))
     summary = "a data frame" if is_frame(given.x) else "arrays"
@@ -49,12 +59,20 @@ def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
     reading = request.reading
     if reading.columns and isinstance(x, Mapping) and _holds_columns(x, request):
         x = _ByColumn(x)
-    if (type(x) is np.ndarray or _is_plain(x)) and (
+    if ((type(x) is np.ndarray and x.dtype.kind in "fiub") or _is_plain(x)) and (
         y is None or (_is_plain(y) and not reading.classes)
     ):
         return x, y, reading
     if y is not None:
         request.signature.require_loss()
+    if holds_texts(x, request.signature):
+        texts, labels, reading, _ = _texts(x, y, request)
+        feeds, cut = feeds_of(texts, request.signature)
+        warn_of(cut, request.signature)
+        targets = {
+            slot.name: feeds.pop(slot.name) for slot in request.targets if slot.name in feeds
+        }
+        return feeds, {**targets, **labels} or None, reading
     has_frames = isinstance(x, Mapping) and any(map(is_frame, x.values()))
     if has_frames or is_frame(x):
         from runtime.data.readers import frames
@@ -98,6 +116,38 @@ def _holds_columns(x: Mapping[Any, Any], request: Request) -> bool:
     names = {str(name).casefold() for name in x}
     is_flat = all(np.isscalar(own) or np.ndim(own) < 2 for own in x.values())
     return is_flat and any(column.casefold() in names for column in request.reading.columns)
+
+
+def holds_texts(x: Any, signature: Signature) -> bool:
+    if is_frame(x) or (isinstance(x, list | tuple) and not x):
+        return signature.tokenizer is not None
+    return signature.inputs[0].is_integer and are_texts(x)
+
+
+def _texts(x: Any, y: Any, request: Request) -> TextTable:
+    signature, label = request.signature, _as_label(y)
+    is_in_x = label is not None and (is_frame(x) or not label)
+    partners, about_labels = None, for_labels(request)
+    if signature.partner and y is not None and not is_in_x:
+        y = dict(by_name(signature.targets, y))
+        partners = y.pop(signature.partner)
+    if not is_frame(x):
+        texts = texts_of(x, partners, signature, needs_partners=y is not None)
+        table = TextTable(texts, {}, request.reading, ())
+    else:
+        from runtime.data.readers import frames
+
+        if is_in_x:
+            return frames.with_texts(x, label, request)
+        table = frames.texts_alone(x, y, request)
+        if partners is not None:
+            table = table._replace(texts=Texts(table.texts.inputs, single_texts(partners)))
+    if y is None or not about_labels.targets:
+        return table
+    labels, reading = _targets(y, replace(about_labels, reading=table.reading))
+    slots = signature.slots
+    feeds = {name: signature.accept(slots[name], own) for name, own in labels.items()}
+    return table._replace(labels=feeds, reading=reading)
 
 
 def is_frame(value: Any) -> bool:
@@ -164,7 +214,7 @@ def _target(y: Any, request: Request) -> tuple[Any, Reading]:
         reading = reading.with_names(target.name, classes=names)
     elif is_column and request.elements(target) == 1:
         y = values.reshape(len(values), *target.sized(request.signature.longest))
-    if isinstance(name, str) and name and reading.columns and not request.stored.columns:
+    if isinstance(name, str) and name and reading.header and not request.stored.columns:
         header = tuple(dict.fromkeys((*reading.header, name)))
         reading = replace(reading, header=header).with_names(target.name, columns=(name,))
     return y, reading

@@ -12,7 +12,8 @@ from hashlib import blake2b
 
 import numpy as np
 
-from runtime.data.dataset import Dataset
+from runtime.data.dataset import Dataset, Feeds
+from runtime.data.ragged import Ragged, counting_from
 from runtime.data.reading import Reading
 from runtime.data.signature import Array, Signature, Slot
 from runtime.errors import UserError
@@ -97,14 +98,31 @@ class Ledger:
     def _hashes(self) -> Array:
         if self.dataset.hashes is not None:
             return self.dataset.hashes
-        parts, factors = [], np.zeros(0, np.uint64)
-        for feeds in self.dataset.blocks():
-            slots = (slot for slot in self.signature.slots.values() if slot.name in feeds)
-            words = np.hstack([self._words(slot, feeds[slot.name]) for slot in slots])
-            if not len(factors):
-                factors = _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64))
-            parts.append(np.einsum("ij,j->i", words, factors))
-        return _mixed(np.concatenate(parts))
+        return _mixed(np.concatenate([self._sums(feeds) for feeds in self.dataset.runs()]))
+
+    def _sums(self, feeds: Feeds) -> Array:
+        """Of each sample's words, each times the factor of its place in the sample."""
+        count = len(next(iter(feeds.values())))
+        sums, used = np.zeros(count, np.uint64), np.zeros(count, np.int64)
+        for slot in (slot for slot in self.signature.slots.values() if slot.name in feeds):
+            feed = feeds[slot.name]
+            if not isinstance(feed, Ragged):
+                words = self._words(slot, feed)
+                if (used == used[0]).all():
+                    factors = _factors(np.arange(used[0], used[0] + words.shape[1]))
+                    sums += np.einsum("ij,j->i", words, factors)
+                    used += words.shape[1]
+                    continue
+                sizes = np.full(count, words.shape[1])
+            elif self.reading.units.get(slot.name) == "8-bit":  # four of which share a word
+                each = [self._words(slot, sample[None])[0] for sample in feed]
+                words, sizes = np.concatenate(each), np.array(list(map(len, each)))
+            else:
+                words, sizes = self._words(slot, feed.values[None]), np.diff(feed.starts)
+            terms = words.ravel() * _factors(counting_from(used, sizes))
+            sums += np.add.reduceat(terms, np.cumsum(sizes) - sizes)
+            used += sizes
+        return sums
 
     def _words(self, slot: Slot, samples: Array) -> Array:
         """Each sample as 32-bit words that do not depend on the format that it came in."""
@@ -211,6 +229,10 @@ def _best_of_each(strata: Array, chosen: Array, preference: Array) -> Array:
     best = np.zeros(len(strata), bool)
     best[order] = np.arange(len(order)) < np.repeat(ends, sizes)
     return best
+
+
+def _factors(places: Array) -> Array:
+    return _mixed(places.astype(np.uint64) + np.uint64(1))
 
 
 def _mixed(values: Array) -> Array:

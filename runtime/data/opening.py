@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -20,6 +21,7 @@ from runtime.data.dataset import Dataset
 from runtime.data.given import Given, read_given
 from runtime.data.holdout import Ledger
 from runtime.data.options import Options
+from runtime.data.ragged import Ragged
 from runtime.data.reading import Reading
 from runtime.data.request import Purpose, Request, Samples
 from runtime.data.scaling import Scale
@@ -56,7 +58,9 @@ def open_training(
         raise UserError("give --valid or --valid-fraction, not both")
     augmentation = Augmentation.of(signature, options.flip, options.crop)
     samples = _read(data, Request(signature, reading, options, "train", valid is not None))
-    fraction, notes = options.valid_fraction or 0.0, []
+    fraction, notes = options.valid_fraction or 0.0, _notes(samples.dataset)
+    if augmentation and Ragged in map(type, next(samples.dataset.runs()).values()):
+        raise UserError("--flip and --crop need samples that are all of one size")
     if valid is None and samples.own_part and (options.valid_fraction is None or samples.is_text):
         if samples.own_part != "test" or not options.patience:
             valid = data
@@ -71,7 +75,10 @@ def open_training(
     _check_probabilities(train, signature)
     # Windows of a text overlap, so its reader holds out a stretch of it instead.
     if not samples.is_text:
-        train, held_out, reading = _split(Ledger(train, signature, reading), fraction, notes)
+        ledger = Ledger(train, signature, reading)
+        if valid is None and options.valid_fraction is None and signature.data.holdout:
+            fraction = _stated_fraction(ledger, signature.data.holdout, notes)
+        train, held_out, reading = _split(ledger, fraction, notes)
         _refuse_few_for_stopping(held_out, len(samples.dataset) * fraction, options)
     reading = _with_scales(train, signature, reading).with_meanings(signature)
     reading = replace(reading, class_weights=balanced_weights(train, signature))
@@ -83,6 +90,7 @@ def open_training(
         held_out = replace(held_out, conversion=conversion)
     if valid is not None:
         held_out = open_evaluation(valid, signature, reading, options)
+        notes += _notes(held_out)
         ledger = Ledger(held_out, signature, reading)
         if not samples.is_text and (count := np.count_nonzero(ledger.was_trained)):
             notes.append(f"{count:,} of the validation samples are also training samples")
@@ -146,7 +154,7 @@ def _through(dataset: Dataset, signature: Signature, reading: Reading) -> Datase
 def _check_probabilities(dataset: Dataset, signature: Signature) -> None:
     """Only now is it known which numbers are pixels. Image files are always in range."""
     first = 0
-    for feeds in dataset.blocks() if signature.probability_inputs and not dataset.names else ():
+    for feeds in dataset.runs() if signature.probability_inputs and not dataset.names else ():
         signature.check_probabilities(dataset.conversion.feeds(feeds), first)
         first += len(feeds[signature.inputs[0].name])
 
@@ -201,6 +209,20 @@ def _with_units(samples: Samples, signature: Signature) -> Reading:
     typical = samples.dataset.typical()
     found = {one.name: pixels.unit_of(typical[one.name], bool(reading.columns)) for one in slots}
     return replace(reading, units={**found, **reading.units})
+
+
+def _notes(dataset: Dataset) -> list[str]:
+    return [f"{dataset.path}: {note}" if dataset.path else note for note in dataset.notes]
+
+
+def _stated_fraction(ledger: Ledger, fraction: float, notes: list[str]) -> float:
+    """The spec's `holdout` is for any data, so it gives way where the option would be refused."""
+    with suppress(UserError):
+        if ledger.choose(fraction).any():
+            return fraction
+    reason = "all have been trained on" if ledger.was_trained.any() else "there are too few"
+    notes.append(f"no samples are held out to validate on, since {reason}")
+    return 0.0
 
 
 def _split(

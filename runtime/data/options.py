@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from runtime.errors import UserError
 
@@ -12,9 +13,28 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Stated:
+    """A spec's `data` section. An option of the same meaning wins over it."""
+
+    label: str | None = None
+    ignore: Sequence[str] = ()
+    columns: Sequence[str] = ()  # of texts
+    holdout: float | None = None
+    classes: Sequence[str] = ()
+    resize: int | Sequence[int] | None = None  # an image's shorter side, or its height and width
+    resample: str | None = None
+
+    @staticmethod
+    def from_meta(meta: Mapping[str, Any]) -> Stated:
+        section = meta.get("data", {})
+        return Stated(**{f.name: section[f.name] for f in fields(Stated) if f.name in section})
+
+
+@dataclass(frozen=True)
 class Options:
     label: str | None = None
     ignore: str | None = None
+    columns: str | None = None
     separator: str | None = None
     decimal: str | None = None
     header: bool | None = None
@@ -51,6 +71,11 @@ def add_arguments(parser: ArgumentParser, *, training: bool) -> None:
         "(default: their own names)",
     )
     add("--ignore", metavar="COLUMNS", help="a table's columns to leave out, comma-separated")
+    add(
+        "--columns",
+        metavar="COLUMNS",
+        help="the column of texts, or two for pairs (default: the spec's, else detected)",
+    )
     add("--separator", metavar="CHAR", help="between a table's cells (default: detected)")
     add("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',' (default: detected)")
     add(

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
+from typing import cast
 
 import numpy as np
+import orjson
 
 from runtime.data.dataset import Dataset
+from runtime.data.ragged import Feed, Ragged, by_position, varying_axes
 from runtime.data.reading import Reading
 from runtime.data.signature import Array, Signature
 from runtime.data.terms import Output, Term
 from runtime.errors import UserError
 from runtime.executors.base import OUTPUT
 
-Table = tuple[list[str], list[list[str]]]  # a header and rows
+Table = tuple[list[str], list[str]]  # the header's cells, and each sample's row or rows as text
 
 # What a spreadsheet would evaluate. A lone sign and a plain number are safe.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)\s*[=+\-@].", re.DOTALL)
@@ -27,30 +32,43 @@ class Rows:
     dataset: Dataset
     signature: Signature
     reading: Reading
+    separator: str
 
     def __post_init__(self) -> None:
         for output in self.signature.outputs:
-            if output.name != OUTPUT and self._has_positions(output):
+            is_listed = self._is_listed(output)
+            if is_listed and len(varying_axes(output.shape)) > 1:
+                raise UserError("an output varies along two axes; write a .jsonl file with -o")
+            if output.name != OUTPUT and (is_listed or self._has_positions(output)):
                 raise UserError(
-                    f"output '{output.name}' has a class for each position, which takes a table "
-                    "of its own; write all outputs to a .npz file with -o"
+                    f"output '{output.name}' has a {'value' if is_listed else 'class'} for each "
+                    "position, which takes a table of its own; write all outputs to a .npz file "
+                    "with -o"
                 )
 
-    def of(self, outputs: Mapping[str, Array], first: int) -> Table:
+    def of(self, outputs: Mapping[str, Feed], first: int) -> Table:
         """`first` is the number of the batch's first sample."""
         described = self.signature.outputs
-        if self._has_positions(described[0]):
+        if self._has_positions(described[0]) or self._is_listed(described[0]):
             return self._position_rows(described[0], outputs[OUTPUT], first)
-        parts = [self._columns(output, outputs[output.name]) for output in described]
+        parts = [self._columns(one, cast(Array, outputs[one.name])) for one in described]
         if self.dataset.names:
-            files = [[self._sample(first + i)] for i in range(len(parts[0][1]))]
-            parts.insert(0, (["file"], files))
+            parts.insert(0, (["file"], [self._sample(first + i) for i in range(len(parts[0][1]))]))
         headers, rows = zip(*parts, strict=True)
-        return list(chain(*headers)), [list(chain(*cells)) for cells in zip(*rows, strict=True)]
+        return list(chain(*headers)), list(map(self.separator.join, zip(*rows, strict=True)))
+
+    def joined(self, cells: Sequence[str]) -> str:
+        """With quotes where they are needed."""
+        text = io.StringIO()
+        csv.writer(text, delimiter=self.separator, lineterminator="\n").writerow(cells)
+        return text.getvalue().removesuffix("\n")
 
     def _has_positions(self, output: Output) -> bool:
         term = self.signature.term_of(output)
         return bool(term and term.chooses_class and len(output.shape) > 1)
+
+    def _is_listed(self, output: Output) -> bool:
+        return self.dataset.are_lists and bool(varying_axes(output.shape))
 
     def _columns(self, output: Output, values: Array) -> Table:
         term, flat = self.signature.term_of(output), values.reshape(len(values), -1)
@@ -63,15 +81,21 @@ class Rows:
         names = self._value_names(output, flat.shape[1])
         if is_bce:
             names, flat = [f"p({name})" for name in names], _chances(output, flat)
-        return [_as_text(name) for name in names], [_formatted(row) for row in flat]
+        return [_as_text(name) for name in names], _formatted(flat, self.separator)
 
     def _class_columns(self, output: Output, probabilities: Array) -> Table:
         names = self._class_names(output, probabilities.shape[-1])
         title, prefix = (
             ("prediction", "") if output.name == OUTPUT else (output.name, f"{output.name}=")
         )
-        rows = [[_as_text(names[row.argmax()]), *_formatted(row)] for row in probabilities]
+        cells = self._chosen(names, probabilities), _formatted(probabilities, self.separator)
+        rows = list(map(self.separator.join, zip(*cells, strict=True)))
         return [title, *(f"p({prefix}{name})" for name in names)], rows
+
+    def _chosen(self, names: Sequence[str], probabilities: Array) -> list[str]:
+        best = probabilities.argmax(-1).tolist()
+        cells = {index: self.joined([_as_text(names[index])]) for index in set(best)}
+        return [cells[index] for index in best]
 
     def _value_names(self, output: Output, count: int) -> Sequence[str]:
         if output.name != OUTPUT:
@@ -82,18 +106,30 @@ class Rows:
         names = self.reading.names_of(term.target).columns if term else former
         return names if len(names) == count else [f"output_{index}" for index in range(count)]
 
-    def _position_rows(self, output: Output, values: Array, first: int) -> Table:
-        """A row for each position of a sequence or pixel of an image, with its likeliest class."""
-        term = self.signature.term_of(output)
-        assert term
-        probabilities = _probabilities(output, term, values)
-        names = [_as_text(name) for name in self._class_names(output, probabilities.shape[-1])]
-        rows = []
-        for index, sample in enumerate(probabilities.reshape(len(probabilities), -1, len(names))):
-            name = self._sample(first + index)
-            best = zip(sample.argmax(-1), _formatted(sample.max(-1)), strict=True)
-            rows += [[name, str(at), names[c], chance] for at, (c, chance) in enumerate(best)]
-        return ["sample", "position", "prediction", "probability"], rows
+    def _position_rows(self, output: Output, values: Feed, first: int) -> Table:
+        """A row for each position of a sequence or pixel of an image."""
+        term, positions = self.signature.term_of(output), by_position(values)
+        if term and term.chooses_class:
+            header, probabilities = (
+                ["prediction", "probability"],
+                _probabilities(output, term, positions),
+            )
+            probabilities = probabilities.reshape(-1, probabilities.shape[-1])
+            names = self._class_names(output, probabilities.shape[-1])
+            chances = _formatted(probabilities.max(-1, keepdims=True), self.separator)
+            cells = zip(self._chosen(names, probabilities), chances, strict=True)
+            rows = list(map(self.separator.join, cells))
+        else:
+            header, rows = self._columns(output, positions)
+        lengths = values.lengths.tolist() if isinstance(values, Ragged) else [1] * len(values)
+        remaining, rows_each, samples = iter(rows), len(rows) // len(positions), []
+        for index, length in enumerate(lengths):
+            name, own = (
+                self._sample(first + index),
+                enumerate(islice(remaining, length * rows_each)),
+            )
+            samples.append("\n".join(self.separator.join((name, str(at), row)) for at, row in own))
+        return ["sample", "position", *header], samples
 
     def _class_names(self, output: Output, count: int) -> list[str]:
         terms = (term for term in self.signature.terms if term.output == output.name)
@@ -104,7 +140,8 @@ class Rows:
 
     def _sample(self, position: int) -> str:
         index = self.dataset.indices[position]
-        return _as_text(self.dataset.names[index]) if self.dataset.names else str(index)
+        names = self.dataset.names
+        return self.joined([_as_text(names[index])]) if names else str(index)
 
 
 def _probabilities(output: Output, term: Term, values: Array) -> Array:
@@ -122,9 +159,16 @@ def _chances(output: Output, values: Array) -> Array:
     return values if output.activation == "sigmoid" else np.exp(-np.logaddexp(0, -values))
 
 
-def _formatted(values: Array) -> list[str]:
-    """The shortest text that reads back as the same float32."""
-    return [str(value) for value in values]
+def _formatted(values: Array, separator: str) -> list[str]:
+    """Each row, with the shortest numbers that read back as the same float32.
+
+    NumPy takes about as long to write a vector as a small transformer takes to compute it.
+    """
+    text = orjson.dumps(np.ascontiguousarray(values), option=orjson.OPT_SERIALIZE_NUMPY).decode()
+    rows = text[2:-2].split("],[")
+    for index in np.flatnonzero(~np.isfinite(values).all(axis=1)):  # for which JSON has no words
+        rows[index] = ",".join(map(str, values[index]))
+    return [row.replace(",", separator) for row in rows]
 
 
 def _as_text(cell: str) -> str:

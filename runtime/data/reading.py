@@ -44,6 +44,7 @@ class Reading:
     stage: Stage = "untrained"
     header: tuple[str, ...] = ()  # all of a table's columns, for reading one that has no header
     columns: tuple[str, ...] = ()  # its input columns, in the order that the model takes them
+    texts: tuple[str, ...] = ()  # its columns of texts, for a model that has a tokenizer
     frames: Mapping[str, list[str]] = field(default_factory=dict)  # columns, of a frame an input
     separator: str = ""  # of the table that gave `decimal`
     decimal: str = ""
@@ -97,12 +98,14 @@ class Reading:
     @staticmethod
     def of(engine: Engine) -> Reading:
         data, files = engine.records.data, engine.records.data_files
-        return Reading.from_stored(data, files, engine.signature, engine.is_trained)
+        reading = Reading.from_stored(data, files, engine.signature, engine.is_trained)
+        return reading.with_stated_classes(engine.signature)
 
     @staticmethod
     def of_learned(learned: Learned, meta: Meta) -> Reading:
         signature = Signature.from_meta(meta)
-        return Reading.from_stored(learned.data, learned.data_files, signature, learned.is_trained)
+        stored = learned.data, learned.data_files, signature, learned.is_trained
+        return Reading.from_stored(*stored).with_stated_classes(signature)
 
     def to_json(self) -> dict[str, Any]:
         """The filled fields, but for `files`."""
@@ -170,6 +173,12 @@ class Reading:
     def with_names(self, target: str, **changes: tuple[str, ...]) -> Reading:
         targets = {**self.targets, target: self.names_of(target)._replace(**changes)}
         return replace(self, targets={name: one for name, one in targets.items() if any(one)})
+
+    def with_stated_classes(self, signature: Signature) -> Reading:
+        """The spec's `classes` are those of the first target that has any."""
+        targets = [slot.name for slot in signature.targets if slot.class_count] or [TARGET]
+        classes = tuple(signature.data.classes)
+        return self.with_names(targets[0], classes=classes) if classes else self
 
     def is_open(self, slot: Slot) -> bool:
         """Whether the weights have yet to give this input or target a meaning."""

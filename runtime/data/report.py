@@ -8,12 +8,15 @@ from math import floor, log10, prod
 
 import numpy as np
 
+from runtime.data.arrays import ArraySource
 from runtime.data.opening import TrainingData
 from runtime.data.pixels import BRIGHTEST
+from runtime.data.ragged import Ragged
 from runtime.data.reading import Reading
 from runtime.data.request import listed
 from runtime.data.scaling import Scale
 from runtime.data.signature import Signature, Slot
+from runtime.data.tokens import TYPE_IDS
 from runtime.executors.base import TARGET
 
 _MOST_WEIGHTS = 12
@@ -31,9 +34,11 @@ def report(data: TrainingData, signature: Signature) -> Iterator[str]:
     remaining = iter(reading.columns if len(signature.inputs) > 1 else ())
     for slot in signature.inputs:
         own = list(islice(remaining, prod(slot.sized(data.train.source.lengths))))
-        yield f"{slot.title}{f' from {listed(own)}' if own else ''}: {_input(slot, reading)}"
+        kind = _texts(slot, data, signature) or _input(slot, reading)
+        yield f"{slot.title}{f' from {listed(own)}' if own else ''}: {kind}{_lengths(slot, data)}"
     for slot in signature.targets:
-        yield f"{_heading(slot, reading)}: {_target(slot, data, signature)}"
+        kind = _texts(slot, data, signature) or _target(slot, data, signature)
+        yield f"{_heading(slot, reading)}: {kind}{_lengths(slot, data)}"
     if not signature.targets:
         unread = [name for name in reading.header if name not in reading.columns]
         yield f"the model has no target, so it ignores {listed(unread) if unread else 'any labels'}"
@@ -95,6 +100,29 @@ def _heading(target: Slot, reading: Reading) -> str:
         return f"target {listed(columns)}" if columns else "target"
     is_renamed = columns and columns != (target.name,)
     return f"{target.title} from {listed(columns)}" if is_renamed else target.title
+
+
+def _texts(slot: Slot, data: TrainingData, signature: Signature) -> str:
+    """Empty unless the slot is fed by the tokenizer."""
+    if not data.train.are_texts or (slot.is_target and slot.name != signature.partner):
+        return ""
+    if slot.name == TYPE_IDS:
+        return "their type ids"
+    columns = data.reading.texts if data.train.summary != "texts" else ()
+    if signature.partner:
+        columns = columns[1:] if slot.is_target else columns[:1]
+    return f"the tokens of {' with '.join(map(repr, columns)) or 'the texts'}"
+
+
+def _lengths(slot: Slot, data: TrainingData) -> str:
+    source = data.train.source
+    feed = source.feeds.get(slot.name) if isinstance(source, ArraySource) else None
+    if not isinstance(feed, Ragged) or slot.name == TYPE_IDS:
+        return ""
+    lengths = feed.lengths
+    return (
+        f", of lengths from {lengths.min():,} to {lengths.max():,}, {lengths.mean():.1f} on average"
+    )
 
 
 def _input(slot: Slot, reading: Reading) -> str:

@@ -6,12 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from runtime.data.slots import Array, Slot, axis_size
+from runtime.data.lengths import from_list, is_list, measured
+from runtime.data.options import Stated
+from runtime.data.ragged import Feed, Ragged, converted, inspect
+from runtime.data.slots import Array, Slot, axis_size, by_name
 from runtime.data.terms import REGRESSION_LOSSES, Output, Term
+from runtime.data.tokens import TYPE_IDS, Tokenizer
 from runtime.errors import UserError
 from runtime.executors.base import OUTPUT, TARGET
 
@@ -28,8 +33,26 @@ class Batch(NamedTuple):
     """An executor's arguments. They may be shared with other batches, so change neither."""
 
     feeds: Mapping[str, Array]  # by the name of each input and target
-    sizes: Mapping[str, int]  # "batch", and every length
+    sizes: Mapping[str, Any]  # "batch", and every length: an array if the samples differ in it
     target_scale: Scale | None = None  # that the target of `Signature.regression` has been through
+    ragged: Mapping[str, Ragged] = MappingProxyType({})  # the feeds that are flat, with shapes
+
+    @staticmethod
+    def of(samples: Mapping[str, Feed], sizes: Mapping[str, Any], scale: Scale | None) -> Batch:
+        """Ragged feeds give their own lengths."""
+        feeds, ragged, sizes = {}, {}, dict(sizes)
+        for name, feed in samples.items():
+            feeds[name] = feed.values if isinstance(feed, Ragged) else feed
+            if isinstance(feed, Ragged):
+                ragged[name] = feed
+                if isinstance(length := feed.axes[feed.axis], str):
+                    sizes[length] = feed.lengths
+        return Batch(feeds, sizes, scale, ragged)
+
+    @property
+    def samples(self) -> Mapping[str, Feed]:
+        """The feeds, each with a first axis that counts samples."""
+        return {**self.feeds, **self.ragged}
 
 
 @dataclass(frozen=True)
@@ -42,12 +65,16 @@ class Signature:
     layers: tuple[str, ...]  # their kinds, in order
     loss: str | None = None  # its one call's name, or FORMULA; None if the model only predicts
     terms: tuple[Term, ...] = ()
+    per_sample: frozenset[str] = frozenset()  # the lengths in which a batch's samples may differ
+    data: Stated = field(default_factory=Stated)
+    tokenizer: Tokenizer | None = field(default=None, compare=False)
+    partner: str | None = None  # with a tokenizer, the target that is a second text
     _known_sizes: dict[Any, dict[str, int]] = field(
         default_factory=dict, init=False, compare=False, repr=False
     )
 
     @staticmethod
-    def from_meta(meta: Mapping[str, Any]) -> Signature:
+    def from_meta(meta: Mapping[str, Any], tokenizer: Tokenizer | None = None) -> Signature:
         predicting = Signature(
             tuple(map(Slot.from_meta, meta["inputs"])),
             (),
@@ -55,6 +82,10 @@ class Signature:
             {name: (span["min"], span["max"]) for name, span in meta["lengths"].items()},
             meta["batch"],
             tuple(one["layer"] for one in meta["layers"]),
+            per_sample=frozenset(n for n, one in meta["lengths"].items() if one.get("per_sample")),
+            data=Stated.from_meta(meta),
+            tokenizer=tokenizer,
+            partner=_partner(meta) if tokenizer else None,
         )
         if (training := meta["training"]) is None:
             return predicting
@@ -124,6 +155,11 @@ class Signature:
         return tuple(slot for slot in self.slots.values() if slot.is_bounded)
 
     @cached_property
+    def _may_lack_types(self) -> bool:
+        """A single text's type ids are all 0, so its tokens say enough."""
+        return bool(self.tokenizer) and [slot.name for slot in self.inputs[1:]] == [TYPE_IDS]
+
+    @cached_property
     def probability_inputs(self) -> tuple[Slot, ...]:
         return tuple(slot for slot in self.inputs if slot.is_probability)
 
@@ -159,31 +195,51 @@ class Signature:
             raise UserError("this model only predicts: its spec has no train section with a loss")
 
     def check(self, x: Any, y: Any = None) -> Batch:
-        """Check arrays of one sample or more. `x` and `y` are each an array, or a dict by name."""
-        feeds = self.feeds(x, y)
+        """Check one sample or more. `x` and `y` are each an array or a list, or a dict by name."""
+        feeds: dict[str, Any] = self.feeds(x, y)
+        if self.per_sample and Ragged in map(type, feeds.values()):
+            feeds, lengths = measured(feeds, self)
+            for slot in (slot for slot in self._bounded if slot.name in feeds):
+                inspect(feeds[slot.name], slot.check_range)
+            return Batch.of(feeds, lengths, None)
         sizes = self.sizes(feeds)
         for slot in self._bounded:
             if slot.name in feeds:
                 slot.check_range(feeds[slot.name])
         return Batch(feeds, sizes)
 
-    def check_probabilities(self, feeds: Mapping[str, Array], first_sample: int = 0) -> None:
+    def check_probabilities(self, feeds: Mapping[str, Feed], first_sample: int = 0) -> None:
         """Of the inputs that the loss reads as targets, as they go to an executor."""
         for slot in self.probability_inputs:
             if feeds[slot.name].dtype != np.uint8:
-                slot.check_range(feeds[slot.name], first_sample)
+                inspect(feeds[slot.name], slot.check_range, first_sample)
 
-    def feeds(self, x: Any, y: Any = None) -> dict[str, Array]:
+    def feeds(self, x: Any, y: Any = None) -> dict[str, Feed]:
         """NumPy views of a caller's arrays, by feed name, each of a dtype that its slot takes."""
-        feeds = _accepted(self.inputs, x)
+        if self._may_lack_types and not (isinstance(x, Mapping) and TYPE_IDS in x):
+            feeds = self._accepted(self.inputs[:1], x)
+            feeds[TYPE_IDS] = converted(feeds[self.inputs[0].name], np.zeros_like)
+        else:
+            feeds = self._accepted(self.inputs, x)
         if y is not None:
             if not self.targets:
                 self.require_loss()
-            feeds |= _accepted(self.targets, y)
+            feeds |= self._accepted(self.targets, y)
         return feeds
 
+    def _accepted(self, slots: Sequence[Slot], given: Any) -> dict[str, Feed]:
+        if type(given) is np.ndarray and len(slots) == 1 and not given.dtype.hasobject:
+            return {slots[0].name: slots[0].accept(given)}
+        named = by_name(slots, given)
+        return {slot.name: self.accept(slot, named[slot.name]) for slot in slots}
+
+    def accept(self, slot: Slot, given: Any) -> Feed:
+        if type(given) is Ragged:
+            return given
+        return from_list(slot, given, self) if is_list(given) else slot.accept(given)
+
     def sizes(self, feeds: Mapping[str, Array]) -> dict[str, int]:
-        """Check the feeds' shapes, and return the sample count and lengths that they give."""
+        """Check the shapes of rectangles, and return their sample count and lengths."""
         shapes = tuple([array.shape for array in feeds.values()])
         sizes = self._known_sizes.get(shapes)
         if sizes is None:
@@ -197,13 +253,13 @@ class Signature:
         for slot in map(self.slots.__getitem__, feeds):
             shape = feeds[slot.name].shape
             if len(shape) != len(slot.shape) + 1:
-                raise self._misshapen(slot, shape, sizes)
+                raise self.misshapen(slot, shape, sizes)
             for axis, size in zip(slot.shape, shape[1:], strict=True):
                 if isinstance(axis, str) and self.lengths[axis][0] <= size <= self.lengths[axis][1]:
                     sizes.setdefault(axis, size)
             bound = all(axis in sizes for axis in slot.shape if isinstance(axis, str))
             if not bound or slot.sized(sizes) != shape[1:]:
-                raise self._misshapen(slot, shape, sizes)
+                raise self.misshapen(slot, shape, sizes)
             if sizes.setdefault("batch", shape[0]) != shape[0]:
                 raise UserError(
                     f"{slot.title} has {shape[0]} samples, "
@@ -214,14 +270,16 @@ class Signature:
         # A length that only a target has means nothing to a prediction.
         return {name: least for name, (least, _) in self.lengths.items()} | sizes
 
-    def _misshapen(self, slot: Slot, shape: tuple[int, ...], sizes: Mapping[str, int]) -> UserError:
-        wanted = [
-            "{}..{}".format(*self.lengths[axis])
-            if isinstance(axis, str) and axis not in sizes
-            else str(axis_size(axis, sizes))
-            for axis in slot.shape
+    def axis_titles(self, slot: Slot, sizes: Mapping[str, int]) -> list[str]:
+        """The size of each axis, or its range where it has a length that `sizes` leaves open."""
+        shortest = {name: least for name, (least, _) in self.lengths.items()}
+        ends = (slot.sized({**lengths, **sizes}) for lengths in (shortest, self.longest))
+        return [
+            str(low) if low == high else f"{low}..{high}" for low, high in zip(*ends, strict=True)
         ]
-        found = [str(size) for size in shape]
+
+    def misshapen(self, slot: Slot, shape: tuple[int, ...], sizes: Mapping[str, int]) -> UserError:
+        wanted, found = self.axis_titles(slot, sizes), [str(size) for size in shape]
         message = (
             f"{slot.title} has shape [{', '.join(found)}], "
             f"but the model takes [{', '.join(['samples', *wanted])}]"
@@ -233,30 +291,13 @@ class Signature:
         return UserError(message)
 
 
-def _accepted(slots: Sequence[Slot], given: Any) -> dict[str, Array]:
-    if type(given) is np.ndarray and len(slots) == 1:
-        return {slots[0].name: slots[0].accept(given)}
-    named = by_name(slots, given)
-    return {slot.name: slot.accept(named[slot.name]) for slot in slots}
-
-
-def by_name(slots: Sequence[Slot], given: Any) -> Mapping[str, Any]:
-    """What a caller gave for the inputs, or for the targets. A lone one needs no dict."""
-    names, is_dict = (
-        [slot.name for slot in slots],
-        type(given) is dict or isinstance(given, Mapping),
+def _partner(meta: Mapping[str, Any]) -> str | None:
+    """A target of tokens whose length is its own, which no input has and so no output."""
+    taken = [axis for one in meta["inputs"] for axis in one["shape"]]
+    slots = map(Slot.from_meta, meta.get("targets", ()))
+    return next(
+        (s.name for s in slots if s.is_sequence_of_tokens and s.shape[0] not in taken), None
     )
-    if is_dict and given.keys() == set(names):
-        return dict(given)
-    if len(names) == 1 and not is_dict:
-        return {names[0]: given}
-    if not names:
-        raise UserError("this model has no targets: its loss needs only the inputs, so give None")
-    found = f"a dict of {list(given)}" if is_dict else "one array"
-    if names == [TARGET]:
-        raise UserError(f"the model's target has no name: give it as an array, not {found}")
-    kind = "targets" if slots[0].is_target else "inputs"
-    raise UserError(f"the model takes a dict of the {kind} {names}, not {found}")
 
 
 def _implicit_target(described: Mapping[str, Any], calls: Sequence[Mapping[str, Any]]) -> Slot:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.errors import UserError
+from runtime.errors import SampleError, UserError
 from runtime.executors.base import TARGET
 
 Array = NDArray[Any]
@@ -93,6 +93,10 @@ class Slot:
         """As a caller gives it. An input of probabilities may come as pixels, yet to divide."""
         return self.is_integer or (self.is_probability and self.is_target)
 
+    @property
+    def is_sequence_of_tokens(self) -> bool:
+        return self.is_integer and len(self.shape) == 1 and isinstance(self.shape[0], str)
+
     def sized(self, lengths: Mapping[str, int]) -> tuple[int, ...]:
         """One sample's shape at these lengths."""
         return tuple(axis_size(axis, lengths) for axis in self.shape)
@@ -108,7 +112,7 @@ class Slot:
         is_column = self.is_target and array.ndim == 1 and self.shape == (1,)
         return array[:, None] if is_column else array
 
-    def check_range(self, array: Array, first_sample: int = 0) -> None:
+    def check_range(self, array: Array) -> None:
         """Refuse integers that compiled code would read out of bounds with, or false chances."""
         low, high = self.allowed
         # On a small batch these take a fraction of the time of `min` and `max`.
@@ -125,7 +129,7 @@ class Slot:
             use = " for bce" if self.name == TARGET else ""
             wanted = f"probabilities{use}, from " if self.is_probability else ""
             message = (
-                f"sample {first_sample + where[0]}: {kind} {array[where]} is out of range; "
+                f"{kind} {array[where]} is out of range; "
                 f"{self.title} takes {wanted}{low} to {high}{column}"
             )
             if self.is_probability and not self.is_target:
@@ -133,7 +137,26 @@ class Slot:
                     ", since the loss reads it as its target\nhelp: divide the data, or divide "
                     "the input in the spec and give the loss that result"
                 )
-            raise UserError(message)
+            raise SampleError(where[0], message)
+
+
+def by_name(slots: Sequence[Slot], given: Any) -> Mapping[str, Any]:
+    """What a caller gave for the inputs, or for the targets. A lone one needs no dict."""
+    names, is_dict = (
+        [slot.name for slot in slots],
+        type(given) is dict or isinstance(given, Mapping),
+    )
+    if is_dict and given.keys() == set(names):
+        return dict(given)
+    if len(names) == 1 and not is_dict:
+        return {names[0]: given}
+    if not names:
+        raise UserError("this model has no targets: its loss needs only the inputs, so give None")
+    found = f"a dict of {list(given)}" if is_dict else "one array"
+    if names == [TARGET]:
+        raise UserError(f"the model's target has no name: give it as an array, not {found}")
+    kind = "targets" if slots[0].is_target else "inputs"
+    raise UserError(f"the model takes a dict of the {kind} {names}, not {found}")
 
 
 def axis_size(axis: Axis, lengths: Mapping[str, int]) -> int:

@@ -16,6 +16,7 @@ import numpy as np
 from runtime.artifact import Learned, Meta
 from runtime.data.dataset import Dataset, Share
 from runtime.data.signature import Batch
+from runtime.data.tokens import Tokenizer
 from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.executors.base import Controls, Executor
@@ -33,11 +34,17 @@ def engine_for(ranks: Ranks) -> MakeEngine:
 
 class ParallelEngine(Engine):
     def __init__(
-        self, executor: Executor, meta: Meta, learned: Learned, directory: Path, ranks: Ranks
+        self,
+        executor: Executor,
+        meta: Meta,
+        learned: Learned,
+        directory: Path,
+        tokenizer: Tokenizer | None,
+        ranks: Ranks,
     ) -> None:
         if meta["executor"] == "debug":
             raise UserError("the debug executor runs in one process: start it without mpiexec")
-        super().__init__(executor, meta, learned, directory)
+        super().__init__(executor, meta, learned, directory, tokenizer)
         self.ranks = ranks
         self._has_own_statistics = False
 

@@ -9,7 +9,18 @@ from errno import ENOSPC
 from pathlib import Path
 from tempfile import gettempdir
 
-from runtime.data.readers import delimited, folders, idx, images, numpy_files, text
+from runtime.data.readers import (
+    delimited,
+    fields,
+    folders,
+    idx,
+    images,
+    json_lines,
+    numpy_files,
+    text,
+    text_rows,
+    text_tables,
+)
 from runtime.data.request import Request, Samples
 from runtime.errors import UserError
 
@@ -19,6 +30,7 @@ _BY_SUFFIX: dict[str, Reader] = {
     ".npz": numpy_files.read_archive,
     ".npy": numpy_files.read_array,
     **dict.fromkeys(delimited.SUFFIXES, delimited.read),
+    **dict.fromkeys(json_lines.SUFFIXES, fields.read),
     **dict.fromkeys(folders.IMAGE_SUFFIXES, images.read),
 }
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
@@ -70,12 +82,14 @@ def _reader(path: Path, request: Request) -> Reader:
         return numpy_files.read_folder if numpy_files.is_in(path, request) else images.read
     require_readable(path)
     suffix = path.suffix.lower()
+    if request.signature.tokenizer and suffix in text_tables.SUFFIXES:
+        return text_rows.read
     if suffix == ".txt":
         is_text = request.signature.inputs[0].is_integer and not request.reading.columns
         return text.read if is_text else _read_text_as_table
     if suffix not in _BY_SUFFIX:
         raise UserError(
-            "not a kind of data that can be read; give a .csv, .tsv, .data, .txt, .npz or .npy "
-            "file, or a folder of images, IDX files or .npy files"
+            "not a kind of data that can be read; give a .csv, .tsv, .data, .txt, .jsonl, .npz or "
+            ".npy file, or a folder of images, IDX files or .npy files"
         )
     return _BY_SUFFIX[suffix]

@@ -9,7 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from runtime.data.readers.finder import Finder
-from runtime.data.readers.labels import assigned, own_columns, remedy
+from runtime.data.readers.labels import labelled, left_out, own_columns, remedy
 from runtime.data.request import Request, listed, suggestion
 from runtime.data.signature import Slot
 from runtime.errors import UserError
@@ -35,30 +35,28 @@ class Columns(NamedTuple):
 
 
 def choose(heading: Heading, request: Request) -> Columns:
-    names = _names(heading, request)
+    names = names_of(heading, request)
     finder = Finder(names)
-    stored, options, signature = request.reading, request.options, request.signature
-    left_out = heading.unused.union(finder.option("--ignore", options.ignore))
-    targets, passed_label = _labelled(finder, request), None
-    if not signature.targets:
-        left_out = left_out.union(finder.option("--label", options.label))
+    stored, signature = request.reading, request.signature
+    unused = left_out(heading.unused, finder, request)
+    targets, passed_label = labelled(finder, request), None
     namesakes: dict[str, int] = {}
     if stored.columns:
         inputs = finder.stored(stored.columns, "an input")
         _add_stored(targets, finder, request)
-        others = sorted(set(range(len(names))) - left_out - set(inputs))
+        others = sorted(set(range(len(names))) - unused - set(inputs))
         for slot in _add_namesakes(targets, finder, others, request.targets, request):
-            targets[slot.name] = _new_target(slot, finder, _spare(others, targets), request)
-        if clash := left_out.union(*targets.values()).intersection(inputs):
+            targets[slot.name] = _new_target(slot, finder, spare(others, targets), request)
+        if clash := unused.union(*targets.values()).intersection(inputs):
             raise UserError(f"the model was trained with {names[min(clash)]!r} as an input")
     else:
-        others = [i for i in range(len(names)) if i not in left_out]
-        namesakes = _input_namesakes(finder, _spare(others, targets), request)
+        others = [i for i in range(len(names)) if i not in unused]
+        namesakes = _input_namesakes(finder, spare(others, targets), request)
         # They go first, so that none is taken for a target that comes last.
         others.sort(key=lambda column: column not in namesakes.values())
         if lacking := _add_namesakes(targets, finder, others, signature.targets, request):
-            targets |= _last_columns(lacking, finder, _spare(others, targets), request)
-        inputs = _spare(others, targets)
+            targets |= _last_columns(lacking, finder, spare(others, targets), request)
+        inputs = spare(others, targets)
         if signature.loss and not signature.targets:
             passed_label = _passed_label(names, inputs, request)
             inputs = [i for i in inputs if i != passed_label]
@@ -84,22 +82,32 @@ def choose(heading: Heading, request: Request) -> Columns:
 
 def choose_targets(heading: Heading, request: Request) -> Columns:
     """For a table that has no inputs."""
-    names, signature = heading.header or _numbered(heading.width), request.signature
+    names = heading.header or _numbered(heading.width)
     finder, everything, targets = Finder(names), list(range(heading.width)), Targets()
     stored = [name for slot in request.targets for name in request.about(slot).stored.columns]
     if heading.header and heading.width > 1 and not _are_numbered(stored):
         _add_stored(targets, finder, request)
     for slot in _add_namesakes(targets, finder, everything, request.targets, request):
         if len(request.targets) > 1:
-            raise _not_found(slot, finder, request)
+            raise not_found(slot, finder, request)
         targets[slot.name] = everything
-    return Columns(names, [], targets, _with_target_lengths(signature.longest, 0, targets, request))
+    return of_targets(names, targets, request)
 
 
-def _labelled(finder: Finder, request: Request) -> Targets:
-    sizes = {slot.name: request.elements(slot) for slot in request.signature.targets}
-    chosen = assigned(request.options.label, sizes, finder.names) if sizes else {}
-    return {target: finder.named("--label", names) for target, names in chosen.items()}
+def of_targets(names: Sequence[str], targets: Targets, request: Request) -> Columns:
+    """Where no column is an input's number."""
+    targets = {slot.name: targets[slot.name] for slot in request.targets}
+    lengths = _with_target_lengths(request.signature.longest, 0, targets, request)
+    return Columns(names, [], targets, lengths)
+
+
+def named_targets(
+    finder: Finder, others: list[int], request: Request
+) -> tuple[Targets, list[Slot]]:
+    """Those that an option, the reading or their own names give, and the targets that remain."""
+    targets = labelled(finder, request)
+    _add_stored(targets, finder, request)
+    return targets, _add_namesakes(targets, finder, others, request.targets, request)
 
 
 def _add_stored(targets: Targets, finder: Finder, request: Request) -> None:
@@ -121,7 +129,7 @@ def _add_namesakes(
     for slot in sorted(declared, key=request.elements):
         count = request.elements(slot)
         found = own_columns(slot, finder.names) if count > 1 else finder.optional(slot.name)
-        free = _spare(others, targets)
+        free = spare(others, targets)
         found = [column for column in found if column in free]
         if request.signature.lengths_for([slot], len(found)) is not None:
             targets[slot.name] = found
@@ -150,12 +158,12 @@ def _with_namesakes_placed(
     return placed
 
 
-def _spare(columns: list[int], targets: Targets) -> list[int]:
+def spare(columns: list[int], targets: Targets) -> list[int]:
     taken = set(chain(*targets.values()))
     return [column for column in columns if column not in taken]
 
 
-def _not_found(target: Slot, finder: Finder, request: Request) -> UserError:
+def not_found(target: Slot, finder: Finder, request: Request) -> UserError:
     name, count = target.name, request.elements(target)
     wanted = f"there is no column {name!r}{suggestion(name, finder.names)}"
     if count > 1:
@@ -206,7 +214,7 @@ def _are_numbered(names: Sequence[str]) -> bool:
     return all(name.startswith("column ") and name[7:].isdecimal() for name in names)
 
 
-def _names(heading: Heading, request: Request) -> Sequence[str]:
+def names_of(heading: Heading, request: Request) -> Sequence[str]:
     """The header's names. Where this table or the training table had none, position decides."""
     by_number, stored = _numbered(heading.width), request.reading
     was_unnamed = stored.header and _are_numbered(stored.header)
@@ -215,7 +223,7 @@ def _names(heading: Heading, request: Request) -> Sequence[str]:
     if not stored.header:
         return by_number
     unlabelled = [name for name in stored.header if name not in stored.labels]
-    for names in (stored.header, unlabelled, stored.columns):
+    for names in (stored.header, unlabelled, stored.columns or stored.texts):
         if len(names) == heading.width:
             return names
     wanted = sum(map(request.elements, request.signature.targets))
@@ -234,7 +242,7 @@ def _numbered(count: int) -> tuple[str, ...]:
 def _new_target(target: Slot, finder: Finder, others: list[int], request: Request) -> list[int]:
     """For a model that knows its inputs, and has a new head."""
     if len(request.targets) > 1:
-        raise _not_found(target, finder, request)
+        raise not_found(target, finder, request)
     if len(others) > request.elements(target):
         raise UserError(
             f"the target could be among {listed(finder.names[i] for i in others)}; "
@@ -251,10 +259,10 @@ def _last_columns(
     if not request.targets and signature.lengths_for(signature.inputs, len(others)) is not None:
         return targets
     if len(signature.targets) > 1 and not _are_numbered(finder.names):
-        raise _not_found(lacking[0], finder, request)
+        raise not_found(lacking[0], finder, request)
     lengths = signature.lengths_for((*signature.inputs, *lacking), len(others)) or signature.longest
     for slot in reversed(lacking):
-        targets[slot.name] = _spare(others, targets)[-prod(slot.sized(lengths)) :]
+        targets[slot.name] = spare(others, targets)[-prod(slot.sized(lengths)) :]
     _refuse_misplaced_label(finder.names, others, list(chain(*targets.values())))
     return targets
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +31,8 @@ _TURNS = {
 _LIGHT = 200  # strokes of this mean brightness would not show on white
 
 # Phones take photos of 200 megapixels. Pillow warns above this, and refuses twice as many.
-Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, 1 << 28)
+_MOST_PIXELS = 1 << 28
+Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, _MOST_PIXELS)
 warnings.filterwarnings("ignore", ".*(EXIF|Metadata Warning)", module=r"PIL\.")
 
 
@@ -40,16 +41,19 @@ class Decoder(NamedTuple):
     height: int
     width: int
     is_of_first_release: bool = False  # which kept 8 bits, and had every ground white
+    # With either of these, the pixels are those that Transformers' image processors give.
+    resize: int | Sequence[int] | None = None  # the shorter side, or both, before a centre crop
+    resample: str | None = None
 
     def pixels(self, root: Path, name: str) -> Array:
         """[channels, height, width], with one channel where grey stands for all three.
 
         They are uint8, or for a 16-bit image float32 from 0 to 1.
         """
-        size = self.width, self.height
         with opened(root, name) as file:
-            # JPEG can decode at a fraction of its size; twice the need leaves room to filter.
-            file.draft(None, (2 * max(size),) * 2)
+            if not self._follows_source:
+                # JPEG can decode at a fraction of its size; twice the need leaves room to filter.
+                file.draft(None, (2 * max(self.width, self.height),) * 2)
             is_deep_colour = file.format == "PNG" and file.tile[0].args == "RGB;16B"
             image = upright(file)
             if image.mode == "F":
@@ -62,12 +66,33 @@ class Decoder(NamedTuple):
             elif is_deep_colour and not self.is_of_first_release:
                 high = np.asarray(image).astype(np.uint16) << 8
                 return self._from_16_bits(high | _low_bytes(root, name))
-            pixels = np.asarray(self._in_mode(image).resize(size, Image.Resampling.BILINEAR))
+            pixels = np.asarray(self._fitted(self._in_mode(image)))
         return np.atleast_3d(pixels).transpose(2, 0, 1)
+
+    @property
+    def _follows_source(self) -> bool:
+        return bool(self.resize or self.resample)
+
+    def _fitted(self, image: Image.Image) -> Image.Image:
+        if isinstance(self.resize, int):
+            width, height = (int(self.resize * side / min(image.size)) for side in image.size)
+        else:
+            height, width = self.resize or (self.height, self.width)
+        if width * height > _MOST_PIXELS:
+            raise ValueError(f"at {image.width}x{image.height}, it is too narrow to be resized")
+        image = image.resize(
+            (width, height), Image.Resampling[(self.resample or "bilinear").upper()]
+        )
+        if image.size == (self.width, self.height):
+            return image
+        left, top = (width - self.width) // 2, (height - self.height) // 2
+        return image.crop((left, top, left + self.width, top + self.height))
 
     def _in_mode(self, image: Image.Image) -> Image.Image:
         mode = "L" if image.mode in ("1", "L") and self.channels == 3 else _MODES[self.channels]
-        if image.has_transparency_data and mode != "RGBA":
+        if image.has_transparency_data and self._follows_source:
+            image = image.convert("RGBA")  # or Pillow warns of a palette
+        elif image.has_transparency_data and mode != "RGBA":
             # What lies under a transparent pixel is arbitrary, so show what a viewer would.
             image = image.convert("RGBA")
             is_light = not self.is_of_first_release and _has_light_strokes(image)
@@ -76,11 +101,8 @@ class Decoder(NamedTuple):
         return image if image.mode == mode else image.convert(mode)
 
     def _from_16_bits(self, levels: Array) -> Array:
-        size = self.width, self.height
         images = (Image.fromarray(one.astype(np.float32)) for one in np.moveaxis(levels, -1, 0))
-        planes: Array = (
-            np.array([one.resize(size, Image.Resampling.BILINEAR) for one in images]) / 65535
-        )
+        planes: Array = np.array([self._fitted(one) for one in images]) / 65535
         if self.channels == 1 and len(planes) == 3:
             planes = np.tensordot(np.array([[0.299, 0.587, 0.114]], np.float32), planes, 1)
         if self.channels == 4:

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from runtime.data.arrays import checked_arrays
+from runtime.data.ragged import Ragged
 from runtime.data.readers.cells import TextCells
 from runtime.data.readers.columns import Heading, choose
 from runtime.data.readers.dialect import Dialect
@@ -32,4 +33,5 @@ def read(path: Path, request: Request) -> Samples:
     if decimal and (request.options.decimal or not reading.decimal):
         reading = replace(reading, separator=dialect.separator, decimal=decimal)
     dataset = checked_arrays(request.signature, feeds, is_table=True)
-    return Samples(replace(dataset, gaps=cells.gaps), reading)
+    is_ragged = Ragged in map(type, feeds.values())
+    return Samples(replace(dataset, gaps=cells.gaps, are_lists=is_ragged), reading)

@@ -21,7 +21,10 @@ class Finder:
             self._folded.setdefault(name.casefold(), []).append(index)
 
     def stored(self, names: Iterable[str], role: str) -> list[int]:
-        return [self._one(name, f"which was {role} in training") for name in names]
+        return self.each(names, f"which was {role} in training")
+
+    def each(self, names: Iterable[str], reason: str) -> list[int]:
+        return [self._one(tidy(name), reason) for name in names]
 
     def refuse_repeats(self, columns: Iterable[int]) -> None:
         for column in columns:

@@ -16,10 +16,12 @@ from runtime.data.classes import tidy
 from runtime.data.dataset import Feeds
 from runtime.data.given import is_frame, texts
 from runtime.data.readers import columns as naming
+from runtime.data.readers import text_columns
 from runtime.data.readers.table import read_feeds
 from runtime.data.reading import Reading
 from runtime.data.request import Request
 from runtime.data.signature import Array
+from runtime.data.texts import TextTable
 from runtime.errors import UserError
 
 
@@ -32,13 +34,37 @@ def with_targets(frame: Any, label: str, request: Request) -> tuple[Feeds, Feeds
 
 def inputs(frame: Any, y: Any, request: Request) -> tuple[Feeds, Reading]:
     """The frame may also hold the columns that are given as `y`, or named as targets."""
-    signature = request.signature
-    targets: list[Any] = [slot.name for slot in signature.targets]
-    for one in y.values() if isinstance(y, Mapping) else [y]:
-        targets += list(one.columns) if is_frame(one) else [getattr(one, "name", None)]
+    signature, targets = request.signature, _target_names(y, request)
     has_spare = len(frame.columns) > sum(map(request.elements, signature.inputs))
     request = replace(request, signature=signature.without_loss())
     return _read(frame, request, targets if has_spare and not request.reading.columns else ())
+
+
+def with_texts(frame: Any, label: str | None, request: Request) -> TextTable:
+    """As `with_targets`, for a model that has a tokenizer."""
+    return _read_texts(
+        frame, replace(request, options=replace(request.options, label=label or None))
+    )
+
+
+def texts_alone(frame: Any, y: Any, request: Request) -> TextTable:
+    """As `inputs`, for a model that has a tokenizer."""
+    unused = _target_names(y, request)
+    return _read_texts(frame, replace(request, signature=request.signature.without_loss()), unused)
+
+
+def _read_texts(frame: Any, request: Request, unused: Sequence[Any] = ()) -> TextTable:
+    heading = _heading(frame, request.reading.texts, unused)
+    names = heading.header or [naming.numbered(index) for index in range(heading.width)]
+    with _advising_python():
+        return text_columns.read(_Frame(frame, names), heading, request)
+
+
+def _target_names(y: Any, request: Request) -> list[Any]:
+    names: list[Any] = [slot.name for slot in request.signature.targets]
+    for one in y.values() if isinstance(y, Mapping) else [y]:
+        names += list(one.columns) if is_frame(one) else [getattr(one, "name", None)]
+    return names
 
 
 def each_input(given: Mapping[str, Any], request: Request) -> tuple[dict[str, Any], Reading]:
@@ -83,6 +109,7 @@ def _advising_python() -> Iterator[None]:
     except UserError as mistake:
         message = re.sub(r"--label (\w+)=(.+)", r'y={"\1": "\2"}', str(mistake))
         message = message.replace("--label", "y").replace("--ignore", "the frame's `drop`")
+        message = message.replace("--columns", "frame[[...]], or the spec's `columns`")
         raise UserError(message) from None
 
 
@@ -109,6 +136,9 @@ class _Frame:
 
     def first(self, column: int) -> str:
         return "".join(texts(self._column(column).head(1)))
+
+    def some(self, column: int) -> Sequence[object]:
+        return texts(self._column(column))
 
     def place(self, sample: int, column: int) -> str:
         return f"sample {sample}, {naming.title(self._names, column)}"

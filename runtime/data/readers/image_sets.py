@@ -92,7 +92,7 @@ class ImageSource:
         def finish() -> Feeds:
             indices, coming = started.popleft()
             labels = {name: array[indices] for name, array in self.labels.items()}
-            return {name: np.stack(list(arrays)) for name, arrays in coming.items()} | labels
+            return {**{name: np.stack(list(arrays)) for name, arrays in coming.items()}, **labels}
 
         try:
             for run in runs:

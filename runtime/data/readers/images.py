@@ -47,7 +47,14 @@ def read(path: Path, request: Request) -> Samples:
 
     paths = [file.relative_to(root).as_posix() for file in files]
     channels, height, width = (1, *picture)[-3:]
-    decoder = Decoder(channels, height, width, reading.is_of_first_release)
+    stated = request.signature.data
+    if masks and target and stated.resize:
+        raise UserError(
+            "masks are not cropped as their images would be; remove the spec's `resize`"
+        )
+    decoder = Decoder(
+        channels, height, width, reading.is_of_first_release, stated.resize, stated.resample
+    )
     images = ImageSource(root, paths, slot.name, shape, decoder, request.signature.longest, labels)
     if reading.units.get(slot.name) == "numbers":
         images = replace(images, deep_brightest=65535)
@@ -70,6 +77,8 @@ def read(path: Path, request: Request) -> Samples:
     )
     if path in root.parents:
         notes.insert(0, f"{root.relative_to(path)}/")
+    if isinstance(stated.resize, int):
+        notes.append(f"shorter side resized to {stated.resize}, then cropped to {height}x{width}")
     if masks and target:
         notes.append("with their masks")
     if len(found) > len(files):

@@ -6,10 +6,43 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from runtime.data.classes import tidy
-from runtime.data.request import listed, suggestion
+from runtime.data.readers.finder import Finder
+from runtime.data.request import Request, listed, suggestion
 from runtime.data.signature import Slot
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
+
+
+def labelled(finder: Finder, request: Request) -> dict[str, list[int]]:
+    """The columns that `--label` gives each target, or else the spec's `label`."""
+    sizes = {slot.name: request.elements(slot) for slot in request.signature.targets}
+
+    def columns(label: str | None, source: str) -> dict[str, list[int]]:
+        chosen = assigned(label, sizes, finder.names) if sizes else {}
+        return {target: finder.named(source, names) for target, names in chosen.items()}
+
+    is_stored = bool(request.reading.labels)
+    if request.options.label or (is_stored and request.purpose != "train"):
+        return columns(request.options.label, "--label")
+    try:
+        return columns(request.signature.data.label, "the spec's `label`")
+    except UserError:
+        if request.targets and not is_stored:
+            raise
+        return {}
+
+
+def left_out(unused: frozenset[int], finder: Finder, request: Request) -> frozenset[int]:
+    """A column that the spec leaves out need not be there, and gives way to one that is read."""
+    options, stated, stored = request.options, request.signature.data, request.reading
+    has_no_target = not request.signature.targets
+    given = finder.option("--ignore", options.ignore)
+    given += finder.option("--label", options.label if has_no_target else None)
+    names = list(stated.ignore if options.ignore is None else ())
+    names += [stated.label] if has_no_target and stated.label and not options.label else []
+    read = {*stored.columns, *stored.texts, *stored.labels}
+    read.update(*(option.split(",") for option in (options.label, options.columns) if option))
+    return unused.union(given, *(finder.optional(name) for name in names if name not in read))
 
 
 def assigned(

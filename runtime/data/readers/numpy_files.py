@@ -91,7 +91,9 @@ def _read_named(names: Collection[str], load: Callable[[str], Array], request: R
     also = ("x", "X") if len(inputs) == 1 else ()
     x, y = {slot.name: find(slot, slot.name, *also) for slot in inputs}, {}
     sizes = {slot.name: 1 for slot in request.targets}
-    chosen = assigned(request.options.label, sizes, names) if sizes else {}
+    stated = request.signature.data.label
+    label = request.options.label or (stated if stated in names else None)
+    chosen = assigned(label, sizes, names) if sizes else {}
     for slot in request.targets:
         if len(chosen.get(slot.name, ())) > 1:
             raise UserError(f"{slot.title} takes one array, not {listed(chosen[slot.name])}")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from runtime.data.readers import numbers as spelling
 from runtime.data.readers.columns import Heading, numbered, title
 from runtime.data.signature import Array
-from runtime.errors import UserError
+from runtime.errors import SampleError, UserError
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,17 @@ class Records:
 
     def first(self, column: int) -> str:
         return _word(self.columns[column][0]).strip()
+
+    def some(self, column: int) -> Sequence[object]:
+        return self.columns[column]
+
+    @contextmanager
+    def naming_rows(self) -> Iterator[None]:
+        """Errors then say where in the file a sample is."""
+        try:
+            yield
+        except SampleError as error:
+            raise UserError(f"{self.row(error.sample)}: {error.problem}") from error
 
     def row(self, sample: int) -> str:
         return f"{self.unit} {self.numbers[sample]}"

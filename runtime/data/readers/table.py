@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from math import prod
 from typing import Protocol
 
@@ -13,6 +13,8 @@ import numpy as np
 
 from runtime.data import classes
 from runtime.data.dataset import Feeds
+from runtime.data.lengths import takes_own_lengths
+from runtime.data.ragged import Feed, Ragged, varying_axes
 from runtime.data.readers.columns import Columns, numbered, title
 from runtime.data.readers.numbers import is_number
 from runtime.data.reading import Reading
@@ -57,8 +59,8 @@ def read_feeds(cells: Cells, columns: Columns, request: Request) -> tuple[Feeds,
     values = cells.read([*columns.inputs, *numbers], [*words, *passed])
     for column in passed:
         _require_labels(values[column].tolist(), title(columns.names, column))
-    feeds = {
-        slot.name: _numbers(slot, its_columns, values, cells, columns, request)
+    feeds: Feeds = {
+        slot.name: _input(slot, its_columns, values, cells, columns, request)
         for slot, its_columns in numeric
     }
     reading = _with_columns(columns, request.reading)
@@ -105,6 +107,35 @@ def _require_labels(cells: Sequence[str], column: str) -> None:
             f"the model has no target, and the table has one column more than its inputs take. "
             f"That could be labels, but {column} does not hold any; name it with --ignore"
         )
+
+
+def _input(
+    slot: Slot,
+    own: Sequence[int],
+    values: dict[int, Array],
+    cells: Cells,
+    columns: Columns,
+    request: Request,
+) -> Feed:
+    """Empty cells end a sample early where it can only be that: at whole positions of the lone
+    feed that varies, with nothing after them."""
+    signature = request.signature
+    varying = [one for one in (*signature.inputs, *request.targets) if varying_axes(one.shape)]
+    could_end = varying == [slot] and varying_axes(slot.shape) == [0] and len(signature.inputs) == 1
+    if not (could_end and takes_own_lengths(slot, signature) and np.isnan(values[own[-1]]).any()):
+        return _numbers(slot, own, values, cells, columns, request)
+    gapped = [column for column in own if np.isnan(values[column]).any()]
+    written, is_past = cells.read([], gapped), np.ones(len(values[own[0]]), bool)
+    sizes = np.full(len(is_past), len(own))
+    for column in takewhile(written.__contains__, reversed(own)):
+        is_past &= np.array([not cell.strip() for cell in written[column].tolist()])
+        sizes -= is_past
+    length, *position = slot.sized(columns.lengths)
+    lengths = np.maximum(-(-sizes // prod(position)), 1)
+    is_real = np.arange(length) < lengths[:, None]
+    real = {c: np.where(is_real[:, i // prod(position)], values[c], 0) for i, c in enumerate(own)}
+    whole = _numbers(slot, own, real, cells, columns, request)
+    return Ragged.of(whole[is_real], slot.shape, {"batch": len(whole), str(slot.shape[0]): lengths})
 
 
 def _numbers(

@@ -54,7 +54,7 @@ def _end_of_training(text: str, digest: str, request: Request) -> int:
     reading, fraction = request.reading, request.options.valid_fraction
     trained_on, _, cut = reading.corpus.partition(":")
     is_as_first_released = reading.is_of_first_release and trained_on == digest
-    usual = 0.0 if request.has_valid and not is_as_first_released else _VALID_FRACTION
+    usual = 0.0 if request.has_valid and not is_as_first_released else _usual_share(request)
     stop = int(len(text) * (1 - (usual if fraction is None else fraction)))
     if trained_on == digest:
         trained = int(cut)
@@ -69,6 +69,11 @@ def _end_of_training(text: str, digest: str, request: Request) -> int:
             "validate on; give another with --valid, or start afresh with --reinit '*'"
         )
     return max(stop, trained)
+
+
+def _usual_share(request: Request) -> float:
+    stated = request.signature.data.holdout
+    return _VALID_FRACTION if stated is None else stated
 
 
 def _token_input(request: Request) -> Slot:

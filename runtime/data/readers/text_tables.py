@@ -64,6 +64,15 @@ def read_lines(path: Path, options: Options) -> Records:
     return Records(Heading(None, 1), [lines], range(1, len(lines) + 1), "line")
 
 
+def starts_with_names(path: Path, options: Options, known: Collection[str]) -> bool:
+    """Whether the first line is a header of several columns."""
+    with open_text(path, options.encoding) as file:
+        first = file.readline()
+    rows = (first.split(separator) for separator in SEPARATORS if separator in first)
+    folded = {name.casefold() for name in known}
+    return any(_has_any(row, folded) and all(map(_is_name, filter(tidy, row))) for row in rows)
+
+
 @contextmanager
 def _any_cell_size() -> Iterator[None]:
     usual = csv.field_size_limit(2**31 - 1)

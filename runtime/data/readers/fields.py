@@ -1,0 +1,85 @@
+"""A JSON Lines file as samples: of texts, of lists of numbers, or of a table's plain cells."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from runtime.data.arrays import checked_arrays
+from runtime.data.readers import columns as naming
+from runtime.data.readers import json_lines, text_rows
+from runtime.data.readers.finder import Finder
+from runtime.data.readers.labels import labelled, left_out, remedy
+from runtime.data.readers.records import Records
+from runtime.data.readers.table import read_feeds
+from runtime.data.request import Request, Samples, listed
+from runtime.data.signature import Slot
+from runtime.errors import UserError
+
+
+def read(path: Path, request: Request) -> Samples:
+    table, signature = json_lines.records(path, request.options), request.signature
+    finder = Finder(table.names)
+    nested = [column for column in range(table.heading.width) if table.is_nested(column)]
+    has_own_field = any(column in nested for column in finder.optional(signature.inputs[0].name))
+    if signature.tokenizer and not has_own_field:
+        return text_rows.samples(table, request)
+    with table.naming_rows():
+        if has_own_field or (nested and not request.reading.columns):
+            return _by_name(table, finder, nested, request)
+        feeds, reading = read_feeds(table, naming.choose(table.heading, request), request)
+        return Samples(checked_arrays(signature, feeds, is_table=True), reading)
+
+
+def _by_name(table: Records, finder: Finder, nested: list[int], request: Request) -> Samples:
+    """Each input and target is one field."""
+    signature = request.signature
+    unused = left_out(table.heading.unused, finder, request)
+    free = [column for column in range(table.heading.width) if column not in unused]
+    targets = labelled(finder, request)
+    for slot in request.targets:
+        usual = (*naming.TARGET_NAMES,) if len(request.targets) == 1 else ()
+        stored = request.reading.names_of(slot.name).columns
+        if own := targets.get(slot.name) or _first(finder, [*stored, slot.name, *usual], free):
+            targets[slot.name] = own
+    free = naming.spare(free, targets)
+    x = {}
+    for slot in signature.inputs:
+        own = _first(finder, [slot.name], free)
+        if not own and len(signature.inputs) == 1:
+            own = _first(finder, ["x"], free) or [column for column in nested if column in free]
+        x[slot.name] = _field(table, slot, own)
+        free = naming.spare(free, {slot.name: own})
+    y: dict[str, Any] = {}
+    reading = request.reading
+    for slot in request.targets:
+        own = targets.get(slot.name) or (free if len(request.targets) == 1 else [])
+        if (len(own) == 1 and own[0] not in nested) or (slot.name in targets and len(own) > 1):
+            about = replace(request, reading=reading).about(slot)
+            columns = naming.of_targets(table.names, {slot.name: own}, about)
+            feeds, reading = read_feeds(table, columns, about)
+            y |= feeds
+        else:
+            y[slot.name] = _field(table, slot, own)
+            reading = reading.with_names(slot.name, columns=(table.names[own[0]],))
+    dataset = checked_arrays(signature, signature.feeds(x, y or None))
+    return Samples(replace(dataset, are_lists=True), reading)
+
+
+def _first(finder: Finder, names: Sequence[str], free: Sequence[int]) -> list[int]:
+    return [column for name in names for column in finder.optional(name) if column in free][:1]
+
+
+def _field(table: Records, slot: Slot, own: Sequence[int]) -> Any:
+    if len(own) != 1:
+        named = "" if slot.name.startswith("<") else f" named {slot.name!r},"
+        advice = (remedy(slot, "FIELD") or "; name it with --label") * slot.is_target
+        raise UserError(
+            f"there is no field{named} for {slot.title}; it has {listed(table.names)}{advice}"
+        )
+    cells = table.columns[own[0]]
+    if None in cells:
+        raise UserError(f"{table.place(cells.index(None), own[0])}: the field is missing")
+    return cells

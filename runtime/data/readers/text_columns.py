@@ -1,0 +1,114 @@
+"""A table's texts and labels as samples, whatever format the table is in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from runtime.data.readers import columns as naming
+from runtime.data.readers.finder import Finder
+from runtime.data.readers.kinds import Kind, kind_of, label_column, text_columns
+from runtime.data.readers.labels import left_out
+from runtime.data.readers.table import Cells, read_feeds
+from runtime.data.request import Request, listed
+from runtime.data.texts import Texts, TextTable, for_labels
+from runtime.errors import UserError
+
+_REMEDY = "\nhelp: name the columns of texts with --columns"
+
+
+class ProseCells(Cells, Protocol):
+    def some(self, column: int) -> Sequence[object]:
+        """Enough of a column's cells to tell what it holds."""
+
+
+def known_names(request: Request) -> list[str]:
+    """Those that a table for this model is likely to have."""
+    options, stated, stored = request.options, request.signature.data, request.reading
+    listings = (options.columns, options.label, stated.label)
+    given = [name for one in listings if one for name in (one, *one.split(","))]
+    return [*given, *stated.columns, *stored.texts, *stored.labels]
+
+
+def read(cells: ProseCells, heading: naming.Heading, request: Request) -> TextTable:
+    about_labels, is_lone = for_labels(request), heading.width == 1
+    if is_lone and not heading.header:
+        names: Sequence[str] = [naming.numbered(0)]
+    else:
+        names = naming.names_of(heading, request)
+    finder = Finder(names)
+    unused = left_out(heading.unused, finder, about_labels)
+    own = _named_texts(finder, request)
+    others = [i for i in range(len(names)) if i not in unused and i not in own]
+    targets, lacking = naming.named_targets(finder, others, about_labels)
+    others = naming.spare(others, targets)
+    kinds = {i: kind_of(names[i], cells.some(i)) for i in others} if lacking or not own else {}
+    for slot in lacking:
+        if len(lacking) > 1 or request.elements(slot) > 1:
+            raise naming.not_found(slot, finder, about_labels)
+        if (label := label_column(names, kinds)) is None:
+            raise UserError(f"no column of {listed(names)} holds labels; name one with --label")
+        targets[slot.name] = [label]
+        del kinds[label]
+    notes = []
+    if not own:
+        own = _found_texts(finder, kinds, request)
+        if heading.header and request.purpose != "train":
+            notes.append(f"the texts were read from {listed(names[i] for i in own)}")
+    if clash := unused.union(*targets.values()).intersection(own):
+        raise UserError(f"{names[min(clash)]!r} is the model's text, and so no label or left out")
+    columns = naming.of_targets(names, targets, about_labels)
+    labels, reading = read_feeds(cells, columns, about_labels)
+    if request.purpose == "train" or not reading.texts:
+        reading = replace(reading, header=tuple(names), texts=tuple(names[i] for i in own))
+    return TextTable(_texts(cells, own, request), labels, reading, notes)
+
+
+def _choices(request: Request) -> list[Sequence[str]]:
+    """The text columns of the spec and of the last training. Only a training may change them."""
+    stated, stored = request.signature.data.columns, request.reading.texts
+    choices = (stated, stored) if request.purpose == "train" else (stored, stated)
+    is_first_enough = request.signature.partner and not request.targets
+    return [one[:1] if is_first_enough else one for one in choices if one]
+
+
+def _named_texts(finder: Finder, request: Request) -> list[int]:
+    if request.options.columns:
+        return _counted(finder.option("--columns", request.options.columns), finder, request)
+    for names in _choices(request):
+        if all(map(finder.optional, names)):
+            return _counted(finder.each(names, ""), finder, request)
+    return []
+
+
+def _found_texts(finder: Finder, kinds: dict[int, Kind], request: Request) -> list[int]:
+    """By what their cells hold. A lone one stands in for the model's lone one, except to train."""
+    found = list(kinds) if len(kinds) == 1 else text_columns(kinds)
+    for names in _choices(request)[:1]:
+        if not (len(names) == len(found) == 1 and request.purpose != "train"):
+            try:
+                finder.each(names, "which the model reads its texts from")
+            except UserError as error:
+                raise UserError(f"{error}{_REMEDY}") from None
+    if not found:
+        raise UserError(f"no column of {listed(finder.names)} holds texts{_REMEDY}")
+    finder.refuse_repeats(found)
+    return _counted(found, finder, request)
+
+
+def _counted(columns: list[int], finder: Finder, request: Request) -> list[int]:
+    needs_pairs = request.signature.partner and request.targets
+    if len(columns) > 2 or (needs_pairs and len(columns) < 2):
+        wanted = "pairs of texts" if needs_pairs else "a text or a pair of them"
+        found = listed(finder.names[i] for i in columns)
+        raise UserError(f"the model takes {wanted}, and the texts here are {found}{_REMEDY}")
+    return columns
+
+
+def _texts(cells: Cells, own: Sequence[int], request: Request) -> Texts:
+    values = cells.read([], own)
+    first, *second = (values[column].tolist() for column in own)
+    if request.signature.partner:
+        return Texts(first, second[0] if request.targets else None)
+    return Texts(list(zip(first, *second, strict=True)) if second else first)

@@ -1,0 +1,134 @@
+"""Texts to tokens, by an artifact's own tokenizer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from runtime.data.slots import Array
+from runtime.errors import SampleError, UserError
+from runtime.executors.host import usable_cores
+
+if TYPE_CHECKING:
+    import tokenizers
+
+TOKENIZER = "source/tokenizer.json"
+TYPE_IDS = "token_type_ids"
+
+Text = str | tuple[str, str]  # a pair is encoded together
+
+# The library holds some 100 bytes for each token, so it is given only so much at a time.
+_CHARACTERS_AT_ONCE = 1 << 17
+_MOST_THREADS = 8  # beyond which they wait for Python to collect their results
+_THREADS = "RAYON_NUM_THREADS"
+
+
+class Tokens(NamedTuple):
+    ids: Array  # int32: of each text in turn
+    types: Array  # likewise, or empty if they were not asked for
+    lengths: Array
+    cut: int  # how many texts were too long
+
+
+class Tokenizer:
+    """Nothing is imported or parsed until there is a text."""
+
+    def __init__(self, content: bytes, threads: int | None = None) -> None:
+        self._content, self._threads = content, threads
+        self._keeps_end = False
+        self.has_warned = False  # of texts that it cut
+
+    @staticmethod
+    def among(files: Mapping[str, bytes], threads: int | None = None) -> Tokenizer | None:
+        return Tokenizer(files[TOKENIZER], threads) if TOKENIZER in files else None
+
+    def encode(self, texts: Sequence[Text], most: int, with_types: bool = False) -> Tokens:
+        """With the special tokens, and cut to `most` as Transformers' `truncation=True` cuts."""
+        ids, types, lengths, cut = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)], [], 0
+        for encodings in self._encodings(texts):
+            kept = {i: self._kept(one, most) for i, one in enumerate(encodings) if len(one) > most}
+            ids.append(_joined([one.ids for one in encodings], kept))
+            if with_types:
+                types.append(_joined([one.type_ids for one in encodings], kept))
+            lengths += [len(kept.get(i, one)) for i, one in enumerate(encodings)]
+            cut += len(kept)
+        return Tokens(np.concatenate(ids), np.concatenate(types), np.array(lengths, np.int32), cut)
+
+    @cached_property
+    def _library(self) -> tokenizers.Tokenizer:
+        try:
+            import tokenizers
+        except ModuleNotFoundError as error:
+            raise UserError(
+                "texts need the tokenizers library, which is not installed\n"
+                "help: pip install tokenizers"
+            ) from error
+        try:
+            library = tokenizers.Tokenizer.from_buffer(self._content)
+        except ValueError as error:
+            raise UserError(
+                f"cannot read the artifact's {TOKENIZER}: {error}\n"
+                "help: pip install --upgrade tokenizers"
+            ) from error
+        self._keeps_end = (library.truncation or {}).get("direction") == "left"
+        library.no_padding()
+        # Its own truncation also builds all that it cuts off, for a pair in every combination.
+        library.no_truncation()
+        _start_threads(library, min(self._threads or usable_cores(), _MOST_THREADS))
+        return library
+
+    def _encodings(self, texts: Sequence[Text]) -> Iterator[list[tokenizers.Encoding]]:
+        first, size = 0, 0
+        for end, text in enumerate(texts, 1):
+            size += 1 + (len(text) if isinstance(text, str) else sum(map(len, text)))
+            if size < _CHARACTERS_AT_ONCE and end < len(texts):
+                continue
+            try:
+                yield self._library.encode_batch_fast(list(texts[first:end]))
+            except (TypeError, UnicodeError):
+                _refuse_surrogates(texts)
+                raise
+            first, size = end, 0
+
+    def _kept(self, encoding: tokenizers.Encoding, most: int) -> Array:
+        """The places of the tokens that stay. Of a pair, the longer text gives way first."""
+        parts = np.array([-1 if part is None else part for part in encoding.sequence_ids])
+        special, *own = (np.flatnonzero(parts == part) for part in (-1, 0, 1))
+        room = most - len(special)
+        if room < 1:
+            raise UserError(f"{most} tokens leave no room for a text beside the special ones")
+        shorter, longer = sorted(own, key=len)
+        count = min(len(shorter), room // 2)
+        counts = ((shorter, count), (longer, room - count))
+        kept = (one[len(one) - n :] if self._keeps_end else one[:n] for one, n in counts)
+        return np.sort(np.concatenate([special, *kept]))
+
+
+def _joined(rows: list[Any], kept: Mapping[int, Array]) -> Array:
+    for index, places in kept.items():
+        rows[index] = [rows[index][place] for place in places.tolist()]
+    return np.fromiter(chain.from_iterable(rows), np.int32)
+
+
+def _start_threads(library: tokenizers.Tokenizer, count: int) -> None:
+    """The library reads their number from the environment, once, which is then left as it was."""
+    if _THREADS not in os.environ:
+        os.environ[_THREADS] = str(count)
+        try:
+            library.encode_batch_fast(["", ""])
+        finally:
+            del os.environ[_THREADS]
+
+
+def _refuse_surrogates(texts: Sequence[Text]) -> None:
+    for sample, text in enumerate(texts):
+        try:
+            "".join(text).encode()
+        except UnicodeEncodeError as error:
+            half = error.object[error.start]
+            raise SampleError(sample, f"the text holds {half!r}, half of a character") from None
