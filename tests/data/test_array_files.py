@@ -61,7 +61,7 @@ def test_npz_mistakes(tmp_path, signature, train, arrays, message):
         ("x.npy", b"\x93NUMPY\1\0\x0e\0{b'a':1,'b':2}", "damaged"),
         ("d.csv", b"", "empty"),
         ("d.xlsx", b"PK", "save its sheet as CSV"),
-        ("d.json", b"{}", "not a kind of data"),
+        ("d.parquet", b"{}", "not a kind of data"),
         ("missing.npz", None, "No such file"),
     ],
 )

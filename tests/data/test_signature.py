@@ -36,7 +36,7 @@ def test_only_inputs_are_pixels(signature):
         (IMAGES.astype(complex), [0, 0], "real numbers"),
         (torch.zeros(1, dtype=torch.bfloat16), [0], r"\(torch.bfloat16\) is not an array"),
         (torch.zeros(1, requires_grad=True), [0], "detach"),
-        ([[1], [1, 2]], [0, 0], "not an array"),
+        ([[1], [1, 2]], [0, 0], "sample 0: input .image. has shape"),
         ({"picture": IMAGES}, [0, 0], r"inputs \['image'\], not a dict of \['picture'\]"),
     ],
 )
