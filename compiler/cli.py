@@ -258,6 +258,6 @@ def _build_to_train(arguments: Namespace, resources: ExitStack, check: Check) ->
         start = Start(start.params, start.reinit, Trial.of(given, data))
     writer = resources.enter_context(ArtifactWriter(destination(recipe, arguments.out)))
     build = Build(writer, recipe, start, bool(arguments.force), resume=True)
-    check(describe(build.recipe.network), build.learned, {})
+    check(describe(build.recipe.network), build.learned, build.source_files)
     build.write(compile_apart)
     return writer
