@@ -16,8 +16,8 @@ from compiler.codegen.cuda.sequels import with_sequels
 from compiler.codegen.cuda.source import device_module, device_source
 from compiler.kernels import gpu
 from compiler.kernels.frame import Routine
-from compiler.kernels.gpu.block import THREADS
-from compiler.kernels.gpu.transfer import copy_words
+from compiler.kernels.gpu.block import GRAPH_SIZES, THREADS
+from compiler.kernels.gpu.transfer import MOST_COUNTING_BLOCKS, copy_counted_words, copy_words
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.plan.describe import describe_tensors
@@ -25,7 +25,7 @@ from compiler.plan.program import Program
 from runtime.executors.host import usable_cores
 
 _FUNCTIONS_IN_MODULE = 32  # modules compile side by side, but each pays for CUDA's headers
-_COPY = "copy_words"
+_COPY, _COUNTED_COPY = "copy_words", "copy_counted_words"
 
 
 class Cuda(Backend):
@@ -44,7 +44,7 @@ class Cuda(Backend):
 
     def show(self, program: Program, stage: str) -> str:
         """CUDA C++ takes the place of LLVM's IR, and PTX that of assembly."""
-        functions = _functions(Symbols(with_sequels(program)))
+        functions = _functions(program, Symbols(with_sequels(program)))
         if stage == "tir":
             return str(device_module(functions, self.device).script())
         source = self.source(functions)
@@ -54,7 +54,7 @@ class Cuda(Backend):
         shared = describe_tensors(program)
         program = with_sequels(program)
         symbols = Symbols(program)
-        modules = dict(_modules(_functions(symbols)))
+        modules = dict(_modules(_functions(program, symbols)))
         with ThreadPoolExecutor(usable_cores()) as workers:
             sources = map(self.source, modules.values())
             files = dict(zip(modules, workers.map(self.compile, sources), strict=True))
@@ -63,13 +63,16 @@ class Cuda(Backend):
             "bytes": program.offsets["threads"] + program.thread_bytes,
             "modules": {name: list(functions) for name, functions in modules.items()},
             "copy": {"kernel": _COPY, "threads": THREADS},
+            "counted_copy": {"kernel": _COUNTED_COPY, "blocks": MOST_COUNTING_BLOCKS},
+            "graph_sizes": list(GRAPH_SIZES),
             "graphs": {name: describe_graph(program, name, symbols) for name in program.entries},
         }
         return Code(files, described)
 
 
-def _functions(symbols: Symbols) -> dict[str, Any]:
-    return {_COPY: copy_words(), **symbols.functions}
+def _functions(program: Program, symbols: Symbols) -> dict[str, Any]:
+    counted = {_COUNTED_COPY: copy_counted_words()} if program.network.least_lengths else {}
+    return {_COPY: copy_words(), **counted, **symbols.functions}
 
 
 def _modules(functions: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from compiler.optimise.graph import Op, Value
 from compiler.optimise.kernel import Kernel, Schedules
 from compiler.primitives.base import TensorType
+from compiler.primitives.contraction import ConvolveTransposed
 from compiler.primitives.elementwise import Count
 from compiler.primitives.movement import Place, Slice
 from compiler.primitives.starts import Starts
@@ -48,6 +49,8 @@ def _products(kernel: Kernel) -> Iterator[Shape]:
         match op.primitive:
             case Count(shape=counted):
                 shapes.append(counted)
+            case ConvolveTransposed(steps=steps):
+                shapes.append(steps)
             case Slice(start=start):
                 shapes.append((start,))
             case Place(starts=starts):

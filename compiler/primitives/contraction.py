@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from compiler.primitives.base import Partials, Primitive, Tensor, TensorType
-from compiler.primitives.window import Window, window_outputs, window_taps
+from compiler.primitives.window import Window, phase_steps, window_outputs, window_taps
 from compiler.sizes import Shape
 
 
@@ -101,6 +101,12 @@ class ConvolveTransposed(Primitive):
 
     fused_operands: ClassVar[int] = 1
     takes_epilogue: ClassVar[bool] = True
+
+    @property
+    def steps(self) -> Shape:
+        """As many of the result's rows as one phase of the strides has, at most."""
+        leading = len(self.rows) - len(self.filter.window)
+        return self.rows[:leading] + phase_steps(self.filter.window, self.rows[leading:])
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return (TensorType((*self.rows, self.filter.input_channels)),)

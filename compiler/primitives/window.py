@@ -85,5 +85,11 @@ def window_outputs(window: Window, spatial: Shape) -> Shape:
     return tuple(slide.outputs(size) for slide, size in zip(window, spatial, strict=True))
 
 
+def phase_steps(window: Window, spatial: Shape) -> Shape:
+    """Along each axis of a transposed window's result, the places in its longest phase."""
+    pairs = zip(window, spatial, strict=True)
+    return tuple((size + (slide.stride - 1)) // slide.stride for slide, size in pairs)
+
+
 def window_taps(window: Window) -> int:
     return prod(slide.taps for slide in window)

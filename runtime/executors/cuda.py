@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.errors import UserError
-from runtime.executors.base import OUTPUT, Controls, Entry, input_name, output_name
+from runtime.executors.base import OUTPUT, Entry, input_name, lengths_name, output_name
 from runtime.executors.cuda_architectures import can_run, fitting_target
-from runtime.executors.cuda_driver import Device, Launch
+from runtime.executors.cuda_driver import Argument, Device, Launch
 from runtime.executors.format_1 import described_program
 from runtime.executors.host import rebuilding_help
 from runtime.executors.layout import gradient_span, pack, unpack
@@ -23,8 +23,9 @@ from runtime.executors.planned import PlannedExecutor
 
 CONTROLS = "<controls>"  # the header, as a graph's uploads name it
 
+_COUNTS = "<counts>"
 _WORD_BYTES = 4
-_MOST_GRAPHS = 256  # there is one for each entry and each set of sizes
+_MOST_GRAPHS = 256  # there is one for each entry and each number of samples
 
 
 class CudaExecutor(PlannedExecutor):
@@ -33,15 +34,25 @@ class CudaExecutor(PlannedExecutor):
         tensors = program["tensors"]
         # Feeds and results pass through pinned pages, which the graph's kernels read and write.
         offsets, end = {CONTROLS: 0}, mmap.PAGESIZE
-        passed = (
+        passed = [
             name
             for entry in program["entries"].values()
             for name in (*map(input_name, entry["feeds"]), *entry["results"])
-        )
+        ]
+        passed += [name for name in map(lengths_name, program["lengths"]) if name in tensors]
         for name in dict.fromkeys(passed):
             offsets[name] = end
-            end += -(-prod(tensors[name]["shape"]) * _WORD_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
+            end += _whole_pages(prod(tensors[name]["shape"]))
+        # Last come the numbers of words to move, for the tensors whose lengths vary.
+        self._count_numbers = {name: number for number, name in enumerate(offsets)}
+        offsets[_COUNTS] = end
+        end += _whole_pages(len(offsets))
         super().__init__(meta, program, np.frombuffer(mmap.mmap(-1, end), np.uint8), offsets)
+        self._counts = self._memory[offsets[_COUNTS] :].view(np.int32)
+        self._counted = {
+            name: [_moved(node) for node in nodes if "counted" in node]
+            for name, nodes in program["graphs"].items()
+        }
         self._graphs: dict[tuple[Entry, tuple[int, ...]], Any] = {}
         self._downloads = {
             name: frozenset(node["download"] for node in nodes if "download" in node)
@@ -62,17 +73,16 @@ class CudaExecutor(PlannedExecutor):
             raise
 
     def _execute(self, entry: Entry, lengths: list[int]) -> None:
-        key = entry, tuple(lengths)
+        key = entry, tuple(lengths[: len(self.program["graph_sizes"])])
         if key not in self._graphs:
             if len(self._graphs) == _MOST_GRAPHS:
                 self._device.discard(self._graphs.pop(next(iter(self._graphs))))
             nodes = self.program["graphs"][entry]
             self._graphs[key] = self._device.instantiate([self._launch(n, lengths) for n in nodes])
+        for name in self._counted[entry]:
+            self._counts[self._count_numbers[name]] = prod(self._shape(name, lengths))
         self._fetched = self._downloads[entry]
         self._device.run(self._graphs[key])
-
-    def _write_lengths(self, name: str, lengths: NDArray[Any]) -> None:
-        self._device.upload(self._address(name), lengths)
 
     def _launch(self, node: Mapping[str, Any], lengths: list[int]) -> Launch:
         if "kernel" not in node:
@@ -85,15 +95,21 @@ class CudaExecutor(PlannedExecutor):
         return Launch(node["kernel"], node["blocks"], node["threads"], arguments, node["after"])
 
     def _transfer(self, node: Mapping[str, Any], lengths: list[int]) -> Launch:
-        name = node.get("upload") or node["download"]
+        name, copy = _moved(node), self.program["copy"]
         if name == CONTROLS:
-            address, words = self._base, len(Controls._fields)
+            address, words = self._base, self._header.size // _WORD_BYTES
         else:
             address, words = self._address(name), prod(self._shape(name, lengths))
         ends = c_uint64(address), c_uint64(self._pinned + self._offsets[name])
-        arguments = (*(ends if "upload" in node else ends[::-1]), c_int(words))
-        kernel, threads = self.program["copy"]["kernel"], self.program["copy"]["threads"]
-        return Launch(kernel, -(-words // threads), threads, arguments, node["after"])
+        count: Argument = c_int(words)
+        if "counted" in node:
+            copy = copy | self.program["counted_copy"]
+            words = prod(self.program["tensors"][name]["shape"])
+            place = self._offsets[_COUNTS] + self._count_numbers[name] * _WORD_BYTES
+            count = c_uint64(self._pinned + place)
+        blocks = min(-(-words // copy["threads"]), copy.get("blocks", words))
+        arguments = (*(ends if "upload" in node else ends[::-1]), count)
+        return Launch(copy["kernel"], blocks, copy["threads"], arguments, node["after"])
 
     def output(self, name: str = OUTPUT) -> NDArray[Any]:
         output, tensor = super().output(name), output_name(name)
@@ -128,6 +144,15 @@ class CudaExecutor(PlannedExecutor):
 
     def _address(self, name: str) -> int:
         return int(self._base + self.program["tensors"][name]["offset"])
+
+
+def _whole_pages(words: int) -> int:
+    """In bytes."""
+    return -(-words * _WORD_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _moved(transfer: Mapping[str, Any]) -> str:
+    return str(transfer.get("upload") or transfer["download"])
 
 
 def _open_device(directory: Path, target: Mapping[str, Any]) -> Device:

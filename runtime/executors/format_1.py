@@ -20,4 +20,4 @@ def described_program(meta: Mapping[str, Any]) -> Mapping[str, Any]:
         feeds, results = special.get(name, ([*inputs, TARGET], [OUTPUT, LOSS]))
         entries[name] = {**entry, "feeds": feeds, "results": results}
     varying = {**program.get("varying", {}), OUTPUT: program["output"]}
-    return {**program, "entries": entries, "varying": varying}
+    return {**program, "entries": entries, "varying": varying, "graph_sizes": program["lengths"]}

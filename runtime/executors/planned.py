@@ -87,15 +87,11 @@ class PlannedExecutor(ABC):
         """Pass on each sample's lengths, and return the longest."""
         ragged = {n: sizes[n] for n in self._per_sample if isinstance(sizes.get(n), np.ndarray)}
         for name in ragged | self._ragged:
-            own = np.zeros(self.program["tensors"][lengths_name(name)]["shape"], np.int32)
-            own[: sizes["batch"]] = ragged.get(name, 0)
-            self._write_lengths(lengths_name(name), own)
+            own = self._view(lengths_name(name))
+            own[: sizes["batch"]], own[sizes["batch"] :] = ragged.get(name, 0), 0
             self._outputs = {}
         self._ragged = ragged
         return {**sizes, **{name: int(own.max()) for name, own in ragged.items()}}
-
-    def _write_lengths(self, name: str, lengths: NDArray[Any]) -> None:
-        self._view(name)[...] = lengths
 
     def _feed_pixels(self, name: str, pixels: NDArray[Any], view: NDArray[Any]) -> None:
         np.divide(pixels, _BRIGHTEST, out=view)

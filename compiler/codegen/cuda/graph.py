@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compiler.codegen.calls import Symbols
-from compiler.kernels.gpu.block import GridRoutine, GridSubroutine
+from compiler.kernels.gpu.block import GRAPH_SIZES, GridRoutine, GridSubroutine
 from compiler.plan.launches import Launch
 from compiler.plan.program import WORD_BYTES, Entry, Program
-from runtime.executors.base import LOSS, input_name
+from compiler.sizes import lengths_in
+from runtime.executors.base import LOSS, input_name, lengths_name
 from runtime.executors.cuda import CONTROLS
 
 
@@ -33,12 +34,9 @@ def describe_graph(program: Program, name: str, symbols: Symbols) -> list[dict[s
     controls = Access(0, len(program.header) * WORD_BYTES, True)
     # Training seldom looks at its outputs, so those are fetched only on demand.
     fetched = [tensor for tensor in results if tensor == LOSS or not changes]
+    sent = (*map(input_name, feeds), *map(lengths_name, program.lengths))
     nodes = [
-        *(
-            _transfer(program, "upload", tensor)
-            for tensor in map(input_name, feeds)
-            if tensor in used
-        ),
+        *(_transfer(program, "upload", tensor) for tensor in sent if tensor in used),
         Node({"upload": CONTROLS}, [controls]),
         *_kernels(program, entry, symbols),
         *(_transfer(program, "download", tensor) for tensor in fetched),
@@ -48,9 +46,12 @@ def describe_graph(program: Program, name: str, symbols: Symbols) -> list[dict[s
 
 
 def _transfer(program: Program, direction: str, name: str) -> Node:
-    start = program.offsets[name]
-    access = Access(start, start + program.stored[name].type.bytes, direction == "upload")
-    return Node({direction: name}, [access])
+    """It is "counted" if calls that share the graph move different numbers of words."""
+    start, type = program.offsets[name], program.stored[name].type
+    lengths = {length.name for size in type.shape for length in lengths_in(size)}
+    counted = {"counted": True} if lengths.difference(GRAPH_SIZES) else {}
+    access = Access(start, start + type.bytes, direction == "upload")
+    return Node({direction: name, **counted}, [access])
 
 
 def _kernels(program: Program, entry: Entry, symbols: Symbols) -> Iterator[Node]:
@@ -70,7 +71,7 @@ def _kernel(
     program: Program, launch: Launch, subroutine: GridSubroutine, symbol: str, scratch: int
 ) -> Node:
     written = {launch.slots[value] for value in launch.kernel.writes}
-    arguments: list[int | str] = []  # an offset in device memory, or the name of a length
+    arguments: list[int | str] = []  # an offset in device memory, or the name of a size
     accesses = []
     for kind, key in subroutine.arguments:
         if kind == "tensor":
@@ -80,8 +81,12 @@ def _kernel(
         elif kind == "scratch":
             arguments.append(scratch + int(key))
             accesses.append(Access(scratch, scratch + subroutine.scratch, True))
-        else:
+        elif key in GRAPH_SIZES:
             arguments.append(key)
+        else:
+            start = program.offsets[f"length/{key}"]
+            arguments.append(start)
+            accesses.append(Access(start, start + WORD_BYTES, False))
     grid = {"blocks": subroutine.blocks, "threads": subroutine.threads}
     return Node({"kernel": symbol, **grid, "arguments": arguments}, accesses)
 

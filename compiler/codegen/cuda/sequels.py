@@ -64,7 +64,8 @@ def _ending(launch: Launch) -> Launch:
 def _joined(ending: Launch, sequel: Launch) -> Launch:
     ops = tuple(dict.fromkeys(ending.kernel.ops + sequel.kernel.ops))
     writes = ending.kernel.writes + sequel.kernel.writes
-    return _launch(replace(ending.kernel, ops=ops, writes=writes), [ending, sequel])
+    starts = ending.kernel.starts or sequel.kernel.starts
+    return _launch(replace(ending.kernel, ops=ops, writes=writes, starts=starts), [ending, sequel])
 
 
 def _launch(kernel: Kernel, parts: Sequence[Launch]) -> Launch:
@@ -72,7 +73,7 @@ def _launch(kernel: Kernel, parts: Sequence[Launch]) -> Launch:
     others = (op for op in kernel.ops if op not in kernel.column_reductions)
     loaded = (value for op in others for value in op.operands if value not in kernel.computed)
     where = {value: part.buffer(value) for part in parts for value in part.slots}
-    used = {value: where[value] for value in (*loaded, *kernel.writes)}
+    used = {value: where[value] for value in (*loaded, kernel.starts, *kernel.writes) if value}
     buffers = tuple(dict.fromkeys(used.values()))
     return Launch(kernel, {value: buffers.index(own) for value, own in used.items()}, buffers)
 
@@ -93,8 +94,10 @@ def _may_follow(ending: Kernel, sequel: Kernel) -> bool:
 
 def _keeps_columns_apart(program: Program, launch: Launch) -> bool:
     """Blocks run in any order, so memory may be reused only by the same column."""
-    starts = (program.address(launch, slot) for slot in range(len(launch.buffers)))
-    spans = {(start, start + own.bytes) for start, own in zip(starts, launch.buffers, strict=True)}
+    # Every column reads all of the table of starts.
+    table = launch.kernel.starts and launch.buffer(launch.kernel.starts)
+    placed = ((program.address(launch, slot), own) for slot, own in enumerate(launch.buffers))
+    spans = {(start, start + own.bytes, own is table) for start, own in placed}
     return all(earlier[1] <= later[0] for earlier, later in combinations(sorted(spans), 2))
 
 

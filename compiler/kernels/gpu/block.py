@@ -18,7 +18,9 @@ from compiler.targets import Target
 from compiler.tir.builder import (
     Condition,
     Index,
+    allocate,
     ceil_divide,
+    declare,
     divide,
     emit,
     expression,
@@ -36,6 +38,7 @@ THREADS = 256  # in a block, unless a kernel asks otherwise
 WARP = 32
 SHARED_FLOATS = 48 * 1024 // 4  # that a block may declare
 SCRATCH_ALIGNMENT = 256
+GRAPH_SIZES = ("batch",)  # passed by value, so that each value needs a graph of its own
 _MOST_SPARE_SCRATCH = 8 * 2**20
 _WHOLE_WARP = -1  # as a mask of threads
 _MOST_FOLDED = 8  # values that share a pair of barriers
@@ -116,9 +119,25 @@ class Block(Frame):
         self.grids, self.blocks, self.threads = grids, prod(extents), threads
         self.index, self.thread = grid_variables()
         self._shared: dict[str, Pointer] = {}
+        self._lengths: dict[Argument, Index] = {}
 
     def finish(self) -> Any:
         return as_grid(super().finish(), (self.index, self.blocks), (self.thread, self.threads))
+
+    def number(self, argument: Argument) -> Index:
+        """A length is loaded as the thread starts, so that one graph serves every length."""
+        if argument.key in GRAPH_SIZES:
+            return super().number(argument)
+        if argument not in self._lengths:
+            name = str(argument.key)
+            word, own = self.memory(argument, name, "int32").buffer, allocate(1, "int32", name)
+            declare(tirx.BufferStore(own, tirx.BufferLoad(word, [0]), [0]))
+            self._lengths[argument] = tirx.BufferLoad(own, [0])
+        return self._lengths[argument]
+
+    def unless_idle(self, has_work: Condition) -> Iterator[None]:
+        """In a ragged kernel, a block with no work leaves, unless it owes zeros to a column sum."""
+        return when(has_work if self.kernel.starts and not self.kernel.column_reductions else True)
 
     def rounded(self, value: Vec) -> Vec:
         """Left alone, nvcc would fuse its last product with a reader's sum, in some kernels."""

@@ -11,12 +11,12 @@ from math import prod
 
 from compiler.kernels.geometry import Direction
 from compiler.kernels.gpu.block import Block, Grids, tiles, unrolled
-from compiler.kernels.gpu.epilogue import Element, finish
+from compiler.kernels.gpu.epilogue import Element
 from compiler.kernels.gpu.product import Factor, Terms, layout_of, multiply
 from compiler.kernels.gpu.run import Fetched, fetch_run, run_length
 from compiler.kernels.gpu.sweep import sweep
 from compiler.kernels.gpu.tiling import Layout, Problem, choose_tile
-from compiler.kernels.gpu.window import Windows
+from compiler.kernels.gpu.window import Pixel, Windows
 from compiler.primitives.contraction import ConvolveTransposed, Filter
 from compiler.tir.builder import Index, ceil_divide, choose, divide, loop, ravel, unravel
 from compiler.tir.memory import Variable
@@ -46,9 +46,11 @@ def convolve(grids: Grids) -> None:
         phase, band, group, strip = block.place
         phases, steps = unravel(phase, windows.phases), windows.steps(block)
 
-        def fetch_source(step: Index, term: Index, length: int) -> Fetched:
+        find = partial(windows.pixel_of_step, block, phases=phases)
+
+        def fetch_source(step: Index | Pixel, term: Index, length: int) -> Fetched:
             tap, channel = divide(term, channels.inputs)
-            pixel = windows.pixel_of_step(block, step, phases)
+            pixel = step if isinstance(step, Pixel) else find(step)
             return windows.fetch(block, pixel, tap, group * channels.inputs + channel, length)
 
         def fetch_weights(column: Index, term: Index, length: int) -> Fetched:
@@ -59,22 +61,23 @@ def convolve(grids: Grids) -> None:
             return fetch_run(block.pointer(weights) + flat, length, is_real)
 
         def relocate(element: Element) -> Element:
-            row, is_real = windows.row(block, windows.pixel_of_step(block, element.row, phases))
+            row, is_real = windows.row(block, element.row, phases)
             column = group * channels.outputs + element.column
             return element._replace(row=row, column=column, is_real=is_real)
 
         turns = ceil_divide(windows.live_taps(phases) * channels.inputs, tile.depth)
-        products = multiply(
-            block,
-            tile,
-            Factor(fetch_source, band * tile.rows, steps, left),
-            Factor(fetch_weights, strip * tile.columns, channels.outputs, right),
-            Terms(0, choose(band * tile.rows < steps, turns, 0), depth),
-            run_length(channels.outputs),
-        )
-        finish(
-            block, lambda _: products.portion(relocate), phase * bands + band, all_phases * bands
-        )
+        first = band * tile.rows
+        for _ in block.unless_idle(first < steps):
+            products = multiply(
+                block,
+                tile,
+                # nvcc moves arithmetic out of the loop by itself, but not a search's loads.
+                Factor(fetch_source, first, steps, left, find if windows.is_ragged else None),
+                Factor(fetch_weights, strip * tile.columns, channels.outputs, right),
+                Terms(0, choose(first < steps, turns, 0), depth),
+                run_length(channels.outputs),
+            )
+            products.finish(relocate, phase * bands + band, all_phases * bands)
 
 
 def _convolve_channels(windows: Windows, block: Block, element: Element, length: int) -> list[Vec]:

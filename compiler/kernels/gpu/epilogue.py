@@ -8,6 +8,7 @@ from typing import NamedTuple
 from compiler.kernels.gpu.block import Block, unrolled
 from compiler.kernels.gpu.columns import ColumnSums, Place
 from compiler.kernels.gpu.run import Run
+from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Value
 from compiler.primitives.reduction import Total
 from compiler.tir.builder import Condition, Index, both, loop, when
@@ -25,6 +26,7 @@ class Element(NamedTuple):
     is_own_row: Condition
     is_own_column: Condition = True
     is_real: Condition = True  # false for a gap among the thread's own rows
+    sample: Sample | None = None  # the row's, where that is known without a search
 
     @property
     def counts(self) -> Condition:
@@ -42,7 +44,12 @@ class Portion(NamedTuple):
 
 
 def finish(
-    block: Block, share: Callable[[Index], Portion], band: Index, bands: int, strips: int = 1
+    block: Block,
+    share: Callable[[Index], Portion],
+    band: Index,
+    bands: int,
+    strips: Index = 1,
+    most_strips: int = 1,
 ) -> None:
     """Run the epilogue on a thread's share of each strip of columns.
 
@@ -51,7 +58,7 @@ def finish(
     reductions, first = block.kernel.column_reductions, share(0)
     scalars = [op for op in reductions if isinstance(op.primitive, Total)]
     vectors = [op for op in reductions if op not in scalars]
-    totals = ColumnSums(block, scalars, first.length, first.size * strips)
+    totals = ColumnSums(block, scalars, first.length, first.size * most_strips)
     # A thread loads the operands of a group of runs before it stores any.
     in_flight = min(first.size, 4 if first.length == 1 else 2)
     for strip in loop(strips, "strip"):
@@ -74,7 +81,7 @@ def _finish_group(
     held: dict[Value, Pointer] = {}
 
     def run_at(element: Element, known: Known) -> Run:
-        return Run(block, kernel.domain, element.row, element.column, length, known)
+        return Run(block, kernel.domain, element.row, element.column, length, known, element.sample)
 
     for number in unrolled(size):
         element = share.locate(first + number)

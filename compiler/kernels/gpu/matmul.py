@@ -6,6 +6,7 @@ their sums up in order.
 
 from __future__ import annotations
 
+from compiler.kernels.gpu.bands import own_sample
 from compiler.kernels.gpu.block import Block, Grids, clamped, tiles
 from compiler.kernels.gpu.epilogue import Element
 from compiler.kernels.gpu.matrix import Matrix
@@ -13,10 +14,12 @@ from compiler.kernels.gpu.product import Terms, multiply
 from compiler.kernels.gpu.run import run_length
 from compiler.kernels.gpu.splits import Splits
 from compiler.kernels.gpu.tiling import Layout, Problem, choose_tile
+from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Value
-from compiler.primitives.matmul import BatchedProduct
-from compiler.sizes import largest, most_elements
-from compiler.tir.builder import Index, choose, let
+from compiler.primitives.matmul import BatchedProduct, ProductSizes
+from compiler.sizes import Shape, is_ragged, largest, most_elements
+from compiler.tir.builder import Condition, Index, both, choose, divide, let
+from compiler.tir.cursor import Sizes
 from compiler.tir.summation import LONGEST_UNCUT_PRODUCT
 
 
@@ -34,31 +37,54 @@ def batched_product(grids: Grids) -> None:
     splits, bands = Splits(grids, ways), tiles(most_rows, tile.rows)
     with grids.subroutine([ways, copies, bands, tiles(most_columns, tile.columns)]) as block:
         split, copy, band, strip = block.place
-        rows, terms, columns = (let(block.size(size)) for size in sizes[1:])
-        matrix, is_own = clamped(copy, let(block.count(sizes.batch)), copies)
-        by_row, by_column = (_matrix(block, value, matrix, turned) for value, turned in sides)
+        own = _Matrices(block, sizes, copy)
+        rows, terms, columns = (let(own.sizes.size(size)) for size in sizes[1:])
+        by_row, by_column = (own.matrix(value, turned) for value, turned in sides)
         first_row, first_column = band * tile.rows, strip * tile.columns
         first, turns, _, _ = splits.terms(split, terms, tile)
         # A block with nothing to multiply must still leave its part of any column sums.
-        turns = choose(is_own, choose(first_row < rows, turns, 0), 0)
-        products = multiply(
-            block,
-            tile,
-            by_row.rows(first_row, rows),
-            by_column.rows(first_column, columns),
-            Terms(first, turns, terms, is_long=most_terms > ways * LONGEST_UNCUT_PRODUCT),
-            run_length(sizes.columns),
-        )
-
-        def relocate(element: Element) -> Element:
-            return element._replace(row=matrix * rows + element.row, is_real=is_own)
-
-        splits.finish_tile(products, split, relocate, copy * bands + band, copies * bands)
+        has_columns = isinstance(columns, int) or first_column < columns
+        has_work = both(own.is_real, first_row < rows, has_columns)
+        is_long = most_terms > ways * LONGEST_UNCUT_PRODUCT
+        for _ in block.unless_idle(has_work):
+            products = multiply(
+                block,
+                tile,
+                by_row.rows(first_row, rows),
+                by_column.rows(first_column, columns),
+                Terms(first, choose(has_work, turns, 0), terms, is_long),
+                run_length(sizes.columns),
+            )
+            splits.finish_tile(products, split, own.relocate, copy * bands + band, copies * bands)
     if ways > 1:
         splits.add_up()
 
 
-def _matrix(block: Block, value: Value, number: Index, is_transposed: bool) -> Matrix:
-    rows, columns = (let(block.size(size)) for size in value.shape[-2:])
-    start = (block.pointer(value) + number * rows * columns).shared()
-    return Matrix(start, columns, run_length(value.type.columns), is_transposed)
+class _Matrices:
+    """A block's own in each tensor, or if the call has fewer, ones that stand in for them."""
+
+    def __init__(self, block: Block, sizes: ProductSizes, copy: Index) -> None:
+        self._block, self._axes, batch = block, len(sizes.batch), sizes.batch
+        self._sample: Sample | None = None
+        is_own_sample: Condition = True
+        if is_ragged(*batch, *sizes[1:]):
+            sample, copy = divide(copy, most_elements(batch[1:]))
+            self._sample, is_own_sample = own_sample(block, batch[:1], sample)
+            batch = batch[1:]
+        self.sizes: Sizes = self._sample or block
+        self._number, is_own = clamped(copy, let(self.sizes.count(batch)), most_elements(batch))
+        self.is_real = both(is_own_sample, is_own)
+
+    def matrix(self, value: Value, is_transposed: bool) -> Matrix:
+        start = (self._block.pointer(value) + self._start(value.shape)).shared()
+        columns = value.type.columns
+        return Matrix(start, let(self.sizes.size(columns)), run_length(columns), is_transposed)
+
+    def relocate(self, element: Element) -> Element:
+        row = self._start(self._block.kernel.domain[:-1]) + element.row
+        return element._replace(row=row, is_real=self.is_real, sample=self._sample)
+
+    def _start(self, shape: Shape) -> Index:
+        """The elements before it, in a tensor whose first axes count matrices."""
+        start = self._number * self.sizes.count(shape[self._axes :])
+        return self._sample.start(shape) + start if self._sample else start

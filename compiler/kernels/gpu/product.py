@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from compiler.kernels.gpu import tensor_cores
 from compiler.kernels.gpu.block import THREADS, Block, add_pairwise, clamped, or_zero, unrolled
-from compiler.kernels.gpu.epilogue import Element, Portion
+from compiler.kernels.gpu.epilogue import Element, Portion, finish
 from compiler.kernels.gpu.run import LONGEST_RUN, Fetched, load_run, run_length, store_run
 from compiler.kernels.gpu.tiling import Layout, Tile
 from compiler.optimise.graph import Value, needed
@@ -35,10 +35,11 @@ from compiler.tir.vector import Vec
 class Factor(NamedTuple):
     """One side of a product: its places are the result's rows, or else its columns."""
 
-    fetch: Callable[[Index, Index, int], Fetched]  # a place and a term within range, and a length
+    fetch: Callable[[Any, Index, int], Fetched]  # a place and a term within range, and a length
     first: Index  # the tile's first place
     extent: Index
     layout: Layout
+    find: Callable[[Index], Any] | None = None  # what `fetch` takes for a place, found only once
 
 
 class Terms(NamedTuple):
@@ -71,16 +72,22 @@ class _Stage:
         self.line, run = divide(block.thread, columns // self.length)
         self.offset = let(run * self.length)
         self.in_flight: list[tuple[Fetched, Condition]] = []
+        lines = [first + self.line for first in range(0, self.lines, self.down)]
+        order = 1 if self.along_terms else -1
+        self.runs = [(line, self.offset)[::order] for line in lines]  # by place and term
+        self.lengths = (1, self.length)[::order]
+        self.found = [factor.find(self._clamped(place)) for place, _ in self.runs if factor.find]
 
     def fetch(self, first_term: Index, terms: Index) -> None:
-        factor, self.in_flight = self.factor, []
-        lengths = (1, self.length) if self.along_terms else (self.length, 1)
-        for first in range(0, self.lines, self.down):
-            line = first + self.line
-            place, term = (line, self.offset) if self.along_terms else (self.offset, line)
-            place, _ = clamped(factor.first + place, factor.extent, self.places, lengths[0])
-            term, is_real = clamped(first_term + term, terms, self.depth, lengths[1])
-            self.in_flight.append((factor.fetch(place, term, self.length), is_real))
+        self.in_flight = []
+        for number, (place, term) in enumerate(self.runs):
+            place = self.found[number] if self.found else self._clamped(place)
+            term, is_real = clamped(first_term + term, terms, self.depth, self.lengths[1])
+            self.in_flight.append((self.factor.fetch(place, term, self.length), is_real))
+
+    def _clamped(self, place: Index) -> Index:
+        factor = self.factor
+        return clamped(factor.first + place, factor.extent, self.places, self.lengths[0])[0]
 
     def publish(self) -> None:
         start = (self.memory + (self.line * self.pitch + self.offset)).shared()
@@ -227,16 +234,17 @@ class Products:
         parts = [load_run(first + start, self.length) for start in starts]
         return [add_pairwise(lane) for lane in zip(*parts, strict=True)]
 
-    def portion(self, relocate: Callable[[Element], Element]) -> Portion:
-        """As the anchor's result, given the way from the matrix to the kernel's domain."""
+    def finish(self, relocate: Callable[[Element], Element], band: Index, bands: int) -> None:
+        """Run the epilogue, given the way from the matrix to the kernel's domain."""
         result = self.block.grids.anchor.results[0]
-        return Portion(
+        portion = Portion(
             self.count,
             self.length,
             self.width,
             lambda number: relocate(self.locate(number)),
             lambda number, _: {result: self.totals(number)},
         )
+        finish(self.block, lambda _: portion, band, bands)
 
     def store(
         self,

@@ -79,7 +79,7 @@ class _Steps:
 
     def __init__(self, block: Block, layout: _Layout, cells: Cells) -> None:
         self.block, self.layout, self.cells, self.units = block, layout, cells, cells.units
-        self.time = block.size(block.kernel.domain[1])
+        self.sample = Sample(block, block.index)
         sizes = layout.slices * layout.span, layout.tasks, self.units
         total = round_up(sum(sizes), RUN)
         if total <= SHARED_FLOATS:
@@ -99,8 +99,8 @@ class _Steps:
         block, cells = self.block, self.cells
         turns, parts = tiles(self.units, block.threads), len(cells.given)
         fetched = Pointer.allocate(turns * parts, "float32", "fetched")
-        for step in loop(self.time, "step"):
-            row = cells.row(Sample(block, block.index), step)
+        for step in loop(cells.steps(self.sample), "step"):
+            row = cells.row(self.sample, step)
             # These loads are in flight during the product.
             for turn, unit in self._own_units(turns):
                 for number, loaded in enumerate(cells.load_given(block, row, Lanes(unit, 1))):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from compiler.kernels.frame import Frame
 from compiler.kernels.gpu.block import or_zero
 from compiler.kernels.point import Point
+from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Value
 from compiler.primitives.elementwise import Elementwise
 from compiler.sizes import Shape, Size
@@ -39,10 +40,16 @@ def fetch_run(start: Pointer, length: int, is_real: Condition = True) -> Fetched
 
 
 def fetch_operand(
-    frame: Frame, value: Value, row: Index, column: Index, length: int, is_real: Condition = True
+    frame: Frame,
+    value: Value,
+    row: Index,
+    column: Index,
+    length: int,
+    is_real: Condition = True,
+    sample: Sample | None = None,
 ) -> Fetched:
     """With its prologue applied."""
-    run = Run(frame, value.shape, row, column, length)
+    run = Run(frame, value.shape, row, column, length, sample=sample)
     run.fetch([value])
     return lambda: [or_zero(is_real, element) for element in run[value]]
 
@@ -76,8 +83,10 @@ class Run:
         column: Index,
         length: int,
         known: Mapping[Value, Sequence[Vec]] | None = None,
+        sample: Sample | None = None,
     ) -> None:
         self._frame, self._shape, self._row = frame, shape, let(row, "row")
+        self._sample = sample
         self._lanes = Lanes(_aligned(column, length), length)
         self._points = [self._point(Lanes(self._lanes.start + lane, 1)) for lane in range(length)]
         for value, elements in (known or {}).items():
@@ -107,7 +116,7 @@ class Run:
                     point.store([value])
 
     def _point(self, lanes: Lanes, known: Mapping[Value, Vec] | None = None) -> Point:
-        return Point(self._frame, self._shape, self._row, lanes, known)
+        return Point(self._frame, self._shape, self._row, lanes, known, self._sample)
 
     def learn(self, value: Value, elements: Sequence[Vec]) -> None:
         for point, element in zip(self._points, elements, strict=True):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from compiler.kernels.gpu.block import Block, Grids
-from compiler.kernels.gpu.epilogue import Element, finish
+from compiler.kernels.gpu.epilogue import Element
 from compiler.kernels.gpu.product import Products, Terms
 from compiler.kernels.gpu.sweep import sweep_sums
 from compiler.kernels.gpu.tiling import Tile
@@ -44,8 +44,7 @@ class Splits(NamedTuple):
         if self.ways > 1:
             products.store(lambda *place: self.place(products.block, split, *place), relocate)
         else:
-            portion = products.portion(relocate)
-            finish(products.block, lambda _: portion, band, bands)
+            products.finish(relocate, band, bands)
 
     def add_up(self) -> None:
         """The launch that adds the copies, and runs the epilogue."""

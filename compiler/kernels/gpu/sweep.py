@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
+from compiler.kernels.gpu.bands import Band, count_bands
 from compiler.kernels.gpu.block import (
     THREADS,
     WARP,
@@ -18,11 +19,23 @@ from compiler.kernels.gpu.block import (
 from compiler.kernels.gpu.epilogue import Element, Known, Portion, finish
 from compiler.kernels.gpu.run import Run, run_length
 from compiler.kernels.gpu.running_sum import RunningSum
+from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Op, Value
 from compiler.primitives.base import TensorType
 from compiler.primitives.reduction import RowReduction, RowSum, Total
-from compiler.sizes import Shape, largest, most_elements
-from compiler.tir.builder import Index, both, ceil_divide, divide, equal, let, loop, when
+from compiler.sizes import Shape, is_ragged, largest, most_elements
+from compiler.tir.builder import (
+    Condition,
+    Index,
+    both,
+    ceil_divide,
+    choose,
+    divide,
+    equal,
+    let,
+    loop,
+    when,
+)
 from compiler.tir.memory import Pointer, Variable
 from compiler.tir.vector import Vec
 
@@ -53,7 +66,10 @@ def sweep_sums(grids: Grids, terms: Shape, term: Term) -> None:
     width = THREADS // lanes
 
     def own_sum(block: Block, element: Element, lane: Index = 0) -> Vec:
-        count, total = let(block.count(terms)), RunningSum(tiles(most_elements(terms), lanes))
+        if is_ragged(*terms):
+            element = element._replace(sample=_sample_of(block, element))
+        count = _unless_past_end(block, element.is_own_row, (element.sample or block).count(terms))
+        total = RunningSum(tiles(most_elements(terms), lanes))
         for turn in loop(ceil_divide(count, lanes), "turn"):
             number, is_own = clamped(turn * lanes + lane, count, lanes)
             total.add(or_zero(is_own, term(block, element, number)))
@@ -78,12 +94,24 @@ def sum_axes(grids: Grids) -> None:
     terms = source.shape[first:last]
 
     def term(block: Block, element: Element, number: Index) -> Vec:
-        rows = block.count(source.shape[last:-1])
-        outer, inner = divide(element.row, rows)
-        row = (outer * block.count(terms) + number) * rows + inner
-        return Run(block, source.shape, row, element.column, 1)[source][0]
+        sample = _sample_of(block, element) if is_ragged(*source.shape) else None
+        sizes, rows = sample or block, grids.kernel.domain[:-1]
+        stride = sizes.count(source.shape[last:-1])
+        outer, inner = divide(element.row - sample.start(rows) if sample else element.row, stride)
+        row = (outer * sizes.count(terms) + number) * stride + inner
+        row = row + sample.start(source.shape[:-1]) if sample else row
+        return Run(block, source.shape, row, element.column, 1, sample=sample)[source][0]
 
     sweep_sums(grids, terms, term)
+
+
+def _sample_of(block: Block, element: Element) -> Sample:
+    return element.sample or Sample.holding(block, block.kernel.domain[:-1], element.row)
+
+
+def _unless_past_end(block: Block, is_own: Condition, count: Index) -> Index:
+    """A loop's count. In a ragged kernel, many threads stand in for rows that the call lacks."""
+    return let(choose(is_own, count, 0) if block.kernel.starts else count)
 
 
 def _sums_columns(grids: Grids) -> bool:
@@ -108,7 +136,12 @@ def _supplied(block: Block, anchor: Anchor | None, length: int, element: Element
 
 def _flat_run(block: Block, number: Index, length: int, span: int) -> Element:
     """Runs are numbered straight through the domain, and a block takes `span` of them."""
-    *rows, columns = block.kernel.domain or (1,)
+    *rows, columns = domain = block.kernel.domain or (1,)
+    if is_ragged(columns):
+        number, is_own = clamped(number, let(block.count(domain)), span)
+        sample = Sample.holding(block, domain, number)
+        row, column = divide(number - sample.start(domain), sample.size(columns))
+        return Element(sample.start(domain[:-1]) + row, column, is_own, sample=sample)
     runs, _ = divide(block.size(columns), length)
     number, is_own = clamped(number, let(block.count(tuple(rows)) * runs), span)
     row, run = divide(number, runs)
@@ -144,13 +177,12 @@ def _sweep_tiles(grids: Grids, anchor: Anchor | None, length: int) -> None:
         # A row is reduced fastest within a warp, which is worth it if the rows fill the device.
         are_many = rows >= grids.target.processors * THREADS // WARP // 2
         count = min(max(count, width // WARP if are_many and width < THREADS else 1), width)
-    height = count * lanes
-    with grids.subroutine([tiles(rows, height), across]) as block:
-        band, first_strip = block.place
-        own_rows = let(block.count(kernel.domain[:-1]))
-        runs, _ = divide(block.size(columns), length)
+    bands = count_bands(kernel.domain, count * lanes)
+    with grids.subroutine([bands, across]) as block:
+        band, first_strip = Band(block, block.place[0], count * lanes), block.place[1]
+        runs, _ = divide(band.sizes.size(columns), length)
         lane, offset = divide(block.thread, width)
-        row_values = _compute_row_values(block, band * height, height, own_rows, length)
+        row_values = _compute_row_values(block, band, length)
 
         def supply(number: Index, element: Element) -> Known:
             place = number * lanes + lane
@@ -158,31 +190,30 @@ def _sweep_tiles(grids: Grids, anchor: Anchor | None, length: int) -> None:
             return {**known, **_supplied(block, anchor, length, element)}
 
         def locate(strip: Index, number: Index) -> Element:
-            row, is_own_row = clamped(band * height + number * lanes + lane, own_rows, height)
+            row, is_own_row = band.row(number * lanes + lane)
             run, is_own_column = clamped((first_strip + strip) * width + offset, runs, width)
-            return Element(row, run * length, is_own_row, is_own_column)
+            return Element(row, run * length, is_own_row, is_own_column, sample=band.sample)
 
         def share(strip: Index) -> Portion:
             return Portion(count, length, width, partial(locate, strip), supply)
 
-        finish(block, share, band, tiles(rows, height), strips // across)
+        own_strips = ceil_divide(runs, width) if kernel.row_ops else 1
+        finish(block, share, block.place[0], bands, own_strips, strips // across)
 
 
-def _compute_row_values(
-    block: Block, first: Index, height: int, rows: Index, length: int
-) -> dict[Value, Pointer]:
+def _compute_row_values(block: Block, band: Band, length: int) -> dict[Value, Pointer]:
     """Leave each row's numbers in shared memory. The block's threads are split among the rows."""
-    kernel = block.kernel
+    kernel, height = block.kernel, band.height
     if not kernel.row_ops:
         return {}
     lanes = THREADS // height
     place, lane = divide(block.thread, lanes)
-    row, is_own = clamped(first + place, rows, height)
+    row, is_own = band.row(place)
     known: dict[Value, Vec] = {}
 
     def run_at(number: Index, length: int) -> Run:
         spread = {value: [own] * length for value, own in known.items()}
-        return Run(block, kernel.domain, row, number * length, length, spread)
+        return Run(block, kernel.domain, row, number * length, length, spread, band.sample)
 
     def terms(op: Op, length: int, number: Index) -> list[Vec]:
         return run_at(number, length)[op.operands[0]]
@@ -192,7 +223,8 @@ def _compute_row_values(
         if isinstance(op.primitive, RowReduction):
             columns = op.operands[0].type.columns
             own_length = run_length(columns, length)
-            runs = divide(block.size(columns), own_length)[0], largest(columns) // own_length
+            own_runs, _ = divide(band.sizes.size(columns), own_length)
+            runs = _unless_past_end(block, is_own, own_runs), largest(columns) // own_length
             own_terms = partial(terms, op, own_length)
             known[result] = reduce_row(block, op.primitive, lanes, *runs, own_terms)
         else:

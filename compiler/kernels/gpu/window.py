@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from compiler.kernels.geometry import Images, slides
-from compiler.kernels.gpu.block import Block, tiles
+from compiler.kernels.geometry import Image, Images, slides
+from compiler.kernels.gpu.block import Block
 from compiler.kernels.gpu.run import Fetched, fetch_operand
+from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Value
-from compiler.primitives.contraction import Filter
+from compiler.primitives.contraction import ConvolveTransposed, Filter
 from compiler.primitives.window import Slide
-from compiler.sizes import most_elements
+from compiler.sizes import Shape, most_elements
 from compiler.tir.builder import (
     Condition,
     Index,
     both,
-    ceil_divide,
     choose,
     divide,
     let,
@@ -26,14 +26,17 @@ from compiler.tir.builder import (
     ravel,
     unravel,
 )
+from compiler.tir.cursor import Sizes
 
 
 class Pixel(NamedTuple):
     """Of the result. On each axis it lies at step * phases + phase, as in `Walk`."""
 
-    image: Index
+    image: Index  # counted from its sample's, if it has one
     steps: Sequence[Index]
     phases: Sequence[Index] = (0, 0)
+    sample: Sample | None = None  # if the images are ragged,
+    source: Image | None = None  # and then where its source lies
 
 
 class Windows:
@@ -50,37 +53,41 @@ class Windows:
             slide != Slide() if is_transposed else bool(slide.before or slide.after)
             for slide in self.slides
         ]
+        self.is_ragged = self.result.is_ragged
+        self._rows = rows = result.shape[:-1]
+        self._steps = ConvolveTransposed(filter, rows).steps if is_transposed else rows
 
     @property
     def most_steps(self) -> int:
         """The pixels of one phase, at the largest sizes."""
-        axes = zip((self.result.height, self.result.width), self.phases, strict=True)
-        steps = prod(tiles(most_elements(shape), phases) for shape, phases in axes)
-        return most_elements(self.result.count) * steps
+        return most_elements(self._steps)
 
     def steps(self, block: Block) -> Index:
-        return let(block.count(self.result.count) * prod(self._step_extents(block)))
+        return let(block.count(self._steps))
 
     def pixel_of_step(self, block: Block, step: Index, phases: Sequence[Index] = (0, 0)) -> Pixel:
-        return Pixel(*self._split(step, self._step_extents(block)), phases)
+        return self._pixel(block, self._steps, step)._replace(phases=phases)
 
     def pixel_of_row(self, block: Block, row: Index) -> Pixel:
-        image, place = self._split(row, _extents(block, self.result))
-        steps, phases = zip(*map(divide, place, self.phases), strict=True)
-        return Pixel(image, steps, phases)
+        pixel = self._pixel(block, self._rows, row)
+        steps, phases = zip(*map(divide, pixel.steps, self.phases), strict=True)
+        return pixel._replace(steps=steps, phases=phases)
 
-    def row(self, block: Block, pixel: Pixel) -> tuple[Index, Condition]:
+    def row(self, block: Block, step: Index, phases: Sequence[Index]) -> tuple[Index, Condition]:
         """The nearest row of the result, and whether the pixel is that one."""
+        if self.is_ragged and prod(self.phases) == 1:
+            return step, True
+        pixel = self.pixel_of_step(block, step)
         row, is_real = pixel.image, True
-        axes = zip(
-            pixel.steps, pixel.phases, self.phases, _extents(block, self.result), strict=True
-        )
-        for step, phase, phases, extent in axes:
-            place = let(step * phases + phase)
-            if phases > 1:
+        extents = _extents(pixel.sample or block, self.result)
+        for own, phase, count, extent in zip(
+            pixel.steps, phases, self.phases, extents, strict=True
+        ):
+            place = let(own * count + phase)
+            if count > 1:
                 place, is_real = minimum(place, extent - 1), both(is_real, place < extent)
             row = row * extent + place
-        return let(row, "row"), is_real
+        return let(row + pixel.sample.start(self._rows) if pixel.sample else row, "row"), is_real
 
     def live_taps(self, phases: Sequence[Index]) -> Index:
         """A count of taps after which none reaches these phases."""
@@ -89,7 +96,7 @@ class Windows:
     def fetch(self, block: Block, pixel: Pixel, tap: Index, channel: Index, length: int) -> Fetched:
         """A run of the source with its prologue applied, or zeros for padding."""
         row, is_inside = pixel.image, True
-        extents = _extents(block, self.source)
+        first_row, *extents = pixel.source or (0, *_extents(block, self.source))
         for axis, own in enumerate(unravel(tap, self.taps)):
             walk, phase = self.walks[axis], pixel.phases[axis]
             first = pick(phase, [one.first_source for one in walk.phases])
@@ -98,8 +105,8 @@ class Windows:
                 is_inside = both(is_inside, place >= 0, place < extents[axis])
             is_inside = both(is_inside, self._has_tap(axis, phase, own))
             row = row * extents[axis] + place
-        row = choose(is_inside, row, 0)
-        return fetch_operand(block, self.source.value, row, channel, length, is_inside)
+        row, source = first_row + choose(is_inside, row, 0), self.source.value
+        return fetch_operand(block, source, row, channel, length, is_inside, pixel.sample)
 
     def weight_tap(self, phases: Sequence[Index], tap: Index) -> tuple[Index, Condition]:
         """The filter's own number for a tap, and whether these phases have it."""
@@ -115,15 +122,18 @@ class Windows:
         counts = [one.taps for one in self.walks[axis].phases]
         return min(counts) == self.taps[axis] or tap < pick(phase, counts)
 
-    def _step_extents(self, block: Block) -> list[Index]:
-        return list(map(ceil_divide, _extents(block, self.result), self.phases))
-
-    def _split(self, flat: Index, extents: Sequence[Index]) -> tuple[Index, Sequence[Index]]:
+    def _pixel(self, block: Block, shape: Shape, flat: Index) -> Pixel:
+        """By its place in a tensor [batch, height] or [batch, height, width]."""
         if not self.result.count:
-            return 0, (flat, 0)
-        image, *place = unravel(flat, [0, *extents])
-        return image, place
+            return Pixel(0, (flat, 0))
+        if not self.is_ragged:
+            image, *place = unravel(flat, [0, block.count(shape[1:2]), block.count(shape[2:])])
+            return Pixel(image, place)
+        sample = Sample.holding(block, shape, flat)
+        place = unravel(flat - sample.start(shape), [0, sample.count(shape[2:])])
+        source = Image(*map(let, self.source.image(block, sample.number)))
+        return Pixel(0, [*map(let, place)], sample=sample, source=source)
 
 
-def _extents(block: Block, images: Images) -> list[Index]:
-    return [block.count(images.height), block.count(images.width)]
+def _extents(sizes: Sizes, images: Images) -> list[Index]:
+    return [sizes.count(images.height), sizes.count(images.width)]
