@@ -227,7 +227,7 @@ def _unsettled_constants(network: Network, rng: np.random.Generator) -> Arrays:
 def _batch_sizes(
     network: Network, rng: np.random.Generator, is_ragged: bool
 ) -> list[tuple[int, dict[str, Any]]]:
-    """Full, short, least and full again, for four updates. Ragged ones come in between."""
+    """Full, short, least and full again, for four updates. Or every other is ragged."""
     training = training_of(network)
     limits: dict[str, int] = {}
 
@@ -259,9 +259,8 @@ def _batch_sizes(
 
     sizes = [full, short, at_least(1, least), full]
     if is_ragged and network.per_sample_lengths:
-        sizes[1:] = (
+        sizes[1::2] = (
             with_own_lengths(*full),
-            *sizes[1:3],
-            with_own_lengths(*at_least(short[0], least)),
+            with_own_lengths(at_least(short[0], least)[0], between),
         )
     return sizes * training.accumulate
