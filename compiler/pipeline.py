@@ -23,6 +23,7 @@ from compiler.optimise.kernel import Schedules
 from compiler.optimise.printing import show_kernels
 from compiler.optimise.recompute import recompute, runs_of
 from compiler.optimise.shrink_saved import shrink_saved
+from compiler.optimise.sort_rows import sort_rows
 from compiler.optimise.starts import with_starts
 from compiler.plan.budget import fit_budget, require_prediction_within
 from compiler.plan.describe import describe_optimizer_state, describe_step
@@ -53,9 +54,8 @@ class Pipeline:
     @cached_property
     def fused(self) -> Schedules:
         lowering, entries = self.lowered.lowering, self.lowered.entries
-        fused = {
-            name: fuse(shrink_saved(read_function(lowering, entries[name]))) for name in entries
-        }
+        graphs = {name: shrink_saved(read_function(lowering, entries[name])) for name in entries}
+        fused = {name: fuse(sort_rows(graph, self.target)) for name, graph in graphs.items()}
         return with_starts(fused, self.network.samples, self.network.per_sample_lengths)
 
     @cached_property

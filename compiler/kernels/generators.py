@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -10,7 +10,6 @@ from compiler.kernels.frame import Draft
 from compiler.primitives.attention import Attend, AttendBack
 from compiler.primitives.contraction import Convolve, ConvolveTransposed, WeightGradient
 from compiler.primitives.matmul import BatchedProduct
-from compiler.primitives.movement import AddRows
 from compiler.primitives.recurrence import Recur, RecurBack
 from compiler.primitives.reduction import AxisSum
 from compiler.primitives.starts import Starts
@@ -26,13 +25,14 @@ class Generators(Generic[OwnDraft]):
     attend: Callable[[OwnDraft], None]
     attend_back: Callable[[OwnDraft], None]
     recur: Callable[[OwnDraft], None]
-    add_rows: Callable[[OwnDraft], None]
     sum_axes: Callable[[OwnDraft], None]
     starts: Callable[[OwnDraft], None]
     sweep: Callable[[OwnDraft], None]  # for any gather, and for a kernel with no heavy primitive
+    own: Mapping[type, Callable[[OwnDraft], None]]  # for primitives that other back ends never meet
 
     def write(self, draft: OwnDraft) -> None:
         by_primitive: dict[type, Callable[[OwnDraft], None]] = {
+            **self.own,
             Convolve: self.convolve,
             ConvolveTransposed: self.convolve,
             WeightGradient: self.weight_gradient,
@@ -41,7 +41,6 @@ class Generators(Generic[OwnDraft]):
             AttendBack: self.attend_back,
             Recur: self.recur,
             RecurBack: self.recur,
-            AddRows: self.add_rows,
             AxisSum: self.sum_axes,
             Starts: self.starts,
         }

@@ -17,12 +17,12 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from compiler.lower.tracer import Phase
-from compiler.optimise.graph import Graph, Op, Value, needed
+from compiler.optimise.graph import Graph, Op, Value, needed, only_reduced
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.base import Leaf, TensorType
 from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.movement import Reshape
-from compiler.primitives.reduction import AxisSum, ColumnReduction, RowReduction
+from compiler.primitives.reduction import ColumnReduction, RowReduction
 from compiler.scalar.expression import variable
 from compiler.sizes import Shape
 
@@ -60,7 +60,7 @@ class _Fuser:
         self.loaders: defaultdict[Value, list[_Group]] = defaultdict(list)
         self.siblings: dict[tuple[int | None, Shape], _Group] = {}
         self.clock = count(1)
-        self.only_reduced = _only_reduced(graph)
+        self.only_reduced = only_reduced(graph)
         self.overwritten = _overwritten(graph)
 
     def run(self) -> list[Kernel]:
@@ -233,18 +233,3 @@ def _overwritten(graph: Graph) -> dict[Op, set[Value]]:
 def _domain(op: Op) -> Shape:
     is_reduction = isinstance(op.primitive, RowReduction | ColumnReduction)
     return (op.operands if is_reduction else op.results)[0].shape
-
-
-def _only_reduced(graph: Graph) -> set[Value]:
-    """Elementwise results that lead to nothing but reductions, and so are never worth storing."""
-    otherwise_used = set(graph.writes.values())
-    reduced = set()
-    for op in reversed(graph.ops):
-        result = op.results[0]
-        is_plain = isinstance(op.primitive, Elementwise) and result.type.dtype == "float32"
-        if is_plain and result not in otherwise_used:
-            reduced.add(result)
-            otherwise_used.update(value for value in op.operands if value.shape != result.shape)
-        elif not isinstance(op.primitive, RowReduction | ColumnReduction | AxisSum):
-            otherwise_used.update(op.operands)
-    return reduced

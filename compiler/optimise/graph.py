@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,11 @@ from compiler.lower.tracer import Phase
 from compiler.primitives.base import Primitive, TensorType
 from compiler.primitives.elementwise import Elementwise, Fill
 from compiler.primitives.movement import Reshape
+from compiler.primitives.reduction import AxisSum, ColumnReduction, RowReduction
 from compiler.scalar.expression import variable
 from compiler.sizes import Shape
+
+ADD = Elementwise(variable(0) + variable(1), "add", ())
 
 
 @dataclass(eq=False, slots=True)
@@ -66,6 +69,33 @@ def needed(ops: Sequence[Op], results: Iterable[Value]) -> list[Op]:
     return kept[::-1]
 
 
+def rewritten(graph: Graph, rewrite: Callable[[Op], Sequence[Op]]) -> Graph:
+    """If an op is not among those that take its place, the last of them takes over its results."""
+    ops: list[Op] = []
+    for op in graph.ops:
+        ops += (replacements := rewrite(op))
+        if op not in replacements:
+            ops[-1].results = op.results
+            for result in op.results:
+                result.op = ops[-1]
+    return Graph(needed(ops, graph.writes.values()), graph.reads, graph.writes)
+
+
+def only_reduced(graph: Graph) -> set[Value]:
+    """Elementwise results that lead to nothing but reductions, and so are never worth storing."""
+    otherwise_used = set(graph.writes.values())
+    reduced = set()
+    for op in reversed(graph.ops):
+        result = op.results[0]
+        is_plain = isinstance(op.primitive, Elementwise) and result.type.dtype == "float32"
+        if is_plain and result not in otherwise_used:
+            reduced.add(result)
+            otherwise_used.update(value for value in op.operands if value.shape != result.shape)
+        elif not isinstance(op.primitive, RowReduction | ColumnReduction | AxisSum):
+            otherwise_used.update(op.operands)
+    return reduced
+
+
 def read_function(lowering: Lowering, function: Any) -> Graph:
     names = [variable.name for variable in function.params]
     reads = {name: Value(lowering.stored[name].type, stored_as=name) for name in names}
@@ -105,7 +135,7 @@ def read_function(lowering: Lowering, function: Any) -> Graph:
 
 # The ones are the loss's adjoint, and the zeros those of results that nothing differentiates.
 _INSERTED_BY_GRADIENT: dict[str, Primitive] = {
-    "relax.add": Elementwise(variable(0) + variable(1), "add", ()),
+    "relax.add": ADD,
     "relax.ones": Fill((), 1),
     "relax.zeros": Fill((), 0),
 }

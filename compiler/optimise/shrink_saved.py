@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from compiler.optimise.graph import Graph, Op, Value, needed
+from compiler.optimise.graph import Graph, Op, Value, rewritten
 from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.pooling import MaxUnpool
 from compiler.scalar.expression import Scalar, constant, variable, where
@@ -15,7 +15,7 @@ _GATED = Elementwise(where(variable(1, "uint8").equals(0), 0, _ADJOINT), "gated"
 
 
 def shrink_saved(graph: Graph) -> Graph:
-    return _keep_gates_only(_rewritten(graph, _before_unpooling))
+    return _keep_gates_only(rewritten(graph, _before_unpooling))
 
 
 def _before_unpooling(op: Op) -> Sequence[Op]:
@@ -62,7 +62,7 @@ def _keep_gates_only(graph: Graph) -> Graph:
             return [op, gates[op]]
         return [Op(_GATED, [op.operands[0], *gates[op].results], op.layer, op.phase)]
 
-    return _rewritten(graph, rewrite)
+    return rewritten(graph, rewrite)
 
 
 def _slope(op: Op) -> Scalar | None:
@@ -80,15 +80,3 @@ def _gate(op: Op) -> Elementwise | None:
         return None
     is_open = slope.operands[0].replacing({_SAVED: variable(0)})
     return Elementwise(where(is_open, constant(1, "uint8"), 0), "gate", ())
-
-
-def _rewritten(graph: Graph, rewrite: Callable[[Op], Sequence[Op]]) -> Graph:
-    """If an op is not among those that take its place, the last of them takes over its results."""
-    ops: list[Op] = []
-    for op in graph.ops:
-        ops += (replacements := rewrite(op))
-        if op not in replacements:
-            ops[-1].results = op.results
-            for result in op.results:
-                result.op = ops[-1]
-    return Graph(needed(ops, graph.writes.values()), graph.reads, graph.writes)

@@ -98,7 +98,9 @@ class AdamW(Adam):
     weight_decay: NonNegative = 1e-2
 
     def _decayed(self, weights: Tensor, gradient: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
-        return multiply(weights, affine(rate, factor=-self.weight_decay, offset=1)), gradient
+        if self.weight_decay:
+            weights = multiply(weights, affine(rate, factor=-self.weight_decay, offset=1))
+        return weights, gradient
 
 
 @dataclass(frozen=True)

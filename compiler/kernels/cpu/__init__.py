@@ -9,7 +9,9 @@ from compiler.kernels.cpu.convolve import convolve
 from compiler.kernels.cpu.epilogue import combine_reductions
 from compiler.kernels.cpu.matmul import batched_product
 from compiler.kernels.cpu.recurrence import recur
-from compiler.kernels.cpu.sweep import add_rows, sweep
+from compiler.kernels.cpu.sort import sort_by_digit
+from compiler.kernels.cpu.sorted_rows import add_sorted_rows
+from compiler.kernels.cpu.sweep import sweep
 from compiler.kernels.cpu.team import Team
 from compiler.kernels.cpu.weight_gradient import weight_gradient
 from compiler.kernels.frame import Routine
@@ -17,6 +19,7 @@ from compiler.kernels.generators import Generators
 from compiler.kernels.starts import write_starts
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
+from compiler.primitives.sorted_rows import AddSortedRows, SortByDigit
 from compiler.targets import Target
 
 
@@ -32,10 +35,10 @@ _GENERATORS = Generators(
     attend=attend,
     attend_back=attend_back,
     recur=recur,
-    add_rows=add_rows,
     sum_axes=sweep,
     starts=_starts,
     sweep=sweep,
+    own={SortByDigit: sort_by_digit, AddSortedRows: add_sorted_rows},
 )
 
 

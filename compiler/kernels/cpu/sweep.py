@@ -136,18 +136,3 @@ def _reduce_row(
         term = lanes.filled(locate(lanes)[operand], reduction.identity)
         partial.set(reduction.combine(partial.current, term.astype(dtype)))
     return partial.current.fold(reduction.combine).astype("float32").shared()
-
-
-def add_rows(team: Team) -> None:
-    """Each thread owns some rows of the table and looks through all indices for them."""
-    (adjoint, indices), (table,) = team.anchor.operands, team.anchor.results
-    with team.subroutine() as worker:
-        columns = worker.size(table.type.columns)
-        first, last = worker.share(table.shape[0])
-        (worker.pointer(table) + first * columns).clear((last - first) * columns, worker.lanes)
-        for row in loop(worker.count(indices.shape), "row"):
-            index = (worker.pointer(indices) + row).load().expr
-            for _ in when(both(index >= first, index < last)):
-                for lanes in vectors(columns, worker.lanes):
-                    term = (worker.pointer(adjoint) + row * columns).load(lanes)
-                    (worker.pointer(table) + index * columns).add(term, lanes)

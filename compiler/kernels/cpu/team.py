@@ -90,13 +90,14 @@ class Worker(Frame):
         place = self.team.reserve(name, count * ITEM_BYTES[dtype], min(LINE_BYTES, 8 * self.lanes))
         return self.memory(place, name, dtype)
 
-    def each_threads(self, scratch: Pointer) -> Iterator[Pointer]:
+    def each_threads(self, scratch: Pointer, only_earlier: bool = False) -> Iterator[Pointer]:
         """Loop over what every thread left in that scratch memory in an earlier subroutine."""
         if self.team.is_solo:
-            yield scratch
+            yield from [] if only_earlier else [scratch]
             return
         stride = divide(self.number(Argument("scratch_stride")), ITEM_BYTES[scratch.dtype])[0]
-        for other in between(0, self.number(Argument("threads")), "other"):
+        last = self.thread if only_earlier else self.number(Argument("threads"))
+        for other in between(0, last, "other"):
             yield scratch + (other - self.thread) * stride
 
     def share(self, units: Index) -> Interval:

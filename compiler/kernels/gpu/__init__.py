@@ -22,6 +22,7 @@ from compiler.kernels.gpu.weight_gradient import weight_gradient
 from compiler.kernels.starts import write_starts
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
+from compiler.primitives.movement import AddRows
 from compiler.targets import Target
 from compiler.tir.builder import equal, when
 
@@ -39,10 +40,10 @@ _GENERATORS = Generators(
     attend=attend,
     attend_back=attend_back,
     recur=recur,
-    add_rows=add_rows,
     sum_axes=sum_axes,
     starts=_starts,
     sweep=sweep,
+    own={AddRows: add_rows},
 )
 
 
