@@ -10,6 +10,7 @@ from compiler.lower.checkpoints import take_checkpoints
 from compiler.lower.differentiate import differentiate
 from compiler.lower.forward import Mode, trace_forward
 from compiler.lower.function import Lowering
+from compiler.lower.narrowing import narrowed
 from compiler.lower.portable import portable_module
 from compiler.lower.update import trace_apply, trace_backward, trace_step, trained_layers
 from compiler.network import Checkpoint, Network
@@ -46,7 +47,8 @@ class Lowered:
         network = self.network
         if not network.training:
             return {}
-        adjoint = differentiate(self.lowering, self._unmarked[0], list(trained_layers(network)))
+        forward = narrowed(self.lowering.dialect, self._unmarked[0])
+        adjoint = differentiate(self.lowering, forward, list(trained_layers(network)))
         bodies = {
             "step": partial(trace_step, network=network, adjoint=adjoint),
             "backward": partial(trace_backward, network=network, adjoint=adjoint),
@@ -56,10 +58,11 @@ class Lowered:
             del bodies["step"]
         return {name: self.lowering.function(name, body) for name, body in bodies.items()}
 
-    @property
+    @cached_property
     def entries(self) -> dict[str, Any]:
         """The functions that the runtime calls."""
-        inference = {name: self.forward[name] for name in self.forward if name != "forward"}
+        names = (name for name in self.forward if name != "forward")
+        inference = {name: narrowed(self.lowering.dialect, self.forward[name]) for name in names}
         return inference | self.training
 
     @property
