@@ -99,8 +99,7 @@ class Heads:
             )
         )
         position = (pair * self.most_queries + row) * self.most_keys + column
-        controls = self.operands[attention.tensors : attention.tensors + 2]
-        seed, batches = (self.frame.pointer(control).load() for control in controls)
-        arguments = (variable(number, "uint32") for number in range(3))
-        factor = kept_factor(*arguments, p=attention.dropout, layer=attention.layer)
-        return compute(factor, [position, seed, batches]).shared()
+        random_keys = self.operands[attention.tensors : attention.tensors + 3]
+        given = [position, *(self.frame.pointer(key).load() for key in random_keys)]
+        arguments = (variable(number, one.dtype) for number, one in enumerate(given))
+        return compute(kept_factor(*arguments, p=attention.dropout), given).shared()

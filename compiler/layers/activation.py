@@ -105,7 +105,7 @@ class Dropout(Layer):
         (x,) = sources
         if not (site.is_training and self.p):
             return x
-        return x.holding(dropout(x.tensor, self.p, *site.random_keys, layer=site.number))
+        return x.holding(dropout(x.tensor, self.p, site.random_keys))
 
 
 @dataclass(frozen=True)

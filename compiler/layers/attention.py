@@ -139,7 +139,7 @@ class Attend(Attending):
         attend = self.primitive(*(source.shape for source in sources))
         operands = [source.row_major().tensor for source in sources]
         if site.is_training and self.dropout:
-            attend = replace(attend, dropout=self.dropout, layer=site.number)
+            attend = replace(attend, dropout=self.dropout)
             operands += site.random_keys
         return Arranged.plain(attend(*operands))
 

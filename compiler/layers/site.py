@@ -140,8 +140,9 @@ class Site:
     storage: Storage
 
     @property
-    def random_keys(self) -> tuple[Tensor, Tensor]:
-        return self.storage.control("seed"), self.storage.control("batches")
+    def random_keys(self) -> tuple[Tensor, Tensor, Tensor]:
+        control = self.storage.control
+        return control("seed"), control("batches"), self.storage.constant([self.number])
 
     def parameter(self, name: str) -> Tensor:
         return self.storage.plain(self.node.parameters[name])

@@ -87,4 +87,4 @@ class RandnLike(Layer):
         (x,) = sources
         if not site.is_training:
             return x.holding(site.storage.leaf(Fill(x.tensor.shape, 0)))
-        return x.holding(standard_normal(x.tensor.shape, *site.random_keys, layer=site.number))
+        return x.holding(standard_normal(x.tensor.shape, site.random_keys))

@@ -29,8 +29,8 @@ class Columns(NamedTuple):
 class Attention(Primitive):
     """Of q [batch, T, heads * D], and k and v [batch, S, kv_heads * D].
 
-    They are three operands, or if `is_packed` the columns of one. With dropout, the seed and the
-    count of batches follow them.
+    They are three operands, or if `is_packed` the columns of one. With dropout, the seed, the
+    count of batches and the layer's number follow them.
     """
 
     heads: int
@@ -41,7 +41,6 @@ class Attention(Primitive):
     window: int = 0  # unless 0: nor any before key t - window + 1
     is_packed: bool = False
     dropout: float = 0
-    layer: int = 0  # whose masks dropout draws
 
     @property
     def tensors(self) -> int:
