@@ -28,6 +28,7 @@ from compiler.tir.builder import (
     between,
     blocks,
     ceil_divide,
+    choose,
     grid,
     let,
     loop,
@@ -41,6 +42,7 @@ from compiler.tir.memory import Lanes, Pointer, cover
 _LEAST_PIXELS_TO_PACK = 512  # that repay repacking the weights, one number at a time, for TERMS
 _TERMS_MARGIN = 0.7  # of the instructions of COLUMNS, which TERMS must stay under
 _LINES_FOR_OVERLAP = 6  # in a band, for each line that the next band stages again
+_REPACKING_COST = 4  # of transposing a weight, in numbers of a source that is read in place
 
 
 def convolve(team: Team) -> None:
@@ -58,7 +60,6 @@ class _Convolution:
         self.result = Images.of(team.anchor.results[0], self.filter)
         self.channels = Direction.of(self.filter, is_transposed)
         self.down, self.along = (slide.walk(is_transposed) for slide in slides(self.filter))
-        self.splits_weights = weights.type.elements > source.type.elements
         self.form = self._choose_form()
         self.winograd = None
         if self.form is Form.COLUMNS:
@@ -155,17 +156,27 @@ class _Convolution:
     def _prefetch_panels(self, first: Index, count: int) -> Prefetch:
         """Of the weights that come next, if those are one run of memory."""
         panels, (_, depth, width) = self.panels, self.filter.shape
-        upcoming = [panels.value] if self.splits_weights and not panels.swaps else []
+        is_larger = panels.value.type.elements > self.source.value.type.elements
+        upcoming = [panels.value] if is_larger and not panels.swaps else []
         tiles = most_elements(self.result.count) * self.tiles_in_image * count
         steps = tiles * panels.size // panels.depth.right
         return Prefetch(self.worker, upcoming, first * depth * width, count * depth * width, steps)
 
     def _shares(self, tiles: Index) -> tuple[Interval, Interval]:
-        """Threads split whichever is larger, the weights or the source, and all read the other."""
-        if self.splits_weights:
-            my_panels, my_tiles = self.worker.share_grid(self.panels.count, tiles)
-            return my_tiles, my_panels
-        return self.worker.share_grid(tiles, self.panels.count)
+        """Threads split what costs more in this call, weights or source, and all read the other."""
+        worker, panels, source = self.worker, self.panels, self.source.value
+        is_lopsided = panels.swaps and self.stage.is_direct
+        cost = panels.value.type.elements * (_REPACKING_COST if is_lopsided else 1)
+        by_panels = cost > source.type.elements or worker.count(source.shape) < cost
+        if panels.count == 1:
+            return worker.share(tiles), Interval(0, 1)
+
+        def swapped(one: Index, other: Index) -> tuple[Index, Index]:
+            return let(choose(by_panels, other, one)), let(choose(by_panels, one, other))
+
+        major, minor = worker.share_grid(*swapped(tiles, panels.count))
+        firsts, lasts = swapped(major.first, minor.first), swapped(major.last, minor.last)
+        return Interval(firsts[0], lasts[0]), Interval(firsts[1], lasts[1])
 
     def _run_band(self, band: Band, weights: Pointer, my_panels: Interval) -> None:
         panels, stage, (groups, inputs, outputs) = self.panels, self.stage, self.channels

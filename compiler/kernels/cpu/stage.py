@@ -50,6 +50,7 @@ class Reading(NamedTuple):
     beyond: tuple[int, int, int]  # lines, pixels and channels that ragged tiles read past its end
     walks: tuple[Walk, Walk] = (_STILL, _STILL)
     is_down: bool = False  # tiles run down many pixels for a few channels
+    is_reread: bool = False  # by so many tiles that a compact copy costs next to nothing
     multiple: int = 1  # they sum over channels up to a multiple of this, which must be zeros
 
 
@@ -77,7 +78,7 @@ class Stage:
             or down.leaves_source
             or has_zeros
             or is_ragged(*source.width)
-            or (reading.is_down and shares_cache_sets(self.channels))
+            or (reading.is_down and shares_cache_sets(self.channels * (1 + reading.is_reread)))
         )
         if self.is_direct:
             self.pixel, self.pixels = self.channels, most_elements(source.width)

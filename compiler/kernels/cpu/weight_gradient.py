@@ -41,6 +41,8 @@ from compiler.tir.builder import (
 from compiler.tir.memory import Lanes, Pointer, Variable
 from compiler.tir.vector import Vec
 
+_TILES_TO_REPAY_COPY = 24  # of a panel of y whose rows would crowd in the cache. Empirical
+
 
 def weight_gradient(team: Team) -> None:
     plan = WeightGradientPlan(team)
@@ -154,7 +156,8 @@ class _Products:
         beyond = (lines * down.dilation, pixels * along.dilation, inputs + panel)
         walks = down.walk(transposed=False), along.walk(transposed=False)
         x = Reading(block, plan.x_channels, beyond, walks, is_down=True)
-        y = Reading(block, panel, (0, 0, panel), is_down=True)
+        is_reread = prod(plan.padded) // prod(plan.tile) >= _TILES_TO_REPAY_COPY
+        y = Reading(block, panel, (0, 0, panel), is_down=True, is_reread=is_reread)
         self.x: Stage
         self.y: Stage
         if winograd := plan.winograd:

@@ -111,9 +111,16 @@ class Panels:
                 else:
                     stored = self._stored(group, tap, row)
                     loaded = [(stored + input).load(lanes) for input in inputs]
+                    self._prefetch_after(stored + inputs[0], width)
                 corner = (out + row * self.outputs + column * width).shared()
                 for lane, vector in enumerate(transpose(loaded)):
                     (corner + lane * self.outputs).store(vector, Lanes(0, width))
+
+    def _prefetch_after(self, block: Pointer, inputs: int) -> None:
+        """The next inputs' block. Stored panels lie too far apart for the hardware to follow."""
+        if self.worker.lanes > 1 and self.value.type.bytes > self.worker.target.l2:
+            for input in range(inputs, 2 * inputs):
+                (block + input * self.filter.panel).prefetch()
 
     def _pair(self, group: Index, panel: Index, tap: Index, out: Pointer) -> None:
         stored = self._stored(group, tap, panel * self.outputs)
