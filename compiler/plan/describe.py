@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
+from compiler.optimise.resting import rest_of
 from compiler.plan.launches import Launch, arena_buffers, live_bytes
 from compiler.plan.program import THREAD_HEADER_BYTES, Program
 from compiler.sizes import describe_shape, largest
@@ -38,6 +39,7 @@ def describe_program(program: Program, library: str, is_kernel_by_kernel: bool) 
         },
         "overread": program.overread,
         "guard": program.guard,
+        "mostly_zeros": _mostly_zeros(program),
     }
     number = 0
     for name, entry in program.entries.items():
@@ -50,6 +52,14 @@ def describe_program(program: Program, library: str, is_kernel_by_kernel: bool) 
             ]
             described["entries"][name]["launches"] = launches
     return described
+
+
+def _mostly_zeros(program: Program) -> list[str]:
+    """The optimizer's tensors that a step reads whole, but writes only where rows are in use."""
+    launches = program.entries["step"].launches if "step" in program.entries else []
+    rests = (rest_of(launch.kernel, launch.slots) for launch in launches)
+    names = (str(value.stored_as) for rest in rests if rest for value in rest.watched)
+    return [name for name in names if name.startswith("optimizer/")]
 
 
 def describe_tensor(program: Program, name: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 SEMAPHORE_OFFSET = 128  # within a thread's header
 _STOP = -1
-_LEAST_BYTES_FOR_HUGE_PAGES = 4 * 2**20
+LEAST_BYTES_FOR_HUGE_PAGES = 4 * 2**20
 
 
 class Pool:
@@ -25,9 +25,7 @@ class Pool:
         size = self._layout["offset"] + threads * self._layout["bytes"] + program["overread"]
         # Anonymous pages start as zeros, cost nothing until touched, and a fork gets its own.
         self.memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        if size >= _LEAST_BYTES_FOR_HUGE_PAGES:
-            with suppress(OSError):  # a kernel may be built without them
-                self.memory.madvise(mmap.MADV_HUGEPAGE)
+        self.choose_pages(0, size, are_huge=True)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         self._base = ctypes.c_void_p(self._address)
         self._library = ctypes.CDLL(str(library.resolve()))
@@ -36,6 +34,13 @@ class Pool:
         self._pixels = self._library.tvmnet_pixels
         self._pixels.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int
         self._process: int | None = None
+
+    def choose_pages(self, offset: int, size: int, are_huge: bool) -> None:
+        """Huge pages are quicker, but one write makes all of one resident."""
+        if size >= LEAST_BYTES_FOR_HUGE_PAGES:
+            advice = mmap.MADV_HUGEPAGE if are_huge else mmap.MADV_NOHUGEPAGE
+            with suppress(OSError):  # a kernel may be built without them
+                self.memory.madvise(advice, offset - offset % mmap.PAGESIZE, size)
 
     def run(self, entry: int, threads: int) -> None:
         if threads > 1 and self._process != os.getpid():

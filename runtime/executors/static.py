@@ -18,7 +18,7 @@ from runtime.executors.format_1 import described_program
 from runtime.executors.host import require_cpu, usable_cores
 from runtime.executors.layout import gradient_span, pack, unpack
 from runtime.executors.planned import PlannedExecutor
-from runtime.executors.pool import Pool
+from runtime.executors.pool import LEAST_BYTES_FOR_HUGE_PAGES, Pool
 
 # With less to do than this, a thread costs more in waiting than it saves.
 _LEAST_FLOPS_FOR_THREAD = 200_000
@@ -53,6 +53,14 @@ class StaticExecutor(PlannedExecutor):
         for name, tensor in program["tensors"].items():
             if "values" in tensor:
                 self._view(name)[...] = tensor["values"]
+        self._mostly_zeros = program.get("mostly_zeros", ())
+        for name in self._mostly_zeros:
+            self.pool.choose_pages(offsets[name], self._view(name).nbytes, are_huge=False)
+        # Short samples fill only the start of each buffer, so huge pages wait for a long batch.
+        self._arena = program["arena"], meta["memory"]["arena"]
+        is_large = meta["memory"]["arena"] >= LEAST_BYTES_FOR_HUGE_PAGES
+        self._awaits_long_batch = is_large and len(self._lengths) > 1
+        self.pool.choose_pages(*self._arena, are_huge=not self._awaits_long_batch)
 
     def _feed_pixels(self, name: str, pixels: NDArray[Any], view: NDArray[Any]) -> None:
         """Copy the bytes to the end of the floats' own memory, and widen them there."""
@@ -61,9 +69,16 @@ class StaticExecutor(PlannedExecutor):
         self.pool.widen_pixels(floats, floats + 3 * count, count)
 
     def _execute(self, entry: Entry, lengths: list[int]) -> None:
+        if self._awaits_long_batch and self._is_half_full():
+            self._awaits_long_batch = False
+            self.pool.choose_pages(*self._arena, are_huge=True)
         number, fixed_threads, threads_per_sample = self._entries[entry]
         wanted = int(fixed_threads + threads_per_sample * lengths[0])
         self._call(entry, number, min(wanted, self.pool.threads) or 1)
+
+    def _is_half_full(self) -> bool:
+        fed, room = (sum(one.size for one in it.values()) for it in (self._feeds, self._inputs))
+        return 2 * fed >= room
 
     def _call(self, entry: Entry, number: int, threads: int) -> None:
         self.pool.run(number, threads)
@@ -83,7 +98,10 @@ class StaticExecutor(PlannedExecutor):
     def fill(self, name: str, blocks: Iterator[NDArray[Any]]) -> None:
         row = 0
         for block in blocks:
-            pack(block, self.program["tensors"][name], self._view(name), row)
+            if name in self._mostly_zeros:
+                _write_changed_rows(block, self._view(name)[row : row + len(block)])
+            else:
+                pack(block, self.program["tensors"][name], self._view(name), row)
             row += prod(block.shape[:1])
 
     def combine_gradients(self, combine: Callable[[NDArray[Any]], object]) -> None:
@@ -91,3 +109,9 @@ class StaticExecutor(PlannedExecutor):
 
     def close(self) -> None:
         self.pool.close()
+
+
+def _write_changed_rows(rows: NDArray[Any], out: NDArray[Any]) -> None:
+    """Writing zeros over zeros would make their pages resident."""
+    changed = (rows != out).any(axis=1)
+    out[changed] = rows[changed]
