@@ -66,15 +66,16 @@ def _normalise_together(twin: Any, number: int, samples: Samples) -> Samples:
 
 
 def _as_rows(node: Node, loss: LossTerm, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """[positions, classes or last axis], and its target."""
+    """With each position as a sample, whole along the classes or else the last axis."""
     shape = node.sources[0].shape
     if not is_ragged(*shape):
         return output, target
 
+    axis = batched_axis(-1 if loss.class_axis is None else loss.class_axis)
+    kept = 1 if is_ragged((0, *shape)[axis]) else output.shape[axis]
+
     def rows(x: Tensor) -> Tensor:
-        if loss.class_axis is not None:
-            return x.movedim(batched_axis(loss.class_axis), -1).flatten(0, -2)
-        return x.reshape(-1, 1 if is_ragged(shape[-1]) else shape[-1])
+        return x.movedim(axis, -1).reshape(-1, *[1] * len(shape[1:]), kept).movedim(-1, axis)
 
     is_soft = target.is_floating_point()
     return rows(output), rows(target.reshape(output.shape)) if is_soft else target.flatten()
