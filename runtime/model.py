@@ -15,17 +15,16 @@ from typing import Any, NoReturn, Self, cast
 import numpy as np
 
 from runtime.data import Batch, Given, Options, Reading, open_evaluation, open_training
-from runtime.data.conversion import Conversion, in_target_units
-from runtime.data.given import as_arrays, holds_texts, targets_for
+from runtime.data.conversion import Conversion
+from runtime.data.given import as_arrays, targets_for
 from runtime.data.given_texts import are_texts
-from runtime.data.lengths import is_list
-from runtime.data.ragged import Feed, Ragged, empty, flat, varying_axes
 from runtime.data.report import report
 from runtime.data.request import Request
 from runtime.data.slots import Array, as_array
 from runtime.data.texts import warn_of
 from runtime.errors import UserError, require_amount
 from runtime.executors.base import OUTPUT, Executor
+from runtime.predicting import predict
 from runtime.scores import loss_in_target_units
 from runtime.store import open_engine
 
@@ -75,11 +74,9 @@ class Model:
         """The output in evaluation mode, for any number of samples. Several come as a dict."""
         with self._lock:
             try:
-                outputs: dict[str, Any] = self._predict(x)
+                outputs = predict(self._engine, x, self._request)
             except UserError as mistake:
                 raise self._signature.for_prediction(mistake) from None
-        if type(x) is not np.ndarray:
-            self._list_what_varies(outputs, x)
         return outputs.get(OUTPUT, outputs)
 
     def evaluate(self, x: Any, y: Any = None) -> dict[str, float]:
@@ -224,44 +221,6 @@ class Model:
         if self._signature.probability_inputs:
             self._signature.check_probabilities(batch.samples)
         return batch, reading
-
-    def _predict(self, x: Any) -> dict[str, Feed]:
-        x, _, reading = as_arrays(x, None, self._request)
-        try:
-            batch = self._signature.check(x)
-        except UserError:
-            feeds = self._signature.feeds(x)
-            shapes = {n: () if isinstance(f, Ragged) else f.shape for n, f in feeds.items()}
-            if any(shape[:1] != (0,) for shape in shapes.values()):
-                raise
-            one = {name: np.zeros((1, *shape[1:]), np.int32) for name, shape in shapes.items()}
-            return {name: output[:0] for name, output in self._predict(one).items()}
-        conversion = Conversion.of(batch.feeds, self._signature, reading)
-        if batch.sizes["batch"] <= self._signature.batch:
-            return in_target_units(self._engine.predict(conversion.batch(batch)), reading)
-        return self._predict_in_parts(batch, conversion)
-
-    def _predict_in_parts(self, whole: Batch, conversion: Conversion) -> dict[str, Feed]:
-        samples, most = whole.sizes["batch"], self._signature.batch
-        outputs: dict[str, Feed] = {}
-        for first in range(0, samples, most):
-            here = slice(first, first + most)
-            feeds = {name: feed[here] for name, feed in whole.samples.items()}
-            batch = Batch.of(feeds, {**whole.sizes, "batch": min(most, samples - first)}, None)
-            parts = in_target_units(self._engine.predict(conversion.batch(batch)), self.description)
-            for output in () if first else self._signature.outputs:
-                outputs[output.name] = empty(output.shape, whole.sizes)
-            for name, part in parts.items():
-                flat(outputs[name][here])[...] = flat(part)
-        return outputs
-
-    def _list_what_varies(self, outputs: dict[str, Any], x: Any) -> None:
-        given = x.values() if isinstance(x, Mapping) else [x]
-        were_lists = any(map(is_list, given)) or holds_texts(x, self._signature)
-        for output in self._signature.outputs:
-            values = outputs[output.name]
-            if isinstance(values, Ragged) or (were_lists and varying_axes(output.shape)):
-                outputs[output.name] = list(values)
 
     def _parameter(self, name: str, value: Any) -> Array:
         shapes = self._engine.shapes

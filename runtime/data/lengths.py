@@ -1,4 +1,4 @@
-"""From lists of samples to feeds, and the checks of each sample's length."""
+"""From lists of samples to feeds, and the checks of each sample's shape."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def measured(
     for name, feed in sorted(feeds.items(), key=lambda one: not isinstance(one[1], Ragged)):
         slot = signature.slots[name]
         if not isinstance(feed, Ragged) and feed.ndim != len(slot.shape) + 1:
-            raise signature.misshapen(slot, feed.shape, {})
+            raise misshapen(slot, feed.shape, {}, signature)
         if len(feed) != sizes["batch"]:
             count = f"{first.title} has {sizes['batch']}"
             raise UserError(f"{slot.title} has {len(feed)} samples, but {count}")
@@ -92,6 +92,28 @@ def measured(
     return alike, sizes
 
 
+def _axis_titles(slot: Slot, sizes: Mapping[str, int], signature: Signature) -> list[str]:
+    """The size of each axis, or its range where it has a length that `sizes` leaves open."""
+    shortest = {name: least for name, (least, _) in signature.lengths.items()}
+    ends = (slot.sized({**lengths, **sizes}) for lengths in (shortest, signature.longest))
+    return [str(low) if low == high else f"{low}..{high}" for low, high in zip(*ends, strict=True)]
+
+
+def misshapen(
+    slot: Slot, shape: tuple[int, ...], sizes: Mapping[str, int], signature: Signature
+) -> UserError:
+    wanted, found = _axis_titles(slot, sizes, signature), [str(size) for size in shape]
+    message = (
+        f"{slot.title} has shape [{', '.join(found)}], "
+        f"but the model takes [{', '.join(['samples', *wanted])}]"
+    )
+    if found == wanted:
+        message += "; add a leading axis for the samples"
+    elif len(found) > 2 and found[-1:] + found[1:-1] == wanted:
+        message += "; channels come first, so use np.moveaxis(array, -1, 1)"
+    return UserError(message)
+
+
 def _sample(slot: Slot, index: int, given: Any, signature: Signature) -> Array:
     is_empty = isinstance(given, list | tuple) and not given
     if is_empty or getattr(given, "shape", None) == (0,):
@@ -103,7 +125,7 @@ def _sample(slot: Slot, index: int, given: Any, signature: Signature) -> Array:
     pairs = zip(slot.shape, array.shape, strict=False)
     is_fitting = all(size == axis or (size and not isinstance(axis, int)) for axis, size in pairs)
     if array.ndim != len(slot.shape) or not is_fitting:
-        wanted = ", ".join(signature.axis_titles(slot, {}))
+        wanted = ", ".join(_axis_titles(slot, {}, signature))
         problem = f"{slot.title} has shape {list(array.shape)}, but the model takes [{wanted}]"
         raise SampleError(index, problem)
     return array
@@ -134,7 +156,7 @@ def _check_ties(
         found, wanted = np.broadcast_arrays(np.ravel(_size(feed, index)), axis_size(axis, sizes))
         for sample in np.flatnonzero(found != wanted)[:1]:
             if isinstance(axis, int) and not isinstance(feed, Ragged):
-                raise signature.misshapen(slot, feed.shape, {})
+                raise misshapen(slot, feed.shape, {}, signature)
             other = f"{sources[axis].title} has" if isinstance(axis, str) else "its input makes it"
             problem = f"{slot.title} has length {found[sample]}, but {other} {wanted[sample]}"
             raise SampleError(sample, problem)

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from runtime.data.lengths import from_list, is_list, measured
+from runtime.data.batch import Batch
+from runtime.data.lengths import from_list, is_list, measured, misshapen
 from runtime.data.options import Stated
 from runtime.data.ragged import Feed, Ragged, converted, inspect
 from runtime.data.slots import Array, Slot, axis_size, by_name
@@ -20,39 +20,10 @@ from runtime.data.tokens import TYPE_IDS, Tokenizer
 from runtime.errors import UserError
 from runtime.executors.base import OUTPUT, TARGET
 
-if TYPE_CHECKING:
-    from runtime.data.scaling import Scale
-
 __all__ = ["FORMULA", "Array", "Batch", "Signature", "Slot", "axis_size"]
 
 FORMULA = "formula"  # the name of such a layer, and of a loss that is more than one call
 _REMEMBERED_SHAPES = 4096
-
-
-class Batch(NamedTuple):
-    """An executor's arguments. They may be shared with other batches, so change neither."""
-
-    feeds: Mapping[str, Array]  # by the name of each input and target
-    sizes: Mapping[str, Any]  # "batch", and every length: an array if the samples differ in it
-    target_scale: Scale | None = None  # that the target of `Signature.regression` has been through
-    ragged: Mapping[str, Ragged] = MappingProxyType({})  # the feeds that are flat, with shapes
-
-    @staticmethod
-    def of(samples: Mapping[str, Feed], sizes: Mapping[str, Any], scale: Scale | None) -> Batch:
-        """Ragged feeds give their own lengths."""
-        feeds, ragged, sizes = {}, {}, dict(sizes)
-        for name, feed in samples.items():
-            feeds[name] = feed.values if isinstance(feed, Ragged) else feed
-            if isinstance(feed, Ragged):
-                ragged[name] = feed
-                if isinstance(length := feed.axes[feed.axis], str):
-                    sizes[length] = feed.lengths
-        return Batch(feeds, sizes, scale, ragged)
-
-    @property
-    def samples(self) -> Mapping[str, Feed]:
-        """The feeds, each with a first axis that counts samples."""
-        return {**self.feeds, **self.ragged}
 
 
 @dataclass(frozen=True)
@@ -253,13 +224,13 @@ class Signature:
         for slot in map(self.slots.__getitem__, feeds):
             shape = feeds[slot.name].shape
             if len(shape) != len(slot.shape) + 1:
-                raise self.misshapen(slot, shape, sizes)
+                raise misshapen(slot, shape, sizes, self)
             for axis, size in zip(slot.shape, shape[1:], strict=True):
                 if isinstance(axis, str) and self.lengths[axis][0] <= size <= self.lengths[axis][1]:
                     sizes.setdefault(axis, size)
             bound = all(axis in sizes for axis in slot.shape if isinstance(axis, str))
             if not bound or slot.sized(sizes) != shape[1:]:
-                raise self.misshapen(slot, shape, sizes)
+                raise misshapen(slot, shape, sizes, self)
             if sizes.setdefault("batch", shape[0]) != shape[0]:
                 raise UserError(
                     f"{slot.title} has {shape[0]} samples, "
@@ -269,26 +240,6 @@ class Signature:
             raise UserError("there are no samples")
         # A length that only a target has means nothing to a prediction.
         return {name: least for name, (least, _) in self.lengths.items()} | sizes
-
-    def axis_titles(self, slot: Slot, sizes: Mapping[str, int]) -> list[str]:
-        """The size of each axis, or its range where it has a length that `sizes` leaves open."""
-        shortest = {name: least for name, (least, _) in self.lengths.items()}
-        ends = (slot.sized({**lengths, **sizes}) for lengths in (shortest, self.longest))
-        return [
-            str(low) if low == high else f"{low}..{high}" for low, high in zip(*ends, strict=True)
-        ]
-
-    def misshapen(self, slot: Slot, shape: tuple[int, ...], sizes: Mapping[str, int]) -> UserError:
-        wanted, found = self.axis_titles(slot, sizes), [str(size) for size in shape]
-        message = (
-            f"{slot.title} has shape [{', '.join(found)}], "
-            f"but the model takes [{', '.join(['samples', *wanted])}]"
-        )
-        if found == wanted:
-            message += "; add a leading axis for the samples"
-        elif len(found) > 2 and found[-1:] + found[1:-1] == wanted:
-            message += "; channels come first, so use np.moveaxis(array, -1, 1)"
-        return UserError(message)
 
 
 def _partner(meta: Mapping[str, Any]) -> str | None:

@@ -13,8 +13,8 @@ from typing import IO
 import numpy as np
 
 from runtime.data.readers import numbers as spelling
-from runtime.data.readers.columns import title
 from runtime.data.readers.dialect import BLANKS, Dialect, Row
+from runtime.data.readers.heading import title
 from runtime.data.readers.layout import Layout, doubtful_header
 from runtime.data.readers.numbers import is_number
 from runtime.data.readers.text_files import open_text

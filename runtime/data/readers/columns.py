@@ -9,6 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from runtime.data.readers.finder import Finder
+from runtime.data.readers.heading import Heading, are_numbered, names_of
 from runtime.data.readers.labels import labelled, left_out, own_columns, remedy
 from runtime.data.request import Request, listed, suggestion
 from runtime.data.signature import Slot
@@ -18,12 +19,6 @@ from runtime.executors.base import TARGET
 TARGET_NAMES = ("label", "target", "class", "y", "outcome")
 
 Targets = dict[str, list[int]]  # the columns of each
-
-
-class Heading(NamedTuple):
-    header: Sequence[str] | None
-    width: int
-    unused: frozenset[int] = frozenset()
 
 
 class Columns(NamedTuple):
@@ -82,10 +77,10 @@ def choose(heading: Heading, request: Request) -> Columns:
 
 def choose_targets(heading: Heading, request: Request) -> Columns:
     """For a table that has no inputs."""
-    names = heading.header or _numbered(heading.width)
+    names = heading.names
     finder, everything, targets = Finder(names), list(range(heading.width)), Targets()
     stored = [name for slot in request.targets for name in request.about(slot).stored.columns]
-    if heading.header and heading.width > 1 and not _are_numbered(stored):
+    if heading.header and heading.width > 1 and not are_numbered(stored):
         _add_stored(targets, finder, request)
     for slot in _add_namesakes(targets, finder, everything, request.targets, request):
         if len(request.targets) > 1:
@@ -201,44 +196,6 @@ def _refuse_other_target(given: Sequence[str], names: Sequence[str], request: Re
         )
 
 
-def numbered(index: int) -> str:
-    """The name of a column that has none."""
-    return f"column {index + 1}"
-
-
-def title(names: Sequence[str], index: int) -> str:
-    return names[index] if _are_numbered([names[index]]) else f"column {names[index]!r}"
-
-
-def _are_numbered(names: Sequence[str]) -> bool:
-    return all(name.startswith("column ") and name[7:].isdecimal() for name in names)
-
-
-def names_of(heading: Heading, request: Request) -> Sequence[str]:
-    """The header's names. Where this table or the training table had none, position decides."""
-    by_number, stored = _numbered(heading.width), request.reading
-    was_unnamed = stored.header and _are_numbered(stored.header)
-    if heading.header and (not was_unnamed or _are_numbered(heading.header)):
-        return [name or number for name, number in zip(heading.header, by_number, strict=True)]
-    if not stored.header:
-        return by_number
-    unlabelled = [name for name in stored.header if name not in stored.labels]
-    for names in (stored.header, unlabelled, stored.columns or stored.texts):
-        if len(names) == heading.width:
-            return names
-    wanted = sum(map(request.elements, request.signature.targets))
-    if wanted and not stored.labels and heading.width - wanted == len(stored.columns):
-        return (*stored.columns, *by_number[len(stored.columns) :])
-    raise UserError(
-        f"the table has {heading.width} columns that cannot be matched by name, and the model was "
-        f"trained on {len(stored.header)}: {listed(stored.header)}"
-    )
-
-
-def _numbered(count: int) -> tuple[str, ...]:
-    return tuple(map(numbered, range(count)))
-
-
 def _new_target(target: Slot, finder: Finder, others: list[int], request: Request) -> list[int]:
     """For a model that knows its inputs, and has a new head."""
     if len(request.targets) > 1:
@@ -258,7 +215,7 @@ def _last_columns(
     signature, targets = request.signature, Targets()
     if not request.targets and signature.lengths_for(signature.inputs, len(others)) is not None:
         return targets
-    if len(signature.targets) > 1 and not _are_numbered(finder.names):
+    if len(signature.targets) > 1 and not are_numbered(finder.names):
         raise not_found(lacking[0], finder, request)
     lengths = signature.lengths_for((*signature.inputs, *lacking), len(others)) or signature.longest
     for slot in reversed(lacking):
@@ -276,7 +233,7 @@ def _passed_label(names: Sequence[str], others: list[int], request: Request) -> 
     if named := [i for i in others if names[i].casefold() in TARGET_NAMES]:
         return named[0] if len(named) == 1 else None
     first, before, last = (re.sub(r"\d+", "", names[others[i]]).casefold() for i in (0, -2, -1))
-    is_in_series = before == last and not _are_numbered(names)
+    is_in_series = before == last and not are_numbered(names)
     return None if is_in_series or re.fullmatch(r"(.*[\W_])?(id|index)", first) else others[-1]
 
 

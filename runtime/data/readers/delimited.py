@@ -9,8 +9,9 @@ from tempfile import TemporaryFile
 from runtime.data.arrays import checked_arrays
 from runtime.data.ragged import Ragged
 from runtime.data.readers.cells import TextCells
-from runtime.data.readers.columns import Heading, choose
+from runtime.data.readers.columns import choose
 from runtime.data.readers.dialect import Dialect
+from runtime.data.readers.heading import Heading
 from runtime.data.readers.layout import decimal_mark, detect
 from runtime.data.readers.table import read_feeds
 from runtime.data.request import Request, Samples

@@ -17,6 +17,7 @@ from runtime.data.dataset import Feeds
 from runtime.data.given import is_frame, texts
 from runtime.data.readers import columns as naming
 from runtime.data.readers import text_columns
+from runtime.data.readers.heading import Heading, numbered, title
 from runtime.data.readers.table import read_feeds
 from runtime.data.reading import Reading
 from runtime.data.request import Request
@@ -55,9 +56,8 @@ def texts_alone(frame: Any, y: Any, request: Request) -> TextTable:
 
 def _read_texts(frame: Any, request: Request, unused: Sequence[Any] = ()) -> TextTable:
     heading = _heading(frame, request.reading.texts, unused)
-    names = heading.header or [naming.numbered(index) for index in range(heading.width)]
     with _advising_python():
-        return text_columns.read(_Frame(frame, names), heading, request)
+        return text_columns.read(_Frame(frame, heading.names), heading, request)
 
 
 def _target_names(y: Any, request: Request) -> list[Any]:
@@ -113,17 +113,15 @@ def _advising_python() -> Iterator[None]:
         raise UserError(message) from None
 
 
-def _heading(frame: Any, known: Sequence[str], unused: Sequence[Any]) -> naming.Heading:
+def _heading(frame: Any, known: Sequence[str], unused: Sequence[Any]) -> Heading:
     keys = list(frame.columns)
     names = [tidy(str(key)) for key in keys]
     header: list[str] | None = names
     if all(isinstance(key, Integral) for key in keys) and not (known and {*known} <= {*names}):
         # pandas numbers the columns that have no names from 0.
-        numbered = [naming.numbered(int(key)) for key in keys]
-        header = numbered if {*known} <= {*numbered} else None
-    return naming.Heading(
-        header, len(keys), frozenset(i for i, k in enumerate(keys) if k in unused)
-    )
+        by_number = [numbered(int(key)) for key in keys]
+        header = by_number if {*known} <= {*by_number} else None
+    return Heading(header, len(keys), frozenset(i for i, k in enumerate(keys) if k in unused))
 
 
 class _Frame:
@@ -141,7 +139,7 @@ class _Frame:
         return texts(self._column(column))
 
     def place(self, sample: int, column: int) -> str:
-        return f"sample {sample}, {naming.title(self._names, column)}"
+        return f"sample {sample}, {title(self._names, column)}"
 
     def mistake(self, sample: int, column: int, wanted: str) -> UserError:
         cell = texts(self._column(column))[sample]

@@ -8,7 +8,7 @@ from typing import Any
 
 from runtime.data.classes import tidy
 from runtime.data.options import Options
-from runtime.data.readers.columns import Heading
+from runtime.data.readers.heading import Heading
 from runtime.data.readers.records import Records
 from runtime.data.readers.text_files import open_text
 from runtime.errors import UserError

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from runtime.data.readers import numbers as spelling
-from runtime.data.readers.columns import Heading, numbered, title
+from runtime.data.readers.heading import Heading, title
 from runtime.data.signature import Array
 from runtime.errors import SampleError, UserError
 
@@ -32,8 +32,7 @@ class Records:
 
     @property
     def names(self) -> list[str]:
-        header = self.heading.header or [""] * self.heading.width
-        return [name or numbered(index) for index, name in enumerate(header)]
+        return self.heading.names
 
     def read(self, numbers: Sequence[int], words: Sequence[int]) -> dict[int, Array]:
         written = [[c.strip() for c in self.columns[i] if isinstance(c, str)] for i in numbers]

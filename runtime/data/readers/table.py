@@ -15,7 +15,8 @@ from runtime.data import classes
 from runtime.data.dataset import Feeds
 from runtime.data.lengths import takes_own_lengths
 from runtime.data.ragged import Feed, Ragged, varying_axes
-from runtime.data.readers.columns import Columns, numbered, title
+from runtime.data.readers.columns import Columns
+from runtime.data.readers.heading import numbered, title
 from runtime.data.readers.numbers import is_number
 from runtime.data.reading import Reading
 from runtime.data.request import Request

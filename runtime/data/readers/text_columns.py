@@ -8,6 +8,7 @@ from typing import Protocol
 
 from runtime.data.readers import columns as naming
 from runtime.data.readers.finder import Finder
+from runtime.data.readers.heading import Heading, names_of, numbered
 from runtime.data.readers.kinds import Kind, kind_of, label_column, text_columns
 from runtime.data.readers.labels import left_out
 from runtime.data.readers.table import Cells, read_feeds
@@ -31,12 +32,12 @@ def known_names(request: Request) -> list[str]:
     return [*given, *stated.columns, *stored.texts, *stored.labels]
 
 
-def read(cells: ProseCells, heading: naming.Heading, request: Request) -> TextTable:
+def read(cells: ProseCells, heading: Heading, request: Request) -> TextTable:
     about_labels, is_lone = for_labels(request), heading.width == 1
     if is_lone and not heading.header:
-        names: Sequence[str] = [naming.numbered(0)]
+        names: Sequence[str] = [numbered(0)]
     else:
-        names = naming.names_of(heading, request)
+        names = names_of(heading, request)
     finder = Finder(names)
     unused = left_out(heading.unused, finder, about_labels)
     own = _named_texts(finder, request)

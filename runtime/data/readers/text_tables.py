@@ -18,8 +18,8 @@ from statistics import mode
 from runtime.data.classes import tidy
 from runtime.data.options import Options
 from runtime.data.readers import delimited
-from runtime.data.readers.columns import Heading
 from runtime.data.readers.dialect import HEAD_ROWS, SEPARATORS, Dialect, Row, given, parsed
+from runtime.data.readers.heading import Heading
 from runtime.data.readers.layout import doubtful_header
 from runtime.data.readers.numbers import is_number
 from runtime.data.readers.records import Records

@@ -1,0 +1,61 @@
+"""Predictions for any number of samples that a Python caller gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from runtime.data import Batch, Reading
+from runtime.data.conversion import Conversion, in_target_units
+from runtime.data.given import as_arrays, holds_texts
+from runtime.data.lengths import is_list
+from runtime.data.ragged import Feed, Ragged, empty, flat, varying_axes
+from runtime.data.request import Request
+from runtime.engine import Engine
+from runtime.errors import UserError
+
+
+def predict(engine: Engine, x: Any, request: Request) -> dict[str, Any]:
+    """The outputs by name. One that varies in length is a list, if the samples were."""
+    arrays, _, reading = as_arrays(x, None, request)
+    outputs: dict[str, Any] = _outputs(engine, arrays, reading)
+    if type(x) is np.ndarray and not engine.signature.lengths:
+        return outputs
+    for output in engine.signature.outputs:
+        values = outputs[output.name]
+        if isinstance(values, Ragged) or (varying_axes(output.shape) and _are_lists(x, request)):
+            outputs[output.name] = list(values)
+    return outputs
+
+
+def _are_lists(x: Any, request: Request) -> bool:
+    given = x.values() if isinstance(x, Mapping) else [x]
+    return any(map(is_list, given)) or holds_texts(x, request.signature)
+
+
+def _outputs(engine: Engine, x: Any, reading: Reading) -> dict[str, Feed]:
+    signature = engine.signature
+    try:
+        batch = signature.check(x)
+    except UserError:
+        shapes = {
+            n: () if isinstance(f, Ragged) else f.shape for n, f in signature.feeds(x).items()
+        }
+        if any(shape[:1] != (0,) for shape in shapes.values()):
+            raise
+        one = {name: np.zeros((1, *shape[1:]), np.int32) for name, shape in shapes.items()}
+        return {name: output[:0] for name, output in _outputs(engine, one, reading).items()}
+    conversion = Conversion.of(batch.feeds, signature, reading)
+    samples, most = batch.sizes["batch"], signature.batch
+    if samples <= most:
+        return in_target_units(engine.predict(conversion.batch(batch)), reading)
+    outputs = {output.name: empty(output.shape, batch.sizes) for output in signature.outputs}
+    for first in range(0, samples, most):
+        here = slice(first, first + most)
+        feeds = {name: feed[here] for name, feed in batch.samples.items()}
+        part = Batch.of(feeds, {**batch.sizes, "batch": min(most, samples - first)}, None)
+        for name, own in in_target_units(engine.predict(conversion.batch(part)), reading).items():
+            flat(outputs[name][here])[...] = flat(own)
+    return outputs
