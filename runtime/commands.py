@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from dataclasses import fields
 from itertools import islice
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from runtime import data, sampling
 from runtime.artifact import ArtifactWriter, Learned, Meta
@@ -25,11 +25,12 @@ from runtime.errors import UserError, require_amount, require_count
 from runtime.files import save_figure
 from runtime.parallel import Ranks, launched_ranks
 from runtime.parallel.engine import engine_for
-from runtime.scores import as_json
+from runtime.scores import as_json, format_scores
 from runtime.settings import Settings
 from runtime.store import Save, Store, open_engine
-from runtime.training import Interrupts, Plan, Progress, Run, Supervisor
-from runtime.training.progress import format_scores
+
+if TYPE_CHECKING:
+    from runtime.training import Run
 
 Scores = Mapping[str, float | None]
 # Refuses a model that the data or the options do not fit. Of its files, it needs the source's.
@@ -53,6 +54,9 @@ class Builder(Protocol):
 
 
 def train(arguments: Namespace, build: Builder | None = None) -> None:
+    # Imported late, since its progress bar would slow the start of the other commands.
+    from runtime.training import Interrupts, Progress, Supervisor
+
     ranks = launched_ranks()
     with ranks.job(), ExitStack() as resources:
         run, save, opened = _prepare_run(arguments, ranks, resources, build)
@@ -84,6 +88,8 @@ def train(arguments: Namespace, build: Builder | None = None) -> None:
 def _prepare_run(
     arguments: Namespace, ranks: Ranks, resources: ExitStack, build: Builder | None
 ) -> tuple[Run, Save, data.TrainingData]:
+    from runtime.training import Plan, Run
+
     threads = ranks.threads() if arguments.threads is None else arguments.threads
     writer: ArtifactWriter | None = None
     opened: data.TrainingData | None = None

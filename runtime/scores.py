@@ -146,3 +146,21 @@ def loss_in_target_units(signature: Signature, batch: Batch, read: ReadOutput) -
 def as_json(scores: Mapping[str, float]) -> dict[str, float | None]:
     """JSON has no NaN or infinity, so those become null."""
     return {name: value if isfinite(value) else None for name, value in scores.items()}
+
+
+def format_scores(scores: Mapping[str, Any]) -> str:
+    """`scores` is in JSON's terms, where None stands for a number that is not finite."""
+    return "  ".join(
+        f"{_title(name)} {four_digits(scores[name])}"
+        for name in without_repeat(scores)
+        if is_score(name.removeprefix("valid_"))
+    )
+
+
+def _title(score: str) -> str:
+    """An output's own name stays whole."""
+    return score.replace("_", " ", 1 + score.startswith("valid_"))
+
+
+def four_digits(score: float | None) -> str:
+    return "nan" if score is None else f"{score:#.4g}".removesuffix(".")

@@ -6,34 +6,16 @@ import os
 import shlex
 import sys
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from tqdm import tqdm
 
-from runtime.scores import as_json, is_score, without_repeat
+from runtime.scores import as_json, format_scores, four_digits
 from runtime.training.run import Record, Run
 
 _SECONDS_BETWEEN_REFRESHES = 0.1
 # Of a moving average, the part that is the weights which it started from.
 _NOTICEABLE_SHARE, _FORGOTTEN_SHARE = 0.05, 0.001
-
-
-def format_scores(scores: Mapping[str, Any]) -> str:
-    """`scores` is in JSON's terms, where None stands for a number that is not finite."""
-    return "  ".join(
-        f"{_title(name)} {_four_digits(scores[name])}"
-        for name in without_repeat(scores)
-        if is_score(name.removeprefix("valid_"))
-    )
-
-
-def _title(score: str) -> str:
-    """An output's own name stays whole."""
-    return score.replace("_", " ", 1 + score.startswith("valid_"))
-
-
-def _four_digits(score: float | None) -> str:
-    return "nan" if score is None else f"{score:#.4g}".removesuffix(".")
 
 
 class Progress:
@@ -70,7 +52,7 @@ class Progress:
         self.due = now + _SECONDS_BETWEEN_REFRESHES
         position = self._run.position
         self._bar.set_description_str(self._epoch(self._run.epochs_done + 1), refresh=False)
-        self._bar.set_postfix_str(f"loss {_four_digits(position.tally.loss)}", refresh=False)
+        self._bar.set_postfix_str(f"loss {four_digits(position.tally.loss)}", refresh=False)
         self._bar.update(position.done - self._bar.n)
 
     def epoch_ended(self, record: Record) -> None:

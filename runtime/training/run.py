@@ -61,6 +61,8 @@ class Run:
         counters = None if self.is_resumed else engine.counters
         self.extent = plan.extent(engine.settings, counters, train, valid)
         self.epoch_batches = self.extent.epoch_batches
+        # With a layer that has just been drawn, the model has nothing to lose yet.
+        self._has_new_layers = bool((engine.records.data or {}).get("redrawn"))
         self._history = list(engine.records.history)
         self._best: dict[str, Stream] = {}
         if stored and self.is_resumed:
@@ -102,7 +104,7 @@ class Run:
         # More training may only make a trained model worse, so its weights compete too.
         if engine.is_trained and self.plan.patience and self.valid:
             self._keep_if_best(engine.evaluate(self.valid))
-        elif engine.is_trained:
+        elif engine.is_trained and not self._has_new_layers:
             self.position.first_scores = self._sampled_scores()
 
     def work(self) -> Iterator[Record | None]:

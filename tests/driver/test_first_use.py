@@ -9,7 +9,7 @@ import pytest
 
 from compiler.cli import main
 from runtime.artifact import read_learned
-from runtime.training.progress import format_scores
+from runtime.scores import format_scores
 
 SPEC = """
     model plan { input x: f32[3]; dense(5) }
