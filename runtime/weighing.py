@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from runtime.artifact import Learned, Meta
-from runtime.data.signature import Array, Batch, Signature
+from runtime.data.signature import Array, Batch, Signature, axis_size
 from runtime.data.terms import Term
 from runtime.errors import UserError
 from runtime.executors.base import RUN_LENGTH
@@ -17,7 +17,7 @@ from runtime.parallel import Ranks
 
 
 class Weighing:
-    """A loss of one call weighs as much as its mean divides by, and a formula by samples."""
+    """A loss of one call weighs as much as its mean divides by, and a formula by its positions."""
 
     def __init__(self, signature: Signature, learned: Learned) -> None:
         # Not by way of `Reading`, which is empty until the first step has been made.
@@ -32,6 +32,7 @@ class Weighing:
         self.divided = {t.divisor_tensor: t for t in self.terms if t.divisor_tensor and t.target}
         whole = signature.whole_loss
         self._whole = self.terms[0] if whole and whole.target else None
+        self._positions = signature.positions
         self.most = most_targets(signature)
         self.unbalanced = [
             signature.slots[term.target]
@@ -49,22 +50,27 @@ class Weighing:
 
     def of(self, batch: Batch) -> float:
         samples = batch.sizes["batch"]
-        return _divisor(self._whole, batch.feeds) if self._whole and samples else samples
+        if self._whole and samples:
+            return _divisor(self._whole, batch.feeds)
+        each = (
+            prod(axis_size(axis, batch.sizes) for axis in self._positions) if self._positions else 1
+        )
+        return int(each.sum() if isinstance(each, np.ndarray) else samples * each)
 
     def divisors(self, batch: Batch, ranks: Ranks) -> dict[str, float]:
         """Those that make a formula's class terms add up over the ranks to the whole batch's.
 
         A term whose targets are all ignored then counts as 0, where its NaN would end a run.
         """
-        samples = batch.sizes["batch"]
+        samples, weight = batch.sizes["batch"], self.of(batch)
         own = [_divisor(term, batch.feeds) if samples else 0 for term in self.divided.values()]
-        sums = np.array([samples, *own], np.float64)
+        sums = np.array([weight, *own], np.float64)
         ranks.add_up(sums)
-        all_samples, *totals = sums.tolist()
+        all_weight, *totals = sums.tolist()
         return {
-            name: total * samples / all_samples if total else 1.0
+            name: total * weight / all_weight if total else 1.0
             for name, total in zip(self.divided, totals, strict=True)
-            if samples < all_samples or not total
+            if weight < all_weight or not total
         }
 
     @property
@@ -90,9 +96,7 @@ def _divisor(term: Term, feeds: Mapping[str, Array]) -> float:
 
 def most_targets(signature: Signature) -> int:
     """What a full batch of the longest samples weighs, if its classes all weigh 1."""
-    term = signature.whole_loss
-    shape = signature.slots[term.target].sized(signature.longest) if term and term.target else ()
-    return signature.batch * prod(shape)
+    return signature.batch * prod(axis_size(one, signature.longest) for one in signature.positions)
 
 
 def given_tensors(meta: Meta, learned: Learned) -> dict[str, Array]:

@@ -163,7 +163,7 @@ def _has_other_outputs(old: Signature, new: Signature, target: str) -> bool:
 def _course(meta: Meta) -> object:
     """What an unfinished run depends on, in terms that every format has."""
     signature, training = Signature.from_meta(meta), meta["training"] or {}
-    passed_over = (*INCIDENTAL_SETTINGS, "terms")
+    passed_over = (*INCIDENTAL_SETTINGS, "terms", "positions")
     settings = {name: value for name, value in training.items() if name not in passed_over}
     settings["target"] = None  # it is among the slots
     slots = [replace(slot, is_raw=False, is_rescaled=False) for slot in signature.slots.values()]

@@ -14,7 +14,7 @@ from runtime.data.batch import Batch
 from runtime.data.lengths import from_list, is_list, measured, misshapen
 from runtime.data.options import Stated
 from runtime.data.ragged import Feed, Ragged, converted, inspect
-from runtime.data.slots import Array, Slot, axis_size, by_name
+from runtime.data.slots import Array, Axis, Slot, axis_size, by_name
 from runtime.data.terms import REGRESSION_LOSSES, Output, Term
 from runtime.data.tokens import TYPE_IDS, Tokenizer
 from runtime.errors import UserError
@@ -36,6 +36,7 @@ class Signature:
     layers: tuple[str, ...]  # their kinds, in order
     loss: str | None = None  # its one call's name, or FORMULA; None if the model only predicts
     terms: tuple[Term, ...] = ()
+    positions: tuple[Axis, ...] = ()  # of a sample, that the loss is a mean over
     per_sample: frozenset[str] = frozenset()  # the lengths in which a batch's samples may differ
     data: Stated = field(default_factory=Stated)
     tokenizer: Tokenizer | None = field(default=None, compare=False)
@@ -67,8 +68,12 @@ class Signature:
             targets.append(_implicit_target(training["target"], calls))
         real = {slot.name for slot in (*predicting.inputs, *targets) if not slot.is_integer}
         terms = tuple(Term.from_meta(call, real) for call in calls)
+        loss, positions = training["loss"]["name"], tuple(training.get("positions", ()))
+        if loss != FORMULA and terms[0].target:
+            slots = (*predicting.inputs, *targets)
+            positions = next(slot.shape for slot in slots if slot.name == terms[0].target)
         return replace(
-            predicting, targets=tuple(targets), loss=training["loss"]["name"], terms=terms
+            predicting, targets=tuple(targets), loss=loss, terms=terms, positions=positions
         )
 
     @property

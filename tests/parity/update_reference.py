@@ -13,6 +13,9 @@ import torch
 from benchmarks.twins.torch_training import Average, Updater
 from benchmarks.workload import Batch, training_of
 from compiler.network import Input, Network
+from compiler.package.metadata import input_lengths, loss_positions
+from compiler.sizes import Length, evaluate
+from runtime.executors.base import TARGET
 from tests.parity.ragged import flat
 from tests.parity.reference import SUMMATION_ERROR, ULP, Arrays, Expected, peak
 
@@ -109,12 +112,23 @@ class AverageReference:
         }
 
 
+def _positions(network: Network, batch: Batch) -> int:
+    givers = input_lengths(one for one in network.inputs + network.targets if one.name != TARGET)
+
+    def of_each_sample(length: Length) -> np.ndarray:
+        fed, axis = givers[length]
+        return np.array([sample.shape[axis] for sample in batch.feeds[fed.name]])
+
+    each = prod(evaluate(size, of_each_sample) for size in loss_positions(network.objective))
+    return int(np.broadcast_to(each, len(next(iter(batch.inputs.values())))).sum())
+
+
 def _weight(network: Network, batch: Batch) -> float:
-    """A loss of one call weighs what its mean divides by, and a formula weighs by samples."""
+    """A loss of one call weighs what its mean divides by, and a formula by its positions."""
     term = network.objective.value
     is_mean = term in network.objective.terms and term.layer.loss.is_mean
     if not is_mean or not isinstance(term.sources[1], Input):
-        return len(next(iter(batch.inputs.values())))
+        return _positions(network, batch)
     loss, target = term.layer.loss, flat(batch.feeds[term.sources[1].name])
     if target.dtype.kind == "f":
         return target.size
