@@ -61,7 +61,7 @@ def check(
 
 
 def _build_less(patch: pytest.MonkeyPatch) -> None:
-    optimising, entries = native.llvm_target, Lowered.entries.fget
+    optimising, entries = native.llvm_target, Lowered.entries.func
 
     def unoptimised(target: Any) -> Any:
         return tvm.target.Target({**optimising(target).export(), "opt-level": 0})
