@@ -65,7 +65,7 @@ def test_saturated_probabilities_train_as_their_scores_do(last, loss, capsys):
 )
 def test_other_outputs_are_read_as_they_are(body, loss):
     meta = describe(read_network(spec("x: f32[5, 4]", f"scores: dense(3); {body}", loss=loss)))
-    assert (list(meta["outputs"][0]), meta["notes"]) == (["name", "shape"], [])
+    assert (meta["outputs"][0].get("activation"), meta["notes"]) == (None, [])
 
 
 def test_logits_that_cannot_be_negative_get_a_warning():
