@@ -16,8 +16,7 @@ from compiler.layers.pointwise import Pointwise
 from compiler.layers.values import Numbers
 from compiler.network import Input, Network, Node, Source, ancestors
 from compiler.sizes import most_elements
-from compiler.training.losses import Term
-from runtime.data.terms import REGRESSION_LOSSES
+from compiler.training.losses import L1, Huber, Mse, Term
 
 _FAR_FROM_ONE = 10  # a factor
 _NORMS = ("normalize", "batch_norm", "layer_norm", "rms_norm", "group_norm")
@@ -133,7 +132,7 @@ def ending(output: Source) -> Iterator[str]:
 
 
 def _is_regression(node: Node) -> bool:
-    return isinstance(node.layer, Term) and node.layer.name in REGRESSION_LOSSES
+    return isinstance(node.layer, Term) and isinstance(node.layer.loss, Mse | L1 | Huber)
 
 
 def _ends_rescaled(value: Source) -> bool:
