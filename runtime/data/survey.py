@@ -89,6 +89,8 @@ def _of_table(table: Records, options: Options) -> Survey:
     kinds = {i: kind_of(names[i], table.columns[i]) for i in range(len(names)) if i not in taken}
     label = given[0] if given else label_column(names, kinds)
     texts = text_columns({i: kind for i, kind in kinds.items() if i != label})
+    # With nothing else to read, a few texts that come again and again are the texts.
+    texts = texts or [i for i, kind in kinds.items() if i != label and kind == "categories"]
     used = [*texts, *([] if label is None else [label])]
     finder.refuse_repeats(used)
     cells = {i: column.tolist() for i, column in table.read([], used).items()}
