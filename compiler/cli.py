@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -78,6 +78,9 @@ def _prepare_new(parser: ArgumentParser) -> None:
     add("--task", metavar="T", help="classify, regress or embed (default: as the data suggests)")
     add("--label", metavar="COLUMN", help="the target's column (default: as `train` finds it)")
     add("--ignore", metavar="COLUMNS", help="columns to leave out, comma-separated")
+    for name in ("separator", "decimal", "encoding"):
+        add(f"--{name}", help="as in `train`")
+    add("--header", action=BooleanOptionalAction, help="as in `train`")
     add("-o", "--out", metavar="SPEC", required=True, help="the .tvmnet file to write")
     add("--force", action="store_true", help="replace another file of that name")
     parser.set_defaults(handler=_new)

@@ -28,6 +28,7 @@ def new(
     label: str | None = None,
     ignore: str | Sequence[str] | None = None,
     force: bool = False,
+    **table: str | bool | None,
 ) -> Path:
     """Write a spec that trains as it is, and return its path.
 
@@ -37,6 +38,7 @@ def new(
     label   the target's column
     ignore  columns to leave out
     force   replace another file at `out`
+    table   `separator`, `decimal`, `header` and `encoding`, where `data` leaves them in doubt
     """
     path = Path(out)
     if source is None:
@@ -51,8 +53,9 @@ def new(
     if path.is_dir():
         raise UserError(f"{path} is a folder\nhelp: give the spec's own name, as in model.tvmnet")
     ignored = ignore if ignore is None or isinstance(ignore, str) else ",".join(ignore)
+    given = {name: value for name, value in table.items() if value is not None}
     data = None if data is None else Path(data)
-    request = Request(path, _model_name(path), data, task, label, ignored)
+    request = Request(path, _model_name(path), data, task, label, ignored, given)
     text, choices = write_fine_tuning(str(source), request)
     _check(text, str(source), path)
     if path.exists() and not force and path.read_bytes() != text.encode():

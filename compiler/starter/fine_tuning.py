@@ -22,6 +22,7 @@ from compiler.network import Network
 from compiler.starter.request import Request
 from compiler.starter.settings import HEAD_RATE, choose_context, choose_course
 from compiler.starter.tasks import Task, choose_task
+from runtime.data import Options
 from runtime.data.request import listed
 from runtime.data.survey import Survey, survey
 from runtime.errors import UserError
@@ -41,7 +42,11 @@ _UNDECAYED = (
 
 def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
     """The spec, and a line on each choice."""
-    found = survey(request.data, request.label, request.ignore) if request.data else None
+    found = (
+        survey(request.data, request.label, request.ignore, Options(**request.table))
+        if request.data
+        else None
+    )
     repository = open_repository(source)
     family = family_of(repository)
     constants, head = family.read_constants(repository), None
@@ -74,9 +79,7 @@ def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
         network, family, found.samples if found else None, design.context, not task.outputs
     )
     if task.loss:
-        size = f"{course.weights / 1e6:.3g}M weights" + (
-            f" and {found.samples:,} samples" if found else ""
-        )
+        size = f"{course.weights:,} weights" + (f" and {found.samples:,} samples" if found else "")
         choices["training"] = (
             f"{course.epochs} epochs of AdamW at {literal(course.rate)} in batches of "
             f"{course.batch}, to suit {size}"
@@ -183,5 +186,5 @@ def _describe_head(task: Task, head: Head | None) -> str:
     gives = "one number" if task.outputs == 1 else f"{task.outputs:,} {kind}"
     if not task.keeps_head:
         return f"a new one, for {gives}"
-    names = f": {listed(head.classes)}" if head and head.classes else ""
+    names = f": {listed(head.classes, 4)}" if head and head.classes else ""
     return f"the source's own, for {gives}{' of a pair of texts' * task.reads_pairs}{names}"

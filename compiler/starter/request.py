@@ -1,8 +1,10 @@
 """What `new` was asked for."""
 
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 TASKS = ("classify", "regress", "embed")
 
@@ -15,14 +17,22 @@ class Request:
     task: str | None
     label: str | None
     ignore: str | None
+    table: Mapping[str, Any]  # the options for reading it, as `train` takes them
 
     @property
     def next_command(self) -> str:
         """On one line, so that it can stand in a comment."""
         if self.data is None:
             return f"tvmnet build {_word(self.out, 'SPEC')}"
-        return f"tvmnet train {_word(self.out, 'SPEC')} --data {_word(self.data, 'DATA')}"
+        options = "".join(_option(name, value) for name, value in self.table.items())
+        return f"tvmnet train {_word(self.out, 'SPEC')} --data {_word(self.data, 'DATA')}{options}"
 
 
-def _word(path: Path, otherwise: str) -> str:
-    return shlex.quote(str(path)) if str(path).isprintable() else otherwise
+def _option(name: str, value: str | bool) -> str:
+    if isinstance(value, bool):
+        return f" --{name}" if value else f" --no-{name}"
+    return f" --{name} {_word(value, name.upper())}"
+
+
+def _word(text: Path | str, otherwise: str) -> str:
+    return shlex.quote(str(text)) if str(text).isprintable() else otherwise

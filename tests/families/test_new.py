@@ -94,10 +94,11 @@ def test_names_stay_text():
     folder, column, label = 'it\'s "a" {{ 1 }}\n#', 'say "x" \\ it\'s', "}\nlet width = 1 # \u00e9"
     tiny.publish("bert", folder)
     data = tiny.write_table({column: TEXTS, label: list("ababa")}, "a\nb.csv")
-    spec = tvmnet.new("m.tvmnet", source=folder, data=data)
+    spec = tvmnet.new("m.tvmnet", source=folder, data=data, header=True)
     network = read_network(spec.read_text(encoding="utf-8"))
     assert (network.data.columns, network.data.label) == ((column,), label)
     assert network.pretrained.source == f"./{folder}"
+    assert "--data DATA --header\n" in spec.read_text(encoding="utf-8")
 
 
 def test_context():
