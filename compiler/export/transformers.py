@@ -68,7 +68,7 @@ def export_transformers(artifact: Location, out: Location | None) -> Path:
     tensors = streams_of(learned.for_prediction)
     if TARGET in data.scales:
         tensors |= _unscaled_head(tensors, family, data.scales[TARGET])
-    tensors = {**({} if design.outputs else spare), **tensors}
+    tensors = {**({} if design.outputs else spare), **_counters(network), **tensors}
     config = _with_task(config, design, meta, data, source)
     files = {CONFIG: encode_json(config), **_companions(design, source, network)}
     path = Path(f"{network.name}-model" if out is None else out)
@@ -86,6 +86,12 @@ def _with_constants(config: Json, family: Family, network: Network) -> Json:
         if value is not None and constant.kind not in family.choices:
             config[constant.key] = float(value) if shared is not None else value  # type: ignore[arg-type]
     return config
+
+
+def _counters(network: Network) -> dict[str, Stream]:
+    """PyTorch's batch norm never reads its own, but would report it as missing."""
+    paths = (node.path for node in network.nodes if node.layer.name == "batch_norm")
+    return {f"{path}.num_batches_tracked": Stream.of(np.zeros(())) for path in paths}
 
 
 def _unscaled_head(

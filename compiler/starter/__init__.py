@@ -62,7 +62,7 @@ def new(
         raise UserError(f"{path} exists\nhelp: choose another name, or replace it with --force")
     with replacing(path) as file:
         file.write(text.encode())
-    _log.info("%s\nwrote %s; next: %s", "\n".join(choices), path, request.next_command)
+    _log.info("wrote %s\n%s", path, "\n".join(choices))
     return path
 
 

@@ -21,7 +21,7 @@ from compiler.layers.arguments import show
 from compiler.network import Network
 from compiler.starter.request import Request
 from compiler.starter.settings import HEAD_RATE, choose_context, choose_course
-from compiler.starter.tasks import Task, choose_task
+from compiler.starter.tasks import Task, as_pairs, choose_task
 from runtime.data import Options
 from runtime.data.request import listed
 from runtime.data.survey import Survey, survey
@@ -47,6 +47,8 @@ def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
         if request.data
         else None
     )
+    if found and request.task == "embed":
+        found = as_pairs(found)
     repository = open_repository(source)
     family = family_of(repository)
     constants, head = family.read_constants(repository), None
@@ -84,9 +86,12 @@ def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
             f"{course.epochs} epochs of AdamW at {literal(course.rate)} in batches of "
             f"{course.batch}, to suit {size}"
         )
+    # With no labels and no pairs, the data can only be embedded.
+    trains = bool(found and (task.outputs or len(found.texts) == 2))
+    choices["next"] = request.train_command if trains else request.build_command
     text = render(
         _TEMPLATE,
-        request=request,
+        command=choices["next"],
         design=design,
         task=task,
         found=found,
@@ -145,9 +150,11 @@ def _within(limit: int, other: object) -> int:
     return min(limit, int(other)) if isinstance(other, int | float) and other >= 1 else limit
 
 
-def _lengths(complete: Complete, found: Survey, as_pairs: bool) -> list[int]:
+def _lengths(complete: Complete, found: Survey, are_joined: bool) -> list[int]:
     columns = [cells[:: ceil(found.samples / _MOST_MEASURED)] for cells in found.texts.values()]
-    texts = zip(*columns, strict=True) if as_pairs else (one for cells in columns for one in cells)
+    texts = (
+        zip(*columns, strict=True) if are_joined else (one for cells in columns for one in cells)
+    )
     return list(map(len, complete.tokenizer.encode_batch_fast(list(texts))))
 
 

@@ -20,10 +20,12 @@ class Request:
     table: Mapping[str, Any]  # the options for reading it, as `train` takes them
 
     @property
-    def next_command(self) -> str:
-        """On one line, so that it can stand in a comment."""
-        if self.data is None:
-            return f"tvmnet build {_word(self.out, 'SPEC')}"
+    def build_command(self) -> str:
+        return f"tvmnet build {_word(self.out, 'SPEC')}"
+
+    @property
+    def train_command(self) -> str:
+        assert self.data
         options = "".join(_option(name, value) for name, value in self.table.items())
         return f"tvmnet train {_word(self.out, 'SPEC')} --data {_word(self.data, 'DATA')}{options}"
 
@@ -35,4 +37,5 @@ def _option(name: str, value: str | bool) -> str:
 
 
 def _word(text: Path | str, otherwise: str) -> str:
+    """On one line, so that it can stand in a comment."""
     return shlex.quote(str(text)) if str(text).isprintable() else otherwise

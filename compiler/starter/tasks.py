@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compiler.families.family import Family
 from compiler.families.heads import Head
@@ -23,6 +23,13 @@ class Task:
     loss: str | None = None
     keeps_head: bool = False
     reads_pairs: bool = False
+
+
+def as_pairs(found: Survey) -> Survey:
+    """To `embed`, a label in words is the text that belongs with the other."""
+    if found.label is None or found.are_numbers or len(found.texts) != 1:
+        return found
+    return replace(found, texts={**found.texts, found.label: found.classes}, label=None, classes=())
 
 
 def choose_task(

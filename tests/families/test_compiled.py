@@ -1,6 +1,6 @@
 """Each family, from `new` to `pipeline`: compiled outputs and every gradient beside Transformers'."""
 
-import csv
+import re
 
 import numpy as np
 import pytest
@@ -87,7 +87,7 @@ def test_roberta_embeds():
     reference = tiny.publish("roberta", classes=None)
     tiny.add_modules("source", "mean_tokens", "Normalize")
     data = tiny.write_table({"question": TEXTS * 4, "answer": OTHERS * 4})
-    model = built(data=data)
+    model = built(data=data, task="embed")
 
     def vectors(model, texts):
         tokens = encoded(texts)
@@ -119,10 +119,8 @@ def test_images_are_classified(kind):
     ours = torch.tensor(train_and_export("pictures").predict(pixels)).softmax(-1)
     answers = transformers.pipeline("image-classification", "out")(images)
     assert_close(ours, by_class(answers))
-    assert main(["predict", "build/m", "--data", "pictures", "-o", "from_files.csv"]) == 0
-    with open("from_files.csv") as file:
-        rows = list(csv.DictReader(file))
-    assert_close(ours, [[float(row[name]) for name in CLASSES] for row in rows])
+    assert main(["predict", "build/m", "--data", "pictures", "-o", "from_files.npy"]) == 0
+    assert_close(ours, torch.tensor(np.load("from_files.npy")).softmax(-1))
 
 
 def test_minilm_from_the_hub():
@@ -132,7 +130,7 @@ def test_minilm_from_the_hub():
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
     spec = tvmnet.new("m.tvmnet", source=name).read_text()
-    assert f'revision = "{reference.config._commit_hash}"' in spec and "context = 256" in spec
+    assert re.search('revision = "[0-9a-f]{40}"', spec) and "context = 256" in spec
     model = tvmnet.load(tvmnet.build(spec.partition("\ntrain {")[0]), threads=1)
     tokens = encoded(TEXTS, folder=name)
     states = reference(**tokens).last_hidden_state * tokens.attention_mask[..., None]

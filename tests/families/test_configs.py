@@ -78,6 +78,7 @@ def test_a_spec_and_its_export_are_the_sources_model(kind, settings, has_head):
         export("build/m", format="transformers"), output_loading_info=True
     )
     assert not any(report.values())
+    assert [one.dtype for one in exported.buffers()] == [one.dtype for one in reference.buffers()]
     assert all(map(torch.equal, exported(theirs).to_tuple(), given.to_tuple()))
 
 

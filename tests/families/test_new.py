@@ -10,7 +10,7 @@ from compiler.cli import main
 from compiler.elaborate import read_network
 from compiler.starter.settings import choose_context
 from tests.families import tiny
-from tests.families.tiny import OTHERS, TEXTS
+from tests.families.tiny import TEXTS
 
 
 def written(overrides=None, **options):
@@ -125,8 +125,9 @@ def test_refusals():
     tiny.publish("bert", classes=None)
     tiny.write_pictures()
     shutil.copytree("source", "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    numbered = tiny.write_table({"text": TEXTS, "label": [0, 1, 0, 1, 1]}, "numbered.csv")
     named = tiny.labelled_texts()
-    three = tiny.write_table({"a": TEXTS, "b": OTHERS, "c": TEXTS, "label": list("ababa")}, "3.csv")
+    three = tiny.write_table({"a": TEXTS, "b": TEXTS, "c": TEXTS, "label": list("ababa")}, "3.csv")
     for options, words in (
         ({"source": None}, "--from"),
         ({"task": "clasify"}, "did you mean `classify`"),
@@ -134,7 +135,7 @@ def test_refusals():
         ({"label": "label"}, "--data"),
         ({"data": "pictures"}, "reads text"),
         ({"data": named, "task": "regress"}, "not all are numbers"),
-        ({"data": named, "task": "embed"}, "--ignore"),
+        ({"data": numbered, "task": "embed"}, "--ignore"),
         ({"data": named, "source": "bare"}, "no tokenizer"),
         ({"data": three}, "--ignore"),
     ):
