@@ -1,4 +1,4 @@
-"""Each family, from `new` to `pipeline`: compiled outputs and every gradient beside Transformers'."""
+"""Each family from `new` to `pipeline`: compiled outputs and gradients beside Transformers'."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What a source's files may say is honoured or refused. The spec's PyTorch twin computes it here."""
+"""What a source's files say is honoured or refused. The spec's PyTorch twin computes it here."""
 
 import json
 from pathlib import Path

@@ -164,7 +164,7 @@ def test_folders_that_hold_no_usable_model():
 
 @pytest.fixture
 def hub(monkeypatch):
-    """Serves ./source in place of the Hub, and caches as its client does, until it has a failure."""
+    """Serves ./source in place of the Hub, and caches as its client does, until it fails."""
     state = SimpleNamespace(failure=None, downloads=[])
     cache = Path("cache/models--owner--name").absolute()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache.parent))

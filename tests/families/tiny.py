@@ -15,15 +15,20 @@ TEXTS = ["A cat sat.", "dogs bark at the red van", "no", "Is it far? Not very!",
 OTHERS = ["on a mat", "yes", "maybe so and maybe not", "go", "tea"]
 CLASSES = ["bird", "cat", "dog"]
 
-_ENCODER = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=12)
-_TEXT = dict(vocab_size=300, max_position_embeddings=66)
+_ENCODER = {
+    "hidden_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 12,
+}
+_TEXT = {"vocab_size": 300, "max_position_embeddings": 66}
 _SIZES = {
     "bert": _ENCODER | _TEXT,
-    "roberta": _ENCODER | _TEXT | dict(type_vocab_size=1, layer_norm_eps=1e-5),
-    "xlm-roberta": _ENCODER | _TEXT | dict(type_vocab_size=1),
-    "distilbert": _TEXT | dict(dim=8, n_layers=1, n_heads=2, hidden_dim=12),
-    "vit": _ENCODER | dict(image_size=12, patch_size=4),
-    "resnet": dict(embedding_size=4, hidden_sizes=[8], depths=[2]),
+    "roberta": _ENCODER | _TEXT | {"type_vocab_size": 1, "layer_norm_eps": 1e-5},
+    "xlm-roberta": _ENCODER | _TEXT | {"type_vocab_size": 1},
+    "distilbert": _TEXT | {"dim": 8, "n_layers": 1, "n_heads": 2, "hidden_dim": 12},
+    "vit": _ENCODER | {"image_size": 12, "patch_size": 4},
+    "resnet": {"embedding_size": 4, "hidden_sizes": [8], "depths": [2]},
 }
 IMAGE_FAMILIES = ("vit", "resnet")
 
