@@ -1,6 +1,5 @@
 """Reasoning about the lengths of varying axes."""
 
-import os
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -45,7 +44,7 @@ class Findings:
     def size(self, name: str, limit: int) -> Varying:
         while name in self.ties:
             name = self.ties[name]
-        return Varying.of(name, limit, name not in self.shared and "TVMNET_RAGGED" in os.environ)
+        return Varying.of(name, limit, name not in self.shared)
 
 
 def require_shared_if_several(shape: Shape) -> None:
