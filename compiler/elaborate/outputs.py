@@ -5,7 +5,7 @@ from itertools import islice
 
 from compiler.elaborate.graph import NetworkDraft
 from compiler.layers.normalization import Normalize
-from compiler.network import Network, Source, ancestors
+from compiler.network import Network, Node, Source, ancestors
 
 _MOST_WARNINGS = 5
 
@@ -50,5 +50,5 @@ def idle_warnings(network: Network) -> list[str]:
         f"warning: `normalize` at {node.span} changes no value, and only turns automatic scaling "
         "off\nhelp: give it `mean` and `std`; for a length of 1, write it * rsqrt(sum(it ** 2))"
         for node in network.all_nodes
-        if node.layer == Normalize()
+        if node.layer == Normalize() and isinstance(node.sources[0], Node)
     ][:1]
