@@ -21,7 +21,7 @@ def predict(engine: Engine, x: Any, request: Request) -> dict[str, Any]:
     """The outputs by name. One that varies in length is a list, if the samples were."""
     arrays, _, reading = as_arrays(x, None, request)
     outputs: dict[str, Any] = _outputs(engine, arrays, reading)
-    if type(x) is np.ndarray and not engine.signature.lengths:
+    if type(x) is np.ndarray and x.dtype.kind in "fiub":
         return outputs
     for output in engine.signature.outputs:
         values = outputs[output.name]

@@ -101,7 +101,9 @@ class _ByColumn:
 
     def __init__(self, given: Mapping[Any, Any]) -> None:
         self.columns = list(given)
-        self._cells = {name: _Column(np.atleast_1d(own)) for name, own in given.items()}
+        self._cells = {
+            name: _Column(np.atleast_1d(np.asarray(own, object))) for name, own in given.items()
+        }
         if len(counts := sorted({len(own) for own in self._cells.values()})) > 1:
             raise UserError(f"the dict's columns have from {counts[0]} to {counts[-1]} cells")
 
@@ -121,11 +123,16 @@ def _holds_columns(x: Mapping[Any, Any], request: Request) -> bool:
 def holds_texts(x: Any, signature: Signature) -> bool:
     if is_frame(x) or (isinstance(x, list | tuple) and not x):
         return signature.tokenizer is not None
+    if isinstance(x, Mapping) and not signature.tokenizer:
+        return False
     return signature.inputs[0].is_integer and are_texts(x)
 
 
 def _texts(x: Any, y: Any, request: Request) -> TextTable:
     signature, label = request.signature, _as_label(y)
+    if isinstance(x, Mapping):
+        name = signature.inputs[0].name
+        x = x[name] if x.keys() == {name} else _ByColumn(x)
     is_in_x = label is not None and (is_frame(x) or not label)
     partners, about_labels = None, for_labels(request)
     if signature.partner and y is not None and not is_in_x:

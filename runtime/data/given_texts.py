@@ -16,7 +16,7 @@ from runtime.errors import SampleError, UserError
 def are_texts(given: Any) -> bool:
     """Judged by the first sample. Each is looked at later."""
     if isinstance(given, Mapping):
-        return len(given) == 1 and are_texts(*given.values())
+        return any(map(are_texts, given.values()))
     if isinstance(given, list | tuple):
         first = next((one for one in given if one is not None), None)
         return isinstance(first, str) or _is_pair(first)
@@ -31,9 +31,7 @@ def texts_of(x: Any, partners: Any, signature: Signature, needs_partners: bool) 
         raise UserError(
             f"{signature.inputs[0].title} takes numbers, not texts: the artifact has no tokenizer"
         )
-    if isinstance(x, Mapping) and (name := signature.inputs[0].name) not in x:
-        raise UserError(f"the texts are for the input {name!r}, not {next(iter(x))!r}")
-    inputs = listed_texts(*x.values()) if isinstance(x, Mapping) else listed_texts(x)
+    inputs = listed_texts(x)
     if not signature.partner:
         return Texts(inputs)
     firsts = [text if isinstance(text, str) else text[0] for text in inputs]

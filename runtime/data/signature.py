@@ -204,8 +204,10 @@ class Signature:
         return feeds
 
     def _accepted(self, slots: Sequence[Slot], given: Any) -> dict[str, Feed]:
-        if type(given) is np.ndarray and len(slots) == 1 and not given.dtype.hasobject:
-            return {slots[0].name: slots[0].accept(given)}
+        if type(given) is np.ndarray and len(slots) == 1:
+            slot = slots[0]
+            if (kind := given.dtype.kind) != "O":
+                return {slot.name: given if kind == slot.plain_kind else slot.accept(given)}
         named = by_name(slots, given)
         return {slot.name: self.accept(slot, named[slot.name]) for slot in slots}
 

@@ -101,6 +101,11 @@ class Slot:
         """One sample's shape at these lengths."""
         return tuple(axis_size(axis, lengths) for axis in self.shape)
 
+    @cached_property
+    def plain_kind(self) -> str:
+        """That of the dtypes whose arrays `accept` would leave as they are, if there is one."""
+        return "" if self.is_target and self.shape == (1,) else "i" if self.is_integer else "f"
+
     def accept(self, value: Any) -> Array:
         """A caller's array in a dtype that an executor converts as this slot needs."""
         array: Array = value

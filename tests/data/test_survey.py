@@ -35,6 +35,11 @@ def test_labels_that_are_numbers(tmp_path):
     assert (scores.label, scores.classes, scores.are_numbers) == ("score", (), True)
 
 
+def test_a_column_that_never_changes_is_no_label(tmp_path):
+    columns = ["text", *QUOTED], ["intent", *LABELS], ["state", *["checked"] * 4]
+    assert survey(table(tmp_path, rows(*columns))).label == "intent"
+
+
 def test_pairs_have_no_label(tmp_path):
     found = survey(table(tmp_path, rows(["a", *QUOTED], ["b", *QUOTED[::-1]])))
     assert (found.texts, found.label) == ({"a": TEXTS, "b": TEXTS[::-1]}, None)

@@ -21,12 +21,15 @@ from benchmarks.ranks import LAUNCHER, launch
 from runtime.artifact import ArtifactWriter, read_learned
 from runtime.cli import main
 from runtime.data.dataset import Share
+from tests.runtime import test_lengths as lengths
 from tests.runtime.support import SPECS, clusters, line, saved_state, three_targets, write_npz
 
 needs_mpi = pytest.mark.skipif(
     not (find_spec("mpi4py") and LAUNCHER.exists()), reason="needs mpi4py and mpich from PyPI"
 )
 SPECS = SPECS | {
+    "sequences": lengths.SPECS["tagger"],
+    "sequences by a formula": lengths.SPECS["formula"],
     "tagger": """
         model tagger { input x: f32[2, 5, 5]; conv2d(5, 3, padding=1); tanh; conv2d(3, 1) }
         train {
@@ -110,6 +113,18 @@ def test_two_ranks_match_one_process_when_one_gets_none_of_the_last_batch(fresh,
     scores = json.loads(train(2, together, *options))
     assert main(["train", str(alone), *options]) == 0
     assert scores == pytest.approx(json.loads(capsys.readouterr().out), rel=1e-5)
+    assert_same_training(together, alone)
+
+
+@needs_mpi
+@pytest.mark.parametrize("name", ["sequences", "sequences by a formula"])
+def test_samples_of_different_lengths_weigh_by_their_positions(fresh, tmp_path, name):
+    pairs = zip(*lengths.tagged(13), strict=True)
+    samples = ({"ids": ids.tolist(), "y": tags.tolist()} for ids, tags in pairs)
+    options = ["--data", lengths.lines(tmp_path / "a.jsonl", *samples), "--epochs", "2"]
+    together, alone = fresh(name), fresh(name)
+    train(2, together, *options)
+    assert main(["train", str(alone), *options]) == 0
     assert_same_training(together, alone)
 
 

@@ -15,7 +15,7 @@ from runtime.errors import UserError
 # words        short, and seldom the same twice: names or search terms
 # categories   a few values that come again and again
 # numbers
-# other        ids, dates, lists, or nothing at all
+# other        ids, dates, lists, or always the same
 Kind = Literal["text", "words", "categories", "numbers", "other"]
 
 _JUDGED_CELLS = 1000
@@ -31,7 +31,7 @@ def kind_of(name: str, cells: Sequence[object]) -> Kind:
     if _ID.fullmatch(name) or any(isinstance(cell, list | dict) for cell in some):
         return "other"
     filled = [text for cell in some if cell is not None and (text := str(cell).strip())]
-    if not filled:
+    if not filled or (len(set(filled)) == 1 and len(some) > 2):
         return "other"
     if 10 * sum(map(is_number, filled)) >= 9 * len(filled):
         return "numbers"

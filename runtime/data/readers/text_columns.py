@@ -63,7 +63,14 @@ def read(cells: ProseCells, heading: Heading, request: Request) -> TextTable:
     labels, reading = read_feeds(cells, columns, about_labels)
     if request.purpose == "train" or not reading.texts:
         reading = replace(reading, header=tuple(names), texts=tuple(names[i] for i in own))
-    return TextTable(_texts(cells, own, request), labels, reading, notes)
+    values = {column: texts.tolist() for column, texts in cells.read([], own).items()}
+    for column, texts in values.items():
+        if count := texts.count(""):
+            first = cells.place(texts.index(""), column)
+            notes.append(
+                f"{count:,} of the texts {'are' if count > 1 else 'is'} empty, from {first}"
+            )
+    return TextTable(_texts([values[column] for column in own], request), labels, reading, notes)
 
 
 def _choices(request: Request) -> list[Sequence[str]]:
@@ -107,9 +114,8 @@ def _counted(columns: list[int], finder: Finder, request: Request) -> list[int]:
     return columns
 
 
-def _texts(cells: Cells, own: Sequence[int], request: Request) -> Texts:
-    values = cells.read([], own)
-    first, *second = (values[column].tolist() for column in own)
+def _texts(columns: Sequence[list[str]], request: Request) -> Texts:
+    first, *second = columns
     if request.signature.partner:
         return Texts(first, second[0] if request.targets else None)
     return Texts(list(zip(first, *second, strict=True)) if second else first)
