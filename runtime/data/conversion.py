@@ -23,6 +23,8 @@ class Conversion(NamedTuple):
     @staticmethod
     def of(feeds: Mapping[str, Array], signature: Signature, reading: Reading) -> Conversion:
         """For data of which `feeds` are typical."""
+        if not (reading.units or reading.scales):
+            return NO_CONVERSION
         divisors = {}
         for slot in signature.inputs if reading.units else ():
             if unit := reading.units.get(slot.name):

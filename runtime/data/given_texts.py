@@ -53,6 +53,8 @@ def single_texts(given: Any) -> list[str]:
 def listed_texts(given: Any) -> list[Text]:
     if isinstance(given, str):
         raise UserError(f"give texts in a list, even one alone: [{given[:40]!r}]")
+    if isinstance(given, tuple) and _is_pair(given) and len(given) == 2:
+        raise UserError("a tuple of two texts could be one pair: give [(a, b)], or else [a, b]")
     if hasattr(given, "isna"):
         # pandas reads an empty cell as a missing one.
         given = given.fillna("")

@@ -56,7 +56,7 @@ def require_own_lengths(slot: Slot, sample: int, signature: Signature) -> None:
         "which takes an input or target with no other varying axis"
         if any(len(varying_axes(one.shape)) > 1 for one in signature.slots.values())
         else "and this artifact was built for batches of one length\nhelp: build it again, "
-        "which keeps what it has learned: tvmnet build ARTIFACT"
+        "which keeps what it has learned: tvmnet build ARTIFACT -o ARTIFACT"
     )
     raise SampleError(sample, f"{slot.title} has another length than before it, {reason}")
 

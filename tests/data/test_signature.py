@@ -65,3 +65,14 @@ def test_a_token_is_checked_on_every_call(signature):
     model.check([[0, 8]])
     with pytest.raises(UserError, match="sample 0: token 9 is out of range"):
         model.check([[0, 9]])
+
+
+@pytest.mark.parametrize(
+    ("shape", "sample", "message"),
+    [(["n"], [1], "build it again"), (["n", "m"], [[1]], "no other varying axis")],
+)
+def test_lengths_that_a_batch_must_share(signature, shape, sample, message):
+    model = signature(shape, lengths=dict.fromkeys(shape, (1, 4)))
+    assert model.check([sample, sample]).sizes["n"] == 1
+    with pytest.raises(UserError, match=f"(?s)sample 2: .* another length.*{message}"):
+        model.check([sample, sample, sample * 2])

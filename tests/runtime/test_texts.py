@@ -108,6 +108,7 @@ def test_pairs_are_encoded_together(built, caplog):
     ("x", "message"),
     [
         ("one text", "give texts in a list"),
+        (("a", "b"), "could be one pair"),
         (["a", None], "sample 1: None is neither a text nor a pair"),
         (["a", ("b", "c", "d")], "sample 1: .* is neither"),
         (["a", "b \ud83d"], r"sample 1: the text holds '\\ud83d'"),
