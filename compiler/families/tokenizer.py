@@ -45,7 +45,7 @@ def read_tokenizer(files: Files, family: Family, embeds: bool) -> Complete | Non
     """None if the source has no such files. Where it `embeds`, sentence-transformers has a say."""
     given = files.json(TOKENIZER_SETTINGS)
     if "added_tokens_decoder" not in given:
-        given |= files.json("special_tokens_map.json")
+        given |= {key: _typed(one) for key, one in files.json("special_tokens_map.json").items()}
     files.refuse(TOKENIZER_SETTINGS, unhonoured(given, _FIXED, (), ["*"]))
     named = given.get("tokenizer_class") or files.json(CONFIG).get("tokenizer_class")
     kind = _KINDS.get(str(named or family.tokenizer).removesuffix("Fast"))
@@ -104,6 +104,14 @@ def _add_tokens(tokenizer: Tokenizer, files: Files, settings: Json) -> None:
     tokenizer.add_tokens([_token(numbered[number], contents) for number in sorted(numbered)])
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     tokenizer.add_tokens([_token(one, contents) for one in special if _content(one) not in known])
+
+
+def _typed(written: Any) -> Any:
+    """As tokenizer_config.json must have a token with options, or a list of them."""
+    if isinstance(written, list):
+        return list(map(_typed, written))
+    has_options = isinstance(written, dict) and "content" in written
+    return written | {"__type": "AddedToken"} if has_options else written
 
 
 def _content(token: Any) -> str:

@@ -171,6 +171,8 @@ def test_the_keys_that_old_releases_left_do_no_harm():
 def test_tokens_are_those_of_transformers(kind, vocabulary_only, changes):
     tiny.publish(kind)
     tiny.edit("source/tokenizer_config.json", **changes)
+    mask = json.loads(Path("source/tokenizer_config.json").read_text())["mask_token"]
+    tiny.edit("source/special_tokens_map.json", mask_token={"content": mask, "lstrip": True})
     if vocabulary_only:
         Tokenizer.from_file("source/tokenizer.json").model.save("source")
         Path("source/tokenizer.json").unlink()
