@@ -36,7 +36,6 @@ class Repository(Files):
         except OSError as error:
             raise self.damaged(name, error.strerror) from error
 
-    @cached_property
     def weight_files(self) -> list[str]:
         """Their names. None is downloaded yet."""
         if WEIGHTS in self.names:
@@ -55,7 +54,7 @@ class Repository(Files):
     def stamp(self) -> str:
         """Equal for two that hold the same model."""
         digest = hashlib.sha256(self.read(CONFIG))
-        for name in self.weight_files:
+        for name in self.weight_files():
             with self.path(name).open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)
         return digest.hexdigest()

@@ -107,7 +107,7 @@ class Origin:
         taken = set(map(family.bare_name, kept))
         if unused := [name for name in self._tensors if name not in taken]:
             _log.warning("not used from %s: %s", self, named(unused))
-        learned = Learned(completed(network, kept), is_trained=True)
+        learned = Learned(completed(network, kept), is_trained=bool(kept))
         if f"{family.last_layer}.weight" in kept:
             head = read_head(self._repository, family)
             if head and head.classes and head.loss != "mse" and not network.data.classes:
@@ -127,8 +127,9 @@ class Origin:
         faults += misfits(network, body)
         faults += [f"not finite: {name}" for name, one in offered.items() if not one.is_finite()]
         advice = "`tvmnet new --from` writes a spec that fits it; `reinit` draws tensors afresh"
-        if faults or not body:
-            faults = faults or [f"no parameter has a name that {family.title} gives its own"]
+        if not any(map(family.is_body, network.parameters)):
+            faults.append(f"no parameter has a name that {family.title} gives its own")
+        if faults:
             raise listing(f"{self} does not fit model {network.name}", faults, advice)
         return {n: one for n, one in offered.items() if one.shape == network.parameters[n].shape}
 
@@ -165,7 +166,7 @@ class Origin:
     def _tensors(self) -> Mapping[str, Stream]:
         """By their bare names. Integers are counters and indices, which no layer here has."""
         repository = self._repository
-        shards = (read_safetensors(repository.path(name)) for name in repository.weight_files)
+        shards = (read_safetensors(repository.path(name)) for name in repository.weight_files())
         streams = (pair for shard in shards for pair in shard.streams.items())
         return {self._family.bare_name(name): stream for name, stream in streams}
 

@@ -52,7 +52,7 @@ def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
     repository = open_repository(source)
     family = family_of(repository)
     constants, head = family.read_constants(repository), None
-    assert repository.weight_files  # or it has said why not, before anything is written
+    repository.weight_files()  # a source with none is refused now, and not by the first build
     if request.task != "embed":
         head = read_head(repository, family)
     task = choose_task(request, family, head, found, source)

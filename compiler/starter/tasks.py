@@ -45,6 +45,8 @@ def choose_task(
     name, reason = (request.task, "as asked") if request.task else _implied(found, request)
     if name == "embed":
         return _embedding(family, reason, found, request)
+    if name == "regress" and found.kind == "images":
+        raise UserError("folders of images give classes, not numbers\nhelp: give --task classify")
     has_labels = found.label is not None or (found.kind == "images" and bool(found.classes))
     if not has_labels and request.task:
         help = "a folder for each class" if found.kind == "images" else "--label COLUMN"

@@ -105,6 +105,15 @@ def test_a_faulty_tensor_of_the_body(tensor, fault):
     assert QUERY in weights(tvmnet.build("m.tvmnet", reinit=QUERY))
 
 
+def test_the_source_can_give_only_its_tokenizer_but_not_by_accident():
+    published = arrays(tiny.publish("bert"))
+    artifact = tvmnet.build(spec_for(), reinit="*")
+    assert not np.array_equal(weights(artifact)[QUERY], published[QUERY])
+    assert (artifact / "source/tokenizer.json").exists()
+    with pytest.raises(tvmnet.UserError, match="no parameter has a name that BERT gives"):
+        tvmnet.build('pretrained { source = "source" }; model own { input x: f32[2]; dense(2) }')
+
+
 def test_a_rebuild_keeps_what_was_trained_and_needs_no_source():
     tiny.publish("bert")
     tvmnet.build(spec_for())
