@@ -5,6 +5,7 @@ It is read from the description that the runtime reads, so all of them check and
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from math import prod
@@ -24,6 +25,7 @@ from runtime.executors.base import (
     TARGET,
     average_name,
     input_name,
+    lengths_name,
     output_name,
 )
 from runtime.executors.layout import pytorch_shapes
@@ -79,6 +81,7 @@ class Range(NamedTuple):
     word: int
     least: int
     most: int
+    each: int | None = None  # the word where each sample's own value starts, if they may differ
 
 
 class State(NamedTuple):
@@ -98,9 +101,10 @@ class Interface:
         self.signature = signature = Signature.from_meta(description)
         self.batch = Range("batch", self.word("length/batch"), 1, signature.batch)
         self.lengths = [
-            Range(name, self.word(f"length/{name}"), *span)
+            Range(name, self.word(f"length/{name}"), *span, self._each(name))
             for name, span in signature.lengths.items()
         ]
+        self.per_sample = [length for length in self.lengths if length.each is not None]
         self.feeds = {name: self._feed(slot) for name, slot in signature.slots.items()}
         self.inputs = [self.feeds[slot.name] for slot in signature.inputs]
         self.targets = [self.feeds[slot.name] for slot in signature.targets]
@@ -142,6 +146,12 @@ class Interface:
         named = {axis for port in ports for axis in port.shape if isinstance(axis, str)}
         return [length for length in self.lengths if length.name in named]
 
+    def is_ragged(self, shape: Iterable[Axis]) -> bool:
+        """Whether the samples of one call may differ in this shape."""
+        met: defaultdict[str, int] = defaultdict(int)
+        count_elements(shape, met)
+        return not self.signature.per_sample.isdisjoint(met)
+
     def checked(self, feeds: Iterable[Port], with_loss: bool) -> list[Port]:
         """Those whose values a call must check. Only the loss needs a float within bounds."""
         return [port for port in feeds if port.bounds and (with_loss or port.dtype == "int32")]
@@ -157,10 +167,22 @@ class Interface:
         ]
 
     @property
+    def ragged_shapes(self) -> list[tuple[Axis, ...]]:
+        """Those whose elements a call counts by adding up its samples'."""
+        shapes = [port.shape for port in (*self.feeds.values(), *self.outputs)]
+        if self.training:
+            shapes += map(tuple, self.batch_norm_shapes)
+            shapes += [self.signature.positions] * ("step" not in self.program.entries)
+        return list({str(shape): shape for shape in shapes if self.is_ragged(shape)}.values())
+
+    @property
     def constants(self) -> list[tuple[int, tuple[float, ...]]]:
         """Where each starts, and its values."""
         tensors = self.program.stored.items()
         return [(self.word(name), tensor.values) for name, tensor in tensors if tensor.values]
+
+    def _each(self, length: str) -> int | None:
+        return self.word(lengths_name(length)) if length in self.signature.per_sample else None
 
     def _state(self) -> dict[str, State]:
         """Parameters and statistics come first. Only several ranks have a use for a divisor."""

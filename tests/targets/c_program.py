@@ -8,6 +8,8 @@ import subprocess
 import numpy as np
 import pytest
 
+from tests.parity.ragged import flat
+
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
 
 
@@ -49,6 +51,7 @@ def epoch_losses(printed):
 
 
 def as_words(array):
+    array = flat(array) if isinstance(array, list) else array
     return np.ascontiguousarray(array, np.float32 if array.dtype.kind == "f" else np.int32)
 
 
@@ -78,6 +81,7 @@ class Library:
             for star, name in re.findall(r" (\*?)(\w+);", struct)
         ]
         self._batch_type = type("Batch", (ctypes.Structure,), {"_fields_": fields})
+        self._per_sample = re.findall(r"const int32_t \*(length_\w+);", header)
 
     def __getitem__(self, name):
         return self._library[f"{self._prefix}_{name}"]
@@ -92,7 +96,7 @@ class Library:
 
     def predict(self, batch, shape, **fields):
         output = np.empty(shape, np.float32)
-        self.call("predict", self._batch(batch, fields), *_counted(output))
+        self._call_on("predict", batch, fields, *_counted(output))
         return output
 
     def predict_several(self, batch, shapes, **fields):
@@ -102,12 +106,12 @@ class Library:
             (outputs[n].ctypes.data, outputs[n].size) if shapes[n] else (0, 0) for n in shapes
         ]
         struct = np.array(places, np.uintp)
-        self.call("predict", self._batch(batch, fields), _counted(struct)[0])
+        self._call_on("predict", batch, fields, _counted(struct)[0])
         return outputs
 
     def loss(self, entry, batch, **fields):
         loss = ctypes.c_float()
-        self.call(entry, self._batch(batch, fields), ctypes.byref(loss))
+        self._call_on(entry, batch, fields, ctypes.byref(loss))
         return loss.value
 
     def state(self):
@@ -127,6 +131,14 @@ class Library:
         signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
         callback = signature(lambda address, size: bool(emit(ctypes.string_at(address, size))))
         self.call("save", callback, None)
+
+    def _call_on(self, name, batch, fields, *arguments):
+        """A length that is a list makes it the ragged call."""
+        own = {n: np.int32(one) for n, one in fields.items() if isinstance(one, list)}
+        if own:
+            lengths = np.uintp([own[n].ctypes.data if n in own else 0 for n in self._per_sample])
+            name, arguments = f"{name}_ragged", (_counted(lengths)[0], *arguments)
+        self.call(name, self._batch(batch, fields | dict.fromkeys(own, 0)), *arguments)
 
     def _batch(self, batch, fields):
         arrays = {f"input_{name}": array for name, array in batch.inputs.items()}

@@ -16,7 +16,11 @@ from compiler.codegen.c.rendering import string_literal
 from compiler.elaborate import read_network
 from compiler.layers.base import Layer
 from runtime.artifact import read_learned, read_meta
+from runtime.data import Reading
 from runtime.errors import UserError
+from runtime.executors.base import TARGET
+from tests.parity.harness import spec
+from tests.parity.ragged import flat
 from tests.targets.c_program import (
     Library,
     RefusedError,
@@ -135,11 +139,11 @@ def test_a_native_run_goes_on_in_c(cases, name, tmp_path):
     library = case.library
     with runtime.load(case.native) as model:
         # On two samples, a batch norm's gradient is little but rounding error.
-        for samples, length in [(4, 9), (3, 6), (3, 4), (4, 7), (4, 9)]:
+        for samples, length in [(4, 9), (3, [6, 9, 4]), (3, 4), (4, [5, 7, 4, 7]), (4, 7)]:
             batch, fields = case.draw(samples, length)
             if name == "sequences":
-                batch.target[0, 0] = 7
-            output = model.predict(batch.inputs)
+                batch.target[0][0] = 7
+            output = flat(model.predict(batch.inputs))
             assert_close(library.predict(batch, output.shape, **fields), output)
             assert_close(library.loss("evaluate", batch, **fields), model.evaluate(*batch)["loss"])
             assert_close(library.loss("step", batch, **fields), model.step(*batch))
@@ -234,6 +238,57 @@ def test_bad_arguments_are_refused_and_change_nothing(cases):
         with pytest.raises(RefusedError, match="BAD_RATE"):
             step()
     np.testing.assert_equal(library.state(), before)
+
+
+def test_bad_ragged_arguments_are_refused_and_leave_no_lengths_behind(cases):
+    case = cases("sequences")
+    library, (good, lengths) = case.library, case.draw(3, [5, 9, 4])
+    rectangle, fields = case.draw(4, 6)
+    before, loss = library.state(), library.loss("evaluate", rectangle, **fields)
+    tokens = _with(flat(good.inputs["float"]), 11)
+    for status, batch, changed in [
+        ("BAD_LENGTH", good, {key: [5, 9, 3] for key in lengths}),
+        ("BAD_LENGTH", good, {key: [5, 10, 4] for key in lengths}),
+        ("BAD_SAMPLES", good, {"samples": 5}),
+        ("BAD_TOKEN", good._replace(inputs=good.inputs | {"float": tokens}), {"samples": 3}),
+    ]:
+        with pytest.raises(RefusedError, match=status):
+            library.loss("step", batch, **lengths | changed)
+    with pytest.raises(RefusedError, match="NULL_POINTER"):
+        library.call("step_ragged", None, None, None)
+    np.testing.assert_equal(library.state(), before)
+    assert library.loss("evaluate", rectangle, **fields) == loss
+
+
+def test_ragged_samples_are_scaled_and_weighed_by_their_own_lengths(tmp_path):
+    body = "conv1d(4, 2); batch_norm; conv1d(2, 1)"
+    text = spec("x: f32[3, ..8]", body, batch=3, accumulate=2, optimizer="sgd(lr=0.05)")
+    network, rng = read_network(text), np.random.default_rng(0)
+
+    def draw(lengths):
+        inputs, y = draw_batch(network, rng, len(lengths), {"x_length": lengths})
+        x = [one * np.float32([[100], [20], [500]]) + 300 for one in inputs["x"]]
+        return Batch({"x": x}, [one * np.float32([[40], [900]]) - 70 for one in y])
+
+    with runtime.load(compiler.build(text, tmp_path / "native")) as model:
+        model.fit(*draw([8, 3, 5, 2, 7, 4]), epochs=1)
+        artifact = compiler.build(model.save(), tmp_path / "c", target="c")
+        assert Reading.of_learned(read_learned(artifact), read_meta(artifact)).scales.keys() == {
+            "x",
+            TARGET,
+        }
+        library = Library(artifact, build_library(artifact, tmp_path / "model.so"))
+        library["init"]()
+        for lengths in [2, 8, 5], [3, 6]:
+            batch = draw(lengths)
+            output = flat(model.predict(batch.inputs))
+            assert_close(library.predict(batch, output.size, length_x=lengths) / 900, output / 900)
+            assert_close(library.loss("step", batch, length_x=lengths), model.step(*batch))
+        assert_close(library.state(), model.get_params())
+    with pytest.raises(RefusedError, match="BAD_COUNT"):
+        library.predict(batch, output.size - 1, length_x=lengths)
+    with pytest.raises(RefusedError, match="BAD_SAMPLES"):
+        library.loss("step", draw([2]), length_x=[2])
 
 
 def test_calls_before_init_are_refused(cases, tmp_path):

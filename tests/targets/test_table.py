@@ -141,3 +141,16 @@ def test_a_cpu_that_lacks_features_is_told_a_command_that_works(spec, tmp_path):
         runtime.load(directory)
     assert build_main(shlex.split(str(error.value).partition("python -m compiler")[2])) == 0
     assert runtime.load(directory).predict(clusters(2)[0]).shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("target", "precision", "instruction"),
+    [(llvm("znver4"), "bf16", "vdpbf16ps"), ("aarch64", "f32", "fmla")],
+    ids=["bfloat16", "aarch64"],
+)
+def test_ragged_kernels_compile_for_other_cpus(target, precision, instruction, spec, capsys):
+    layers = "conv1d(16, 3, bias=false); conv1d(16, 2, stride=2, bias=false)"
+    settings = f"batch = 5; loss = mse; optimizer = sgd; precision = {precision}"
+    spec.write_text(f"model m {{ input x: f32[16, ..9]; {layers} }}\ntrain {{ {settings} }}")
+    assert build_main([str(spec), "--target", target, "--emit", "asm"]) == 0
+    assert instruction in capsys.readouterr().out

@@ -17,6 +17,7 @@ from compiler.elaborate import read_network
 from runtime.artifact import read_learned
 from runtime.errors import NonFiniteError
 from tests.parity.harness import loaded
+from tests.parity.ragged import flat
 
 ROOT = Path(__file__).parents[2]
 # Large enough for two threads to share, with every kind of argument and state.
@@ -153,6 +154,38 @@ def test_plain_tvm_refuses_bad_arguments(machine, x, y, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         machine("step", x.astype(np.int32), y.astype(np.int32), 0.1, 0, 0, 0)
     np.testing.assert_equal(machine("get/head.weight").numpy(), before)
+
+
+def test_plain_tvm_takes_samples_of_different_lengths_and_then_a_rectangle(artifacts, machine):
+    lengths = np.int32([5, 12, 3])
+    rng, sizes = np.random.default_rng(0), {"tokens_length": lengths.tolist()}
+    inputs, y = draw_batch(read_network(SPEC), rng, 3, sizes)
+    feeds = [flat(one).astype(np.int32) for one in (inputs["tokens"], y)]
+    with runtime.load(artifacts["static"], threads=1) as model:
+        assert machine("ragged/step", lengths, *feeds, 0.01, 0, 0, 3).numpy() == model.step(
+            inputs, y
+        )
+        output = machine("ragged/predict", lengths, feeds[0]).numpy()
+        np.testing.assert_equal(output, flat(model.predict(inputs)))
+        rectangle = batches()[3].inputs["tokens"].astype(np.int32)
+        np.testing.assert_equal(machine("predict", rectangle).numpy(), model.predict(rectangle))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "x", "y", "message"),
+    [
+        ([4, 2], [0] * 6, [0] * 2, "tokens_length must be 3 to 12"),
+        ([4, 13], [0] * 17, [0] * 13, "tokens_length must be 3 to 12"),
+        ([3] * 9, [0] * 27, [0] * 9, "batch must be 1 to 8"),
+        ([4, 3], [0] * 8, [0] * 3, "input_tokens must hold as many elements as the lengths"),
+        ([4, 3], [0] * 7, [0] * 2, "target must hold as many elements as the lengths"),
+        ([4, 3], [0] * 6 + [11], [0] * 3, "input_tokens takes 0 to 10"),
+        ([3], [0] * 3, [0], "batch norm needs more than 1 value"),
+    ],
+)
+def test_plain_tvm_refuses_bad_ragged_arguments(machine, lengths, x, y, message):
+    with pytest.raises(ValueError, match=message):
+        machine("ragged/step", *map(np.int32, (lengths, x, y)), 0.1, 0, 0, 0)
 
 
 def test_plain_tvm_refuses_threads_that_have_no_memory(machine):

@@ -31,12 +31,19 @@ def write_folder(
 ) -> dict[str, bytes]:
     network, longest = interface.program.network, interface.signature.longest
     fields = {name: _variable(f"batch->{length_field(name)}") for name in longest}
+    for length in interface.per_sample:
+        fields[length.name] = _variable(f"own_{length_field(length.name)}(batch, sample)")
     panels = Panels(*(_variable(f"t->{name}", "uint32") for name in Panels._fields))
     ports = (*interface.inputs, *interface.targets, *interface.outputs)
     scales = [f"{prefix(network.name)}_scales + {number}" for number in range(len(ports))]
 
     def count_in_sample(shape: Iterable[Axis]) -> Expr:
         return expression(count_elements(shape, fields))
+
+    def count_in_batch(shape: Sequence[Axis]) -> str:
+        if interface.is_ragged(shape):
+            return f"total{interface.ragged_shapes.index(tuple(shape))}(batch)"
+        return _in_c(_variable("batch->samples") * count_in_sample(shape))
 
     def show_shape(shape: Iterable[Axis]) -> str:
         sizes = (".." * (not isinstance(one, int)) + str(axis_size(one, longest)) for one in shape)
@@ -60,7 +67,8 @@ def write_folder(
             port.refuses(_variable("value", port.dtype), _variable("i"))
         ),
         "count_in_sample": lambda shape: _in_c(count_in_sample(shape)),
-        "count_in_batch": lambda shape: _in_c(_variable("batch->samples") * count_in_sample(shape)),
+        "count_in_batch": count_in_batch,
+        "ragged_calls": _batch_calls(interface),
         "most_elements": lambda shape: count_elements(shape, longest),
         **{
             helper.__name__: helper
@@ -81,6 +89,14 @@ def length_field(name: str) -> str:
 
 def room_field(output: Port) -> str:
     return "room" + output.name.removeprefix("output")
+
+
+def _batch_calls(interface: Interface) -> list[tuple[str, str, str]]:
+    """Those that take a batch: each one's name, its other parameters, and their names."""
+    several = f"const {prefix(interface.program.network.name)}_outputs *outputs", "outputs"
+    results = several if interface.outputs[1:] else ("float *output, size_t room", "output, room")
+    losses = ("step", "evaluate") if interface.training else ()
+    return [("predict", *results), *((name, "float *loss", "loss") for name in losses)]
 
 
 def _in_c(value: Expr) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tvm import ir, relax, tirx
 
-from compiler.codegen.interface import Interface, State, count_elements
+from compiler.codegen.interface import Interface, State
 from compiler.codegen.vm.helpers import helper_functions
 from compiler.plan.program import WORD_BYTES
 from compiler.tir.builder import Expr
@@ -26,7 +26,9 @@ def relax_module(interface: Interface) -> Any:
     for name, entry in interface.program.entries.items():
         launches = range(first, first + len(entry.launches))
         module.define_run(name, launches)
-        module.define_entry(name, launches)
+        module.define_entry(name, launches, is_ragged=False)
+        if interface.per_sample and interface.program.entry_tensors[name].feeds:
+            module.define_entry(name, launches, is_ragged=True)
         first = launches.stop
     module.define_create()
     for tensor in interface.state.values():
@@ -48,7 +50,7 @@ class _Module:
             for number in launches:
                 self._call("launch", memory, number, threads)
 
-    def define_entry(self, entry: str, launches: range) -> None:
+    def define_entry(self, entry: str, launches: range, is_ragged: bool) -> None:
         """Checks and copies its arguments, runs on one thread, and gives the loss or outputs."""
         interface, memory = self.interface, relax.Var("memory", self.memory_type)
         fed, returned, changes = interface.program.entry_tensors[entry]
@@ -56,23 +58,41 @@ class _Module:
         is_updating = not interface.program.network.trained.isdisjoint(changes)
         ports = [interface.feeds[name] for name in fed]
         ranges = [interface.batch, *interface.lengths_of(ports)] if ports else []
-        lengths = {one.name: tirx.Var(one.name, "int64") for one in ranges}
+        own = [one.name for one in ranges if is_ragged and one in interface.per_sample]
+        lengths = {one.name: tirx.Var(one.name, "int64") for one in ranges if one.name not in own}
+        each = {n: relax.Var(n, relax.TensorType([lengths["batch"]], "int32")) for n in own}
+
+        def is_flat(shape: Sequence[Axis]) -> bool:
+            return is_ragged and interface.is_ragged(shape)
 
         def sized(shape: Sequence[Axis]) -> list[Expr]:
+            if is_flat(shape):
+                return [self._total(memory, shape)]
             return [lengths["batch"], *(axis_size(axis, lengths) for axis in shape)]
 
+        sizes = {
+            one.name: [tirx.Var(f"{one.name}_size", "int64")]
+            if is_flat(one.shape)
+            else sized(one.shape)
+            for one in ports
+        }
         feeds = {
-            one.name: relax.Var(one.name, relax.TensorType(sized(one.shape), one.dtype))
+            one.name: relax.Var(one.name, relax.TensorType(sizes[one.name], one.dtype))
             for one in ports
         }
         controls = {
             name: _scalar(name, _control_type(name)) for name in _controls(is_training, is_updating)
         }
-        with self._function(entry, memory, *feeds.values(), *controls.values()) as results:
+        parameters = memory, *each.values(), *feeds.values(), *controls.values()
+        with self._function(f"ragged/{entry}" if is_ragged else entry, *parameters) as results:
             for name, length in lengths.items():
                 self._call(f"set_length_{name}", memory, length)
+            for name, values in each.items():
+                self._call(f"set_lengths_{name}", memory, values)
+            for port in filter(lambda port: is_flat(port.shape), ports):
+                self._call(f"require_total_{port.name}", *sizes[port.name], *sized(port.shape))
             for shape in interface.batch_norm_shapes if is_training else ():
-                self._call("require_two_values", lengths["batch"] * count_elements(shape, lengths))
+                self._call("require_two_values", prod(sized(shape)))
             for tensor in interface.class_weights if LOSS in returned else ():
                 self._call(f"require_given_{tensor.word}", memory)
             if is_updating and interface.run_length:
@@ -127,6 +147,14 @@ class _Module:
 
     def _allocate(self, shape: Any, dtype: str) -> Expr:
         return self.builder.emit(relax.op.builtin.alloc_tensor(shape, dtype, 0))
+
+    def _total(self, memory: Expr, shape: Sequence[Axis]) -> Expr:
+        """The elements of all samples of a ragged shape, once their lengths are in memory."""
+        counted, total = self._allocate(relax.ShapeExpr([1]), "int64"), tirx.Var("total", "int64")
+        self._call(f"total_{self.interface.ragged_shapes.index(tuple(shape))}", memory, counted)
+        found = self._call("vm.builtin.tensor_to_shape", counted, result=relax.ShapeType(ndim=1))
+        self.builder.match_cast(found, relax.ShapeType([total]))
+        return total
 
     def _flat(self, tensor: Expr) -> Expr:
         """A view, with one axis."""

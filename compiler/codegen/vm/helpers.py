@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
 from typing import Any
 
 from tvm import ir, tirx
 
-from compiler.codegen.interface import Interface, Port, State
+from compiler.codegen.interface import Interface, Port, Range, State, count_elements
 from compiler.plan.program import WORD_BYTES
-from compiler.tir.builder import Expr, Function, Index, both, call, emit, loop
-from compiler.tir.memory import Pointer
+from compiler.tir.builder import (
+    Expr,
+    Function,
+    Index,
+    both,
+    call,
+    emit,
+    equal,
+    expression,
+    loop,
+    maximum,
+)
+from compiler.tir.memory import Pointer, Variable
+from compiler.tir.vector import Vec
+from runtime.data.slots import Axis
 from runtime.executors.panels import Panels
 
 _WORD_TYPES = ("float32", "int32")
@@ -51,10 +64,17 @@ def helper_functions(interface: Interface) -> dict[str, Any]:
         _require(function.scalar("values") > 1, "batch norm needs more than 1 value per channel")
     for length in (interface.batch, *interface.lengths):
         with define(f"set_length_{length.name}") as function:
-            words, value = function.memory("int32"), function.scalar("value")
-            is_allowed = both(value >= length.least, value <= length.most)
-            _require(is_allowed, f"{length.name} must be {length.least} to {length.most}")
-            _store(words + length.word, value)
+            _set_length(function, length, interface.batch)
+    for length in interface.per_sample:
+        with define(f"set_lengths_{length.name}") as function:
+            _set_lengths(function, length)
+    for number, shape in enumerate(interface.ragged_shapes):
+        with define(f"total_{number}") as function:
+            _add_up_elements(function, interface, shape)
+    for port in filter(lambda port: interface.is_ragged(port.shape), interface.feeds.values()):
+        with define(f"require_total_{port.name}") as function:
+            is_whole = equal(function.scalar("given"), function.scalar("total"))
+            _require(is_whole, f"{port.name} must hold as many elements as the lengths add up to")
     for port in interface.checked(interface.feeds.values(), with_loss=True):
         with define(f"check_{port.name}") as function:
             _check_range(function, port)
@@ -88,6 +108,52 @@ def _initialise(function: _Packed, interface: Interface) -> None:
     for start, values in interface.constants:
         for word, value in enumerate(values, start):
             (words + tirx.IntImm("int64", word)).store(value)
+
+
+def _set_length(function: _Packed, length: Range, batch: Range) -> None:
+    """For all samples."""
+    words, value = function.memory("int32"), function.scalar("value")
+    _require_within(value, length)
+    _store(words + length.word, value)
+    if length.each is not None:
+        for sample in loop(batch.most):
+            _store(_at_word(words, length.each, sample), value)
+
+
+def _set_lengths(function: _Packed, length: Range) -> None:
+    """Each sample's own, and the longest. The samples have been counted already."""
+    assert length.each is not None
+    words, (values, samples) = function.memory("int32"), function.tensor("values", "int32")
+    longest = Variable(Vec.index(0), "longest")
+    for sample in loop(tirx.Cast("int32", samples)):
+        value = (values + sample).load().expr
+        _require_within(value, length)
+        _store(_at_word(words, length.each, sample), value)
+        longest.set(Vec.index(maximum(longest.current.expr, value)))
+    _store(words + length.word, longest.current.expr)
+
+
+def _require_within(value: Expr, length: Range) -> None:
+    is_allowed = both(value >= length.least, value <= length.most)
+    _require(is_allowed, f"{length.name} must be {length.least} to {length.most}")
+
+
+def _add_up_elements(function: _Packed, interface: Interface, shape: Sequence[Axis]) -> None:
+    """Of all samples, at the lengths that are in memory."""
+    words, (result, _) = function.memory("int32"), function.tensor("result", "int64")
+    total = Variable(Vec.index(0), "total")
+    for sample in loop((words + interface.batch.word).load().expr):
+        places = {
+            one.name: words + one.word if one.each is None else _at_word(words, one.each, sample)
+            for one in interface.lengths
+        }
+        lengths = {name: place.load().expr for name, place in places.items()}
+        total.add(Vec.index(count_elements(shape, lengths)))
+    _store(result, total.current.expr)
+
+
+def _at_word(words: Pointer, first: int, index: Index) -> Pointer:
+    return words + (tirx.IntImm("int64", first) + tirx.Cast("int64", expression(index)))
 
 
 def _check_range(function: _Packed, port: Port) -> None:
