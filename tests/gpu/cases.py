@@ -15,6 +15,9 @@ QUICK = {
     "sequences": spec("x: i32[..35]", "e: embedding(5, 4); r: gru(6); attention(2, causal=true)", batch=3, loss="cross_entropy", update='["e.*", "r.weight_hh*"]'),
 }
 
+# Windows with phases, products and rows of each sample's own size, and sums along its length.
+RAGGED = spec("x: f32[2, ..11]", "c: conv1d(4, 3, stride=2, bias=false); n: batch_norm; h: conv1d(3, 2, stride=2, padding=1, bias=false); t: transpose([1, 0]); z = mean(softmax(t @ h), 0)", batch=3, update='["c.*"]')
+
 LARGE = {
     "large_tiles": spec("x: f32[70, 300]", "dense(530); tanh; dense(260)", batch=61, clip_norm=0.1),
     "many_pixels": spec("x: f32[3, 61, 67]", "conv2d(9, 3, stride=2); batch_norm; tanh; conv2d(9, 3, stride=2, groups=9); conv2d(20, 3, stride=2); global_avg_pool", batch=21),
@@ -25,11 +28,12 @@ LARGE = {
     "recurrence_beyond_shared_memory": spec("x: f32[3, 2]", "r: lstm(2100); dense(2)", batch=2, update='["r.bias_ih*"]'),
     "aligned_runs": spec("x: f32[8, 30, 30]", "conv2d(24, 3, padding=1, bias=false); batch_norm; relu6; conv2d(24, 3, stride=2, padding=1, groups=24); batch_norm; residual { conv2d(24, 1); batch_norm; tanh }; conv2d(72, 3, stride=2); global_avg_pool", batch=15, optimizer="adam(lr=0.01)"),
     "aligned_attention": spec("x: f32[128, 8]", "dense(96); layer_norm; attention(3, causal=true); rms_norm; attention(1)", batch=9, clip_norm=0.1),
+    "long_ragged_rows": spec("x: f32[..700, 3]", "h: dense(5); z = mean(softmax(h @ transpose(h, [1, 0])) @ h, 0) + logsumexp(flatten(h))", batch=37),
     "long_attention": spec("x: f32[..101, 3]", "dense(70); attention(2, causal=true); attention(1)", batch=2),
 }
 # fmt: on
 
-CASES = QUICK | LAYERS | TRAINING | FROZEN | LARGE
+CASES = QUICK | LAYERS | TRAINING | FROZEN | LARGE | {"ragged": RAGGED}
 
 
 def thorough(names):

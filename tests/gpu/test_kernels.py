@@ -7,7 +7,8 @@ import compiler
 import runtime
 from benchmarks.workload import draw_batch
 from compiler.elaborate import read_network
-from tests.gpu.cases import CASES, LARGE, QUICK, thorough
+from runtime.executors.base import OUTPUT
+from tests.gpu.cases import CASES, LARGE, QUICK, RAGGED, thorough
 from tests.gpu.opencl import OpenClDevice
 from tests.parity.harness import assert_matches_pytorch, built, spec
 
@@ -21,6 +22,28 @@ def test_a_case_matches_pytorch(name, capability, monkeypatch):
         pytest.skip("too large to emulate: it runs on a GPU")
     monkeypatch.setattr(OpenClDevice, "capability", capability)
     assert_matches_pytorch(CASES[name], target="cuda")
+
+
+def test_ragged_windows_products_and_rows_match_pytorch(monkeypatch):
+    monkeypatch.setattr(OpenClDevice, "capability", 89)
+    assert_matches_pytorch(RAGGED, target="cuda")
+
+
+def test_one_graph_serves_every_length_and_moves_only_real_elements(monkeypatch):
+    text = "model m { input x: f32[..40000]; y = x * 2 + dim(x, 0) }\ntrain { batch = 2 }"
+    graphs, rng = [], np.random.default_rng(0)
+    monkeypatch.setattr(OpenClDevice, "instantiate", lambda _, one: graphs.append(one) or one)
+    with built(text, target="cuda") as artifact, runtime.load(artifact) as model:
+        executor = model._engine.executor
+        monkeypatch.setattr(OpenClDevice, "upload", None)  # the lengths travel in the graph
+        # The first takes several turns of the transfer's loop.
+        for lengths in [40000, 39999], [3, 7], [5, 5], [9, 1]:
+            executor._view(OUTPUT)[...] = -1
+            x = [rng.random(length, np.float32) for length in lengths]
+            for output, sample in zip(model.predict(x), x, strict=True):
+                np.testing.assert_allclose(output, sample * 2 + sample.size, rtol=1e-6)
+            assert (executor._view(OUTPUT).ravel()[sum(lengths) :] == -1).all()
+    assert len(graphs) == 1
 
 
 def test_a_run_moves_from_the_cpu_to_the_gpu_with_its_state_and_dropout_masks(tmp_path):
