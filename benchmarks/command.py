@@ -21,14 +21,16 @@ MIB = 2**20
 Report = dict[str, Any]
 
 
-def parser_for(description: str | None) -> ArgumentParser:
+def parser_for(description: str | None, is_timed_by_clock: bool = True) -> ArgumentParser:
     cores = len(os.sched_getaffinity(0))
     parser = ArgumentParser(description=description)
     add = parser.add_argument
     add("--threads", type=int, choices=range(1, cores + 1), default=cores, metavar="N")
     add("--avx2", action="store_true", help="limit tvmnet, PyTorch and XLA to AVX2")
-    add("--seconds", type=float, default=2, help="of timing for each contender (default 2)")
-    add("--rounds", type=_count, default=5, help="turns to split that time into (default 5)")
+    if is_timed_by_clock:
+        add("--seconds", type=float, help="of timing for each contender (default 2)")
+    parser.set_defaults(seconds=2)
+    add("--rounds", type=_count, default=5, help="turns that each contender takes (default 5)")
     add("--cold", action="store_true", help="start with empty caches, to measure build times")
     add("--json", type=Path, metavar="FILE", help="also write every figure to FILE")
     return parser

@@ -53,6 +53,8 @@ CONTENDERS = {
     "compile-nchw": Contender("with_pytorch", {"compiled": True}, True),
     "jax": Contender("with_jax", compiles=True),
     "onnxruntime": Contender("with_onnxruntime"),
+    "transformers": Contender("with_transformers"),
+    "transformers-compile": Contender("with_transformers", {"compiled": True}, True),
 }
 
 
@@ -65,6 +67,35 @@ class Conditions:
     avx2: bool
     rounds: int
     seconds: float  # of timing, per contender
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {
+            **os.environ,
+            **(_AVX2_ONLY if self.avx2 else {}),
+            "TORCHINDUCTOR_CACHE_DIR": str(self.cache / "inductor"),
+            "JAX_COMPILATION_CACHE_DIR": str(self.cache / "jax"),
+            "JAX_PLATFORMS": "cpu",
+        }
+
+    def confine(self) -> None:
+        """Keep the calling process to `threads` cores. XLA, for one, has no thread setting."""
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: self.threads])
+
+    def run(self, title: str, *arguments: object) -> float:
+        """Run Python as a command to its end, and return the seconds that took."""
+        began = monotonic()
+        finished = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=ROOT,
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            preexec_fn=self.confine,
+        )
+        if finished.returncode:
+            raise UserError(f"{title} failed:\n{finished.stderr}")
+        return monotonic() - began
 
 
 @dataclass(frozen=True)
@@ -84,15 +115,11 @@ class Entry:
 
     def build(self, conditions: Conditions) -> float:
         """Build the artifact as a user would, and return the seconds that took."""
-        command = [sys.executable, "-m", "compiler", str(self.spec.resolve())]
-        command += ["-o", str(self.artifact(conditions))]
-        command += ["--target", "x86-64-v3" if conditions.avx2 else "native"]
-        command += [f"--set={name}={value}" for name, value in self.overrides.items()]
-        began = monotonic()
-        finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-        if finished.returncode:
-            raise UserError(f"building {self.spec} failed:\n{finished.stderr}")
-        return monotonic() - began
+        options = ["-o", self.artifact(conditions)]
+        options += ["--target", "x86-64-v3" if conditions.avx2 else "native"]
+        options += [f"--set={name}={value}" for name, value in self.overrides.items()]
+        title = f"building {self.spec}"
+        return conditions.run(title, "-m", "compiler", self.spec.resolve(), *options)
 
 
 class Result(NamedTuple):
@@ -138,23 +165,15 @@ def prepared(
 
 @contextmanager
 def started(name: str, job: Job, conditions: Conditions) -> Iterator[Worker]:
-    cores = sorted(os.sched_getaffinity(0))[: conditions.threads]
-    environment = {
-        **os.environ,
-        **(_AVX2_ONLY if conditions.avx2 else {}),
-        "TORCHINDUCTOR_CACHE_DIR": str(conditions.cache / "inductor"),
-        "TORCHINDUCTOR_FREEZING": str(int(job.task == "predict")),
-        "JAX_COMPILATION_CACHE_DIR": str(conditions.cache / "jax"),
-        "JAX_PLATFORMS": "cpu",
-    }
+    freezing = {"TORCHINDUCTOR_FREEZING": str(int(job.task == "predict"))}
     contender = CONTENDERS[name]
     with subprocess.Popen(
         [sys.executable, "-m", "benchmarks.worker"],
         cwd=ROOT,
-        env=environment,
+        env=conditions.environment | freezing,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        preexec_fn=lambda: os.sched_setaffinity(0, cores),  # XLA has no thread setting
+        preexec_fn=conditions.confine,
     ) as process:
         own_job = job._replace(runner=contender.runner, options=dict(contender.options))
         yield Worker(name, process, own_job)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -18,6 +18,7 @@ Task = Literal["step", "predict"]
 Call = Callable[[], Any]  # does the task on one batch, and returns when its result is ready
 
 BATCHES = 4
+_BATCHES_FILE = "batches.pickle"
 RUN_LENGTH = 10**6  # in updates, for a schedule that takes its length from the run
 
 
@@ -40,8 +41,12 @@ class Job(NamedTuple):
 
     def batches(self) -> list[tuple[Arrays, Any]]:
         """The arguments of `Model.step`."""
-        files = (self.directory / f"batch{index}.pickle" for index in range(BATCHES))
-        return [pickle.loads(file.read_bytes()) for file in files]
+        batches: list[tuple[Any, Any]] = pickle.loads((self.directory / _BATCHES_FILE).read_bytes())
+        return batches
+
+
+def write_batches(directory: Path, batches: Iterable[tuple[Any, Any]]) -> None:
+    (directory / _BATCHES_FILE).write_bytes(pickle.dumps(list(batches)))
 
 
 def write_files(directory: Path, network: Network, samples: int) -> None:
@@ -52,6 +57,4 @@ def write_files(directory: Path, network: Network, samples: int) -> None:
     (directory / "network.pickle").write_bytes(pickle.dumps(network))
     np.savez(directory / "parameters.npz", allow_pickle=False, **initial_parameters(network))
     rng = np.random.default_rng(0)
-    for index in range(BATCHES):
-        batch = tuple(draw_batch(network, rng, samples, {}))
-        (directory / f"batch{index}.pickle").write_bytes(pickle.dumps(batch))
+    write_batches(directory, (tuple(draw_batch(network, rng, samples, {})) for _ in range(BATCHES)))

@@ -32,6 +32,7 @@ def _round(calls: cycle[Call], seconds: float, least_calls: int) -> dict[str, fl
         durations.append(perf_counter() - began)
     return {
         "seconds": sorted(durations)[len(durations) // 2],
+        "total_seconds": sum(durations),
         "resident": _kernel_bytes("VmRSS"),
         "peak_resident": _kernel_bytes("VmHWM"),
     }
