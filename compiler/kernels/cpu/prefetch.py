@@ -7,9 +7,24 @@ from collections.abc import Sequence
 from compiler.kernels.cpu.team import LINE_BYTES, Worker
 from compiler.kernels.tiling import FLOAT_BYTES
 from compiler.optimise.graph import Value
-from compiler.tir.builder import Index
+from compiler.sizes import largest
+from compiler.tir.builder import Index, loop
 from compiler.tir.memory import Variable
 from compiler.tir.vector import Vec
+
+_LINE_FLOATS = LINE_BYTES // FLOAT_BYTES
+
+
+def is_distant(worker: Worker, value: Value) -> bool:
+    """Whether it is too large for a core's caches, on a target that can prefetch."""
+    return worker.lanes > 1 and value.type.bytes > worker.target.l2
+
+
+def prefetch_row(worker: Worker, table: Value, row: Index) -> None:
+    """For rows that indices choose, which the hardware cannot foresee."""
+    columns = largest(table.type.columns)
+    for line in loop(-(-columns // _LINE_FLOATS), "line"):
+        (worker.pointer(table) + row * columns + line * _LINE_FLOATS).prefetch()
 
 
 class Prefetch:
@@ -21,8 +36,8 @@ class Prefetch:
         self, worker: Worker, values: Sequence[Value], start: Index, floats: int, steps: int
     ) -> None:
         self.advance = -(-floats // steps)
-        keeps_up = worker.lanes > 1 and self.advance <= LINE_BYTES // FLOAT_BYTES
-        distant = [value for value in values if value.type.bytes > worker.target.l2 and keeps_up]
+        keeps_up = self.advance <= _LINE_FLOATS
+        distant = [value for value in values if keeps_up and is_distant(worker, value)]
         self.tensors = [worker.pointer(value) for value in distant]
         self.place = Variable(Vec.index(start), "ahead") if distant else None
 

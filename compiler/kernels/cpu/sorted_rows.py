@@ -13,9 +13,9 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from compiler.kernels.cpu.epilogue import Epilogue
-from compiler.kernels.cpu.team import LINE_BYTES, Team, Worker
+from compiler.kernels.cpu.prefetch import is_distant, prefetch_row
+from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.point import Point
-from compiler.kernels.tiling import FLOAT_BYTES
 from compiler.optimise.graph import Value
 from compiler.optimise.resting import Rest, rest_of
 from compiler.sizes import largest
@@ -30,7 +30,6 @@ from compiler.tir.builder import (
     divide,
     equal,
     let,
-    loop,
     minimum,
     when,
     while_loop,
@@ -147,7 +146,10 @@ class _Table:
     def _add_up(self, row: Index) -> None:
         for terms in self.terms:
             ranks = terms.take(row)
-            self._prefetch(terms.index(ranks.last + _RANKS_AHEAD))
+            if self.skips and is_distant(self.worker, self.gradient):
+                ahead = terms.index(ranks.last + _RANKS_AHEAD)
+                for table in self.kernel.element_writes:
+                    prefetch_row(self.worker, table, ahead)
             for strip in strips(self.columns, self.worker.lanes, _STRIP_VECTORS):
                 totals = [Variable(Vec.constant(0, width=lanes.width), "total") for lanes in strip]
                 for rank in between(*ranks, "rank"):
@@ -156,14 +158,6 @@ class _Table:
                         total.add(term.load(lanes))
                 for lanes, total in zip(strip, totals, strict=True):
                     self.sums.add(total.current, lanes)
-
-    def _prefetch(self, row: Index) -> None:
-        """Touched rows lie far apart in a large table, where the hardware cannot foresee them."""
-        worker, line = self.worker, LINE_BYTES // FLOAT_BYTES
-        is_far = self.skips and worker.lanes > 1 and self.gradient.type.bytes > worker.target.l2
-        for value in self.kernel.element_writes if is_far else ():
-            for number in loop(-(-self.columns // line), "line"):
-                (worker.pointer(value) + row * self.columns + number * line).prefetch()
 
     def _is_zero(self, tensors: Sequence[Value], row: Index) -> Condition:
         """By their bits, whose maximum takes one quick instruction and misses no NaN."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from compiler.kernels.cpu.prefetch import is_distant
 from compiler.kernels.cpu.team import Worker
 from compiler.kernels.cpu.tile import Depth, Form
 from compiler.kernels.cpu.winograd import Winograd, spread
@@ -118,7 +119,7 @@ class Panels:
 
     def _prefetch_after(self, block: Pointer, inputs: int) -> None:
         """The next inputs' block. Stored panels lie too far apart for the hardware to follow."""
-        if self.worker.lanes > 1 and self.value.type.bytes > self.worker.target.l2:
+        if is_distant(self.worker, self.value):
             for input in range(inputs, 2 * inputs):
                 (block + input * self.filter.panel).prefetch()
 
