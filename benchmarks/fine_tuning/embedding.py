@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.command import Report, print_table
 from benchmarks.contest import OURS
-from benchmarks.fine_tuning.subject import TVMNET, Subject
+from benchmarks.fine_tuning.subject import TVMNET, Subject, context_of
 from runtime.artifact import read_meta
 
 
@@ -24,7 +24,7 @@ def measure_embedding(subject: Subject, count: int, onnx: str | None) -> Report:
 
     tokenizer = conditions.cache / "tokenizer"
     subject.tokenizer.save_pretrained(tokenizer)
-    context = read_meta(artifact)["inputs"][0]["shape"][0]["max"]
+    context = context_of(read_meta(artifact))
     peer = "-m", "benchmarks.fine_tuning.embedding_peers", data, tokenizer, context
     commands = {
         OURS: (*TVMNET, "predict", artifact, "--data", data),

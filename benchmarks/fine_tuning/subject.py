@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 
 from benchmarks.contest import Conditions, Entry
+from runtime.artifact import Meta
 from runtime.data.survey import survey
 
 # What the installed `tvmnet` command runs.
@@ -56,3 +57,9 @@ class Subject:
             ]
         self.conditions.run("tvmnet new", *TVMNET, "new", *options)
         return Entry(spec, {"precision": "bf16"} if self.is_bf16 else {})
+
+
+def context_of(meta: Meta) -> int:
+    """The most tokens of a text that the model reads."""
+    (length,) = meta["inputs"][0]["shape"]
+    return int(meta["lengths"][length]["max"])

@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.command import MIB, Report, print_table
 from benchmarks.contest import OURS, Conditions, started
-from benchmarks.fine_tuning.subject import Subject
+from benchmarks.fine_tuning.subject import Subject, context_of
 from benchmarks.job import Job, write_batches
 from runtime.artifact import Meta, read_meta
 from runtime.errors import UserError
@@ -83,7 +83,7 @@ def measure_training(
 
 def _texts(subject: Subject, meta: Meta, steps: int, rng: np.random.Generator) -> _Work:
     """Transformers gets batches of like length, tokenised already. We get their texts, shuffled."""
-    batch, context = meta["batch"], meta["inputs"][0]["shape"][0]["max"]
+    batch, context = meta["batch"], context_of(meta)
 
     def encode(samples: Sequence[int], **options: Any) -> dict[str, Any]:
         columns = ([cells[sample] for sample in samples] for cells in subject.texts)
