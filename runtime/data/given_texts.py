@@ -57,7 +57,9 @@ def listed_texts(given: Any) -> list[Text]:
         raise UserError("a tuple of two texts could be one pair: give [(a, b)], or else [a, b]")
     if hasattr(given, "isna"):
         # pandas reads an empty cell as a missing one.
-        given = given.fillna("")
+        given = np.where(given.isna(), "", np.asarray(given, object))
+    if not (isinstance(given, list | tuple) or np.ndim(given)):
+        raise UserError(f"{given!r:.60} is not a list of texts")
     texts: list[Text] = []
     for sample, one in enumerate(given.tolist() if isinstance(given, np.ndarray) else given):
         if isinstance(one, str):

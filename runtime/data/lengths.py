@@ -69,13 +69,15 @@ def measured(
     A rectangle becomes ragged too if its length is tied to one that is.
     """
     first = signature.inputs[0]
+    for name, feed in feeds.items():
+        slot = signature.slots[name]
+        if not isinstance(feed, Ragged) and feed.ndim != len(slot.shape) + 1:
+            raise misshapen(slot, feed.shape, {}, signature)
     sizes: dict[str, Any] = {"batch": len(feeds[first.name])}
     sources: dict[str, Slot] = {}  # of each length
     # An executor takes a length as an array if any feed has it so.
     for name, feed in sorted(feeds.items(), key=lambda one: not isinstance(one[1], Ragged)):
         slot = signature.slots[name]
-        if not isinstance(feed, Ragged) and feed.ndim != len(slot.shape) + 1:
-            raise misshapen(slot, feed.shape, {}, signature)
         if len(feed) != sizes["batch"]:
             count = f"{first.title} has {sizes['batch']}"
             raise UserError(f"{slot.title} has {len(feed)} samples, but {count}")

@@ -141,6 +141,7 @@ def test_numbers_are_scaled_by_their_real_positions(fresh):
         ("tagger", [[1, 2], [3]], [[0, 1], [0, 1]], "sample 1: the target has length 2, but"),
         ("tagger", [[1, 2], [3, 4]], [[0, 1], [0]], "sample 1: the target has length 1, but"),
         ("tagger", [[1, 2], [3]], [[0, 1]], "the target has 1 samples, but input 'ids' has 2"),
+        ("tagger", 5, [[0, 1], [0]], r"input 'ids' has shape \[\]"),
         ("tagger", ["some text"], None, "the artifact has no tokenizer"),
         ("filter", [np.ones((2, 3)), np.ones((2, 2))], None, "sample 1: input 'x' is too short"),
         ("filter", [np.ones((2, 3)), np.ones((3, 4))], None, r"sample 1: .* shape \[3, 4\]"),

@@ -90,6 +90,13 @@ def test_texts_are_predicted_as_their_tokens_are(built, kind):
     np.testing.assert_array_equal(model.predict(kind(TEXTS)), model.predict(tokens(TEXTS)))
 
 
+@pytest.mark.parametrize("dtype", [object, "str", "category"])
+def test_a_missing_cell_is_an_empty_text(built, dtype):
+    model, column = runtime.load(built("classify")), pd.Series([None, "good day"], dtype=dtype)
+    for given in (column, column.to_frame("text")):
+        np.testing.assert_array_equal(model.predict(given), model.predict(["", "good day"]))
+
+
 def test_type_ids_may_be_left_out(built):
     model = runtime.load(built("classify"))
     np.testing.assert_array_equal(model.predict(tokens(TEXTS)["input_ids"]), model.predict(TEXTS))
@@ -203,3 +210,5 @@ def test_embedding_trains_on_pairs_and_predicts_from_one_text(fresh, tmp_path):
     np.testing.assert_array_equal(np.loadtxt(tmp_path / "v.tsv", np.float32, skiprows=1), vectors)
     with pytest.raises(UserError, match="sample 0: the model learns from pairs"):
         model.step(TEXTS[:2])
+    with pytest.raises(UserError, match="5 is not a list of texts"):
+        model.step(TEXTS[:2], 5)
