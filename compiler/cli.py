@@ -195,8 +195,11 @@ def _new(arguments: Namespace) -> None:
 
 
 def _build(arguments: Namespace) -> None:
+    from compiler.package.apart import without_torch
+
     if arguments.emit is None:
-        compiler.build(Path(arguments.spec), **_given_options(arguments))
+        with without_torch():
+            compiler.build(Path(arguments.spec), **_given_options(arguments))
     elif arguments.emit == "ast":
         print(_source(arguments).syntax_tree())
     else:

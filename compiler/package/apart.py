@@ -6,6 +6,8 @@ import os
 import pickle
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from compiler.package.recipe import Recipe
@@ -31,6 +33,18 @@ def compile_apart(recipe: Recipe) -> tuple[dict[str, Any], dict[str, bytes]]:
     return outcome
 
 
+@contextmanager
+def without_torch() -> Iterator[None]:
+    """TVM imports PyTorch wherever that is installed, which takes seconds and serves no command."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("torch", None)
+    try:
+        yield
+    finally:
+        if modules["torch"] is None:
+            del modules["torch"]
+
+
 def _answer() -> object:
     source, target, executor = pickle.load(sys.stdin.buffer)
     try:
@@ -42,5 +56,5 @@ def _answer() -> object:
 
 
 if __name__ == "__main__":
-    with open(int(sys.argv[1]), "wb") as file:
+    with open(int(sys.argv[1]), "wb") as file, without_torch():
         pickle.dump(_answer(), file)

@@ -139,3 +139,12 @@ def test_a_mistake_gets_a_message_and_changes_nothing(spec, trained, capsys, com
     assert main(command.split()) == 2
     assert message in capsys.readouterr().err
     assert contents(".") == before
+
+
+def test_building_leaves_pytorch_unloaded(spec):
+    program = (
+        f"import sys; sys.path.insert(0, {str(ROOT)!r}); from compiler.cli import main\n"
+        f"main(['build', {str(spec)!r}])\n"
+        "assert 'tvm' in sys.modules and 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
