@@ -84,7 +84,7 @@ def _with_constants(config: Json, family: Family, network: Network) -> Json:
         shared = network.constants.get("dropout") if constant.kind == "dropout" else None
         value = network.constants.get(name, shared)
         if value is not None and constant.kind not in family.choices:
-            config[constant.key] = float(value) if shared is not None else value  # type: ignore[arg-type]
+            config[constant.key] = value
     return config
 
 
@@ -112,27 +112,20 @@ def _with_task(config: Json, design: Design, meta: Meta, data: Reading, source: 
     config |= {"dtype": "float32", "architectures": [family.body_class]}
     if not design.outputs:
         return config
-    problem = _problem(meta, data, source, family)
-    columns, classes = data.names_of(TARGET)
-    given = (
-        classes
-        or meta["data"].get("classes")
-        or (columns if len(columns) == design.outputs else ())
-    )
-    # Classes with no names are predicted as their numbers.
-    names = (
-        given
-        if len(given) == design.outputs
-        else [*given, *map(str, range(len(given), design.outputs))]
-    )
-    if design.outputs == 1 and len(given) > 1:  # one score, for the second of two classes
-        names = given[-1:]
+    names = _output_names(design.outputs, meta, data)
     return config | {
         "architectures": [family.head_class],
-        "problem_type": problem,
+        "problem_type": _problem(meta, data, source, family),
         "id2label": dict(enumerate(names)),
         "label2id": {name: number for number, name in enumerate(names)},
     }
+
+
+def _output_names(count: int, meta: Meta, data: Reading) -> list[str]:
+    columns, classes = data.names_of(TARGET)
+    names = classes or meta["data"].get("classes") or (columns if len(columns) == count else ())
+    # A lone score is for the second of two classes, and those with no names go by their numbers.
+    return [*names[-count:], *map(str, range(len(names), count))]
 
 
 def _problem(meta: Meta, data: Reading, source: Files, family: Family) -> str:

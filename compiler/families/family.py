@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from compiler.families.files import CONFIG, Files, Json, setting, unhonoured
+from compiler.families.files import CONFIG, UNKNOWN, Files, Json, setting, unhonoured
 from compiler.layers import arguments
 from compiler.layers.arguments import Refusal, Value
 from runtime.errors import UserError
@@ -101,7 +101,7 @@ class Family:
                 faults.append(f"{setting(constant.key, value)}: it {refusal.message}")
         known = {*(one.key for one in self.constants.values()), *self.aliases, *self.head_keys}
         others = unhonoured(given, self.fixed, known, self.irrelevant)
-        is_unknown = any(fault.endswith("may change the model") for fault in others)
+        is_unknown = any(fault.endswith(UNKNOWN) for fault in others)
         files.refuse(CONFIG, faults + others, _UNKNOWN_HELP if is_unknown else None)
         return values
 

@@ -12,6 +12,7 @@ from runtime.errors import UserError
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+UNKNOWN = "unknown, and it may change the model"
 
 Json: TypeAlias = dict[str, Any]
 
@@ -80,7 +81,7 @@ def unhonoured(
             if value != fixed[key]:
                 faults.append(f"{setting(key, value)}: only {json.dumps(fixed[key])} is supported")
         elif not any(fnmatchcase(key, pattern) for pattern in irrelevant):
-            faults.append(f"{setting(key, value)}: unknown, and it may change the model")
+            faults.append(f"{setting(key, value)}: {UNKNOWN}")
     return faults
 
 

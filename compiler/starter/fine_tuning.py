@@ -42,19 +42,11 @@ _UNDECAYED = (
 
 def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
     """The spec, and a line on each choice."""
-    found = (
-        survey(request.data, request.label, request.ignore, Options(**request.table))
-        if request.data
-        else None
-    )
-    if found and request.task == "embed":
-        found = as_pairs(found)
-    repository = open_repository(source)
+    found, repository = _survey(request), open_repository(source)
     family = family_of(repository)
-    constants, head = family.read_constants(repository), None
+    constants = family.read_constants(repository)
     repository.weight_files()  # a source with none is refused now, and not by the first build
-    if request.task != "embed":
-        head = read_head(repository, family)
+    head = None if request.task == "embed" else read_head(repository, family)
     task = choose_task(request, family, head, found, source)
     design = Design(
         family=family,
@@ -96,14 +88,19 @@ def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
         task=task,
         found=found,
         course=course,
-        source=source
-        if repository.revision
-        else _from_spec(repository.folder, request.out, source),
+        source=source if repository.revision else _from_spec(source, request.out),
         revision=repository.revision,
         head_rate=HEAD_RATE if task.outputs and not task.keeps_head else 0,
         undecayed=_undecayed(network),
     )
     return text, [f"{title:9} {choice}" for title, choice in choices.items()]
+
+
+def _survey(request: Request) -> Survey | None:
+    if request.data is None:
+        return None
+    found = survey(request.data, request.label, request.ignore, Options(**request.table))
+    return as_pairs(found) if request.task == "embed" else found
 
 
 def _for_text(
@@ -170,9 +167,9 @@ def _undecayed(network: Network) -> list[str]:
     return [one for one in _UNDECAYED if any(fnmatchcase(name, one) for name in network.parameters)]
 
 
-def _from_spec(folder: Path, spec: Path, given: str) -> str:
+def _from_spec(given: str, spec: Path) -> str:
     """A folder's path as the spec must write it."""
-    if Path(given).expanduser().is_absolute():
+    if (folder := Path(given).expanduser()).is_absolute():
         return str(folder)
     path = os.path.relpath(folder.resolve(), spec.parent.resolve())
     return path if path.startswith(".") else f"./{path}"
