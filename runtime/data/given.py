@@ -139,7 +139,7 @@ def _texts(x: Any, y: Any, request: Request) -> TextTable:
         y = dict(by_name(signature.targets, y))
         partners = y.pop(signature.partner)
     if not is_frame(x):
-        texts = texts_of(x, partners, signature, needs_partners=y is not None)
+        texts = texts_of(x, partners, request, needs_partners=y is not None)
         table = TextTable(texts, {}, request.reading, ())
     else:
         from runtime.data.readers import frames

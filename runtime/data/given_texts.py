@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from runtime.data.signature import Signature
+from runtime.data.request import Request
 from runtime.data.texts import Texts
-from runtime.data.tokens import Text
+from runtime.data.tokens import TYPE_IDS, Text
 from runtime.errors import SampleError, UserError
 
 
@@ -25,14 +25,20 @@ def are_texts(given: Any) -> bool:
     return isinstance(given, str)
 
 
-def texts_of(x: Any, partners: Any, signature: Signature, needs_partners: bool) -> Texts:
+def texts_of(x: Any, partners: Any, request: Request, needs_partners: bool) -> Texts:
     """`partners` are the texts for the target that is one, unless `x` has them in its pairs."""
+    signature = request.signature
     if not signature.tokenizer:
         raise UserError(
             f"{signature.inputs[0].title} takes numbers, not texts: the artifact has no tokenizer"
         )
     inputs = listed_texts(x)
     if not signature.partner:
+        columns = request.reading.texts or signature.data.columns
+        if len(columns) == 2:
+            _require(inputs, tuple, "the model reads pairs of texts, and this is one text")
+        elif columns and TYPE_IDS not in signature.slots:
+            _require(inputs, str, "the model reads single texts, and this is a pair")
         return Texts(inputs)
     firsts = [text if isinstance(text, str) else text[0] for text in inputs]
     if partners is not None:

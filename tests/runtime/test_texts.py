@@ -126,6 +126,18 @@ def test_what_is_no_text_is_refused(built, x, message):
         runtime.load(built("classify")).predict(x)
 
 
+@pytest.mark.parametrize(
+    ("learned", "other", "message"),
+    [(["a"], [("good", "day")], "this is a pair"), (["a", "b"], ["good"], "this is one text")],
+)
+def test_a_model_keeps_to_single_texts_or_to_pairs(fresh, learned, other, message):
+    model = runtime.load(fresh("regress"))
+    frame = pd.DataFrame({**dict.fromkeys(learned, TEXTS), "y": np.linspace(0, 1, len(TEXTS))})
+    model.fit(frame, "y", epochs=1)
+    with pytest.raises(UserError, match=f"sample 0: .*{message}"):
+        model.predict(other)
+
+
 def test_a_missing_library_is_named(built, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     model = runtime.load(built("classify"))
