@@ -109,6 +109,8 @@ class Panels:
                     high = self._stored(group, tap, minimum(2 * row + lanes.width, last))
                     halves = (((low + i).load(lanes), (high + i).load(lanes)) for i in inputs)
                     loaded = [bfloat.pair_neighbours(*pair).shared() for pair in halves]
+                    for half in (low, high):
+                        self._prefetch_after(half + inputs[0], width)
                 else:
                     stored = self._stored(group, tap, row)
                     loaded = [(stored + input).load(lanes) for input in inputs]
