@@ -1,9 +1,10 @@
 """Rows that a later slice would drop are not computed."""
 
+import numpy as np
 import pytest
 
 from tests.backend.support import pipeline, step_kernels
-from tests.parity.harness import assert_matches_pytorch, spec
+from tests.parity.harness import assert_matches_pytorch, built, loaded, spec
 
 INPUT = "x: f32[..9, 8]"
 LAYER = (
@@ -35,3 +36,17 @@ def test_only_products_whose_other_rows_nothing_reads_are_narrowed(options, end,
 @pytest.mark.parametrize(("options", "end"), [("", "z = it[0]"), (", causal=true", "last")])
 def test_results_are_pytorchs(options, end):
     assert_matches_pytorch(spec(INPUT, f"{LAYER.format(options)}; {end}"), threads=2)
+
+
+def test_dropout_keeps_its_masks(monkeypatch):
+    text = spec(INPUT, "dense(8); dropout(0.5); dense(3); last", batch=3)
+    rng = np.random.default_rng(0)
+    x, y = [rng.random((length, 8)) for length in (4, 9, 1)], rng.random((3, 3))
+
+    def loss():
+        with built(text) as artifact, loaded(artifact) as model:
+            return model.step(x, y)
+
+    narrow = loss()
+    monkeypatch.setattr("compiler.lower.module.narrowed", lambda dialect, function: function)
+    assert narrow == pytest.approx(loss(), rel=1e-6)
