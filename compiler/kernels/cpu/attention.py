@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from compiler.kernels.attention import Heads, Part
 from compiler.kernels.cpu.matrix import Matrix, Product, copy_rows, copy_transposed
+from compiler.kernels.cpu.prefetch import LINE_FLOATS, is_distant
 from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.cpu.units import Units
 from compiler.kernels.tiling import FLOAT_BYTES, even_block, shares_cache_sets
@@ -19,10 +20,12 @@ from compiler.tir.builder import (
     between,
     ceil_divide,
     divide,
+    grid,
     let,
     loop,
     minimum,
     round_up,
+    when,
 )
 from compiler.tir.memory import Lanes, Variable, vector_width
 from compiler.tir.summation import Sum
@@ -83,6 +86,14 @@ class _Blocks(Heads):
         out = self.by_feature.matrix(name, self.most_keys)
         copy_rows(source, out, self.keys, self.size, self.worker.lanes)
         return out
+
+    def prefetch_next(self, head: Index, *parts: Part) -> None:
+        """A short sample's heads are too little work to hide the wait for their own rows."""
+        for part in (one for one in parts if is_distant(self.worker, one.value)):
+            rows, matrix = let(self.sample.size(part.value.shape[1])), self.matrix(part, head + 1)
+            for _ in when(rows <= 2 * self.block):
+                for row, line in grid([rows, -(-self.size // LINE_FLOATS)]):
+                    (matrix.at(row) + line * LINE_FLOATS).prefetch()
 
     def units(self, queries: int | None) -> Units:
         """Of so many queries, or all, in all the heads that share one head of keys."""
@@ -165,6 +176,7 @@ def attend(team: Team) -> None:
             keys, values = (blocks.matrix(part, run.image) for part in (blocks.k, blocks.v))
             keys_across = blocks.transposed("keys", keys)
             values = blocks.close_rows("value_rows", values)
+            blocks.prefetch_next(run.image, blocks.q, blocks.k, blocks.v)
             for block in blocks.each(run.image, run.first, run.count):
                 weights = blocks.probabilities(block, keys_across, drops)
                 blocks.mix(block, weights, values, Part(blocks.results[0]))
@@ -182,6 +194,7 @@ def attend_back(team: Team) -> None:
             keys_across = blocks.transposed("keys", keys)
             values_across = blocks.transposed("values", values)
             keys = blocks.close_rows("key_rows", keys)
+            blocks.prefetch_next(kv_head, blocks.q, blocks.k, blocks.v, adjoint)
             key_sums = _KeySums(blocks, "key_sums", for_keys)
             value_sums = _KeySums(blocks, "value_sums", for_values)
             for block in blocks.each(kv_head, 0, ceil_divide(blocks.queries, blocks.block)):

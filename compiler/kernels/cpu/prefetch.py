@@ -12,7 +12,7 @@ from compiler.tir.builder import Index, loop
 from compiler.tir.memory import Variable
 from compiler.tir.vector import Vec
 
-_LINE_FLOATS = LINE_BYTES // FLOAT_BYTES
+LINE_FLOATS = LINE_BYTES // FLOAT_BYTES
 
 
 def is_distant(worker: Worker, value: Value) -> bool:
@@ -23,8 +23,8 @@ def is_distant(worker: Worker, value: Value) -> bool:
 def prefetch_row(worker: Worker, table: Value, row: Index) -> None:
     """For rows that indices choose, which the hardware cannot foresee."""
     columns = largest(table.type.columns)
-    for line in loop(-(-columns // _LINE_FLOATS), "line"):
-        (worker.pointer(table) + row * columns + line * _LINE_FLOATS).prefetch()
+    for line in loop(-(-columns // LINE_FLOATS), "line"):
+        (worker.pointer(table) + row * columns + line * LINE_FLOATS).prefetch()
 
 
 class Prefetch:
@@ -36,7 +36,7 @@ class Prefetch:
         self, worker: Worker, values: Sequence[Value], start: Index, floats: int, steps: int
     ) -> None:
         self.advance = -(-floats // steps)
-        keeps_up = self.advance <= _LINE_FLOATS
+        keeps_up = self.advance <= LINE_FLOATS
         distant = [value for value in values if keeps_up and is_distant(worker, value)]
         self.tensors = [worker.pointer(value) for value in distant]
         self.place = Variable(Vec.index(start), "ahead") if distant else None
