@@ -78,6 +78,7 @@ def _prepare_new(parser: ArgumentParser) -> None:
     add("--task", metavar="T", help="classify, regress or embed (default: as the data suggests)")
     add("--label", metavar="COLUMN", help="the target's column (default: as `train` finds it)")
     add("--ignore", metavar="COLUMNS", help="columns to leave out, comma-separated")
+    add("--columns", metavar="COLUMNS", help="the column of texts, or two for pairs")
     for name in ("separator", "decimal", "encoding"):
         add(f"--{name}", help="as in `train`")
     add("--header", action=BooleanOptionalAction, help="as in `train`")

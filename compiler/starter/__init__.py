@@ -27,6 +27,7 @@ def new(
     task: str | None = None,
     label: str | None = None,
     ignore: str | Sequence[str] | None = None,
+    columns: str | Sequence[str] | None = None,
     force: bool = False,
     **table: str | bool | None,
 ) -> Path:
@@ -37,6 +38,7 @@ def new(
     task    "classify", "regress" or "embed"; by default, what follows from the source and the data
     label   the target's column
     ignore  columns to leave out
+    columns the column of texts, or two for pairs
     force   replace another file at `out`
     table   `separator`, `decimal`, `header` and `encoding`, where `data` leaves them in doubt
     """
@@ -48,14 +50,15 @@ def new(
         )
     if task is not None and task not in TASKS:
         raise UserError(f"unknown task '{task}'\nhelp: {suggest(task, TASKS, 'tasks')}")
-    if data is None and (label or ignore):
-        raise UserError("--label and --ignore name columns of --data, which is not given")
+    if data is None and (label or ignore or columns):
+        raise UserError("--label, --ignore and --columns are about --data, which is not given")
     if path.is_dir():
         raise UserError(f"{path} is a folder\nhelp: give the spec's own name, as in model.tvmnet")
-    ignored = ignore if ignore is None or isinstance(ignore, str) else ",".join(ignore)
     given = {name: value for name, value in table.items() if value is not None}
     data = None if data is None else Path(data)
-    request = Request(path, _model_name(path), data, task, label, ignored, given)
+    request = Request(
+        path, _model_name(path), data, task, label, _joined(ignore), _joined(columns), given
+    )
     text, choices = write_fine_tuning(str(source), request)
     _check(text, str(source), path)
     if path.exists() and not force and path.read_bytes() != text.encode():
@@ -64,6 +67,10 @@ def new(
         file.write(text.encode())
     _log.info("wrote %s\n%s", path, "\n".join(choices))
     return path
+
+
+def _joined(names: str | Sequence[str] | None) -> str | None:
+    return names if names is None or isinstance(names, str) else ",".join(names)
 
 
 def _model_name(path: Path) -> str:

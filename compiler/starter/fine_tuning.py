@@ -17,7 +17,6 @@ from compiler.families.pictures import PROCESSOR, read_pictures
 from compiler.families.pooling import TRANSFORMER_SETTINGS, Pooling, read_pooling
 from compiler.families.repository import Repository, open_repository
 from compiler.families.tokenizer import Complete, read_tokenizer
-from compiler.layers.arguments import show
 from compiler.network import Network
 from compiler.starter.request import Request
 from compiler.starter.settings import HEAD_RATE, choose_context, choose_course
@@ -80,6 +79,11 @@ def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
         )
     # With no labels and no pairs, the data can only be embedded.
     trains = bool(found and (task.outputs or len(found.texts) == 2))
+    if found and found.kind == "table" and not trains:
+        choices["note"] = (
+            f"it cannot train on {request.data}, only embed its texts. To train, name a column "
+            "of labels with --label, or two columns of texts with --columns"
+        )
     choices["next"] = request.train_command if trains else request.build_command
     text = render(
         _TEMPLATE,
@@ -99,7 +103,8 @@ def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
 def _survey(request: Request) -> Survey | None:
     if request.data is None:
         return None
-    found = survey(request.data, request.label, request.ignore, Options(**request.table))
+    options = Options(columns=request.columns, **request.table)
+    found = survey(request.data, request.label, request.ignore, options)
     return as_pairs(found) if request.task == "embed" else found
 
 
@@ -178,8 +183,8 @@ def _from_spec(given: str, spec: Path) -> str:
 def _describe_data(found: Survey) -> str:
     if found.kind == "images":
         return f"{found.samples:,} images"
-    texts = " and ".join(map(show, found.texts))
-    label = "" if found.label is None else f", labelled by {show(found.label)}"
+    texts = " and ".join(map(repr, found.texts))
+    label = "" if found.label is None else f", labelled by {found.label!r}"
     others = f"; left out: {listed(found.left_out)}" if found.left_out else ""
     kind = "pairs" if len(found.texts) == 2 else "texts"
     return f"{found.samples:,} {kind} in {texts}{label}{others}"

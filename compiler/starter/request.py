@@ -17,6 +17,7 @@ class Request:
     task: str | None
     label: str | None
     ignore: str | None
+    columns: str | None
     table: Mapping[str, Any]  # the options for reading it, as `train` takes them
 
     @property

@@ -8,11 +8,13 @@ from compiler.families.family import Family
 from compiler.families.heads import Head
 from compiler.starter.request import Request
 from runtime.data.classes import index_of
+from runtime.data.readers.kinds import is_for_classes
 from runtime.data.request import listed
 from runtime.data.survey import Survey
 from runtime.errors import UserError
 
 _MOST_NUMBERED_CLASSES = 200  # more different whole numbers are taken for amounts
+_FEW, _SMALL = 20, 100  # so many whole numbers below that size are classes, even with gaps
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ def choose_task(
         cause = "there is only one class" if found.classes else "they are amounts"
         help = "" if found.classes else "\nhelp: give --task regress"
         raise UserError(f"cannot classify by {_labels(found)}: {cause}{help}")
+    if found.kind == "table" and found.labels_seldom_repeat:
+        other = "--task regress" if found.are_numbers else "both texts of a pair with --columns"
+        raise UserError(
+            f"cannot classify by {_labels(found)}: {len(found.classes):,} of the {found.samples:,} "
+            f"are different\nhelp: give the column of classes with --label, or {other}"
+        )
     keeps_head = bool(head and head.loss == "cross_entropy" and _are_its_classes(found, head))
     return Task(name, reason, len(found.classes), "cross_entropy", keeps_head, reads_pairs)
 
@@ -101,27 +109,36 @@ def _implied(found: Survey, request: Request) -> tuple[str, str]:
     if not found.are_numbers:
         return "classify", f"{_labels(found)} are names"
     count = len(found.classes)
-    if 0 < count <= min(_MOST_NUMBERED_CLASSES, found.samples / 2) and _are_a_run(found.classes):
-        return "classify", f"{_labels(found)} are {count} numbers in a row; --task regress differs"
-    return "regress", f"{_labels(found)} are amounts"
+    do_repeat = count <= min(_MOST_NUMBERED_CLASSES, found.samples / 2)
+    if count and (is_for_classes(found.label) or (do_repeat and _are_codes(found.classes))):
+        hint = "if they are amounts, give --task regress"
+        return "classify", f"{_labels(found)} are {count:,} whole numbers; {hint}"
+    could_classify = count and not found.labels_seldom_repeat
+    hint = f"; if they are {count:,} classes, give --task classify" if could_classify else ""
+    return "regress", f"{_labels(found)} look like amounts{hint}"
 
 
-def _are_a_run(numbers: tuple[str, ...]) -> bool:
-    """As codes are: 0 to 9, 1 to 5, or any two."""
+def _are_codes(numbers: tuple[str, ...]) -> bool:
+    """Any two, a run such as 1 to 50, or a few small ones."""
     if len(numbers) <= 2:
         return True
     whole = sorted(int(number) for number in numbers if number.lstrip("+-").isdecimal())
-    return len(whole) == len(numbers) == whole[-1] - whole[0] + 1
+    if len(whole) < len(numbers):
+        return False
+    are_few_and_small = len(whole) <= _FEW and max(map(abs, whole)) < _SMALL
+    return are_few_and_small or len(whole) == whole[-1] - whole[0] + 1
 
 
 def _check_columns(found: Survey, request: Request) -> None:
     if not found.texts:
         others = f"; it has {listed(found.left_out)}" if found.left_out else ""
-        raise UserError(f"{request.data} has no column of texts{others}")
+        raise UserError(
+            f"{request.data} has no column of texts{others}\nhelp: name it with --columns"
+        )
     if len(found.texts) > 2:
         raise UserError(
             f"{request.data} has texts in {listed(list(found.texts))}, and a model reads one or two"
-            "\nhelp: leave the others out with --ignore"
+            "\nhelp: name them with --columns, or leave the others out with --ignore"
         )
 
 

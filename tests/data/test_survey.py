@@ -71,3 +71,56 @@ def test_images(tmp_path):
     found = survey(tmp_path)
     assert (found.kind, found.samples, found.classes) == ("images", 3, ("cat", "dog"))
     assert found.has_validation_part
+
+
+ROWS = range(40)
+PROSE = [f"Could you tell me about item {i} please" for i in ROWS]
+OTHER_PROSE = [f"It is on shelf {i} by the door" for i in ROWS]
+CODES = [i % 4 for i in ROWS]
+KINDS = ["abcd"[i % 4] for i in ROWS]
+SENTENCES = [f"The customer asks about topic {kind}" for kind in KINDS]
+PEOPLE = [f"Anna Maria Smith{i}" for i in ROWS]
+TERMS = [f"word{i}" for i in ROWS]
+
+
+def table_of(tmp_path, columns):
+    return table(tmp_path, rows(*([name, *cells] for name, cells in columns.items())))
+
+
+@pytest.mark.parametrize(
+    ("columns", "texts", "label"),
+    [
+        ({"id": ROWS, "text": PROSE, "category_id": CODES}, ["text"], "category_id"),
+        ({"text": PROSE, "queue_id": CODES}, ["text"], "queue_id"),
+        ({"no": ROWS, "text": PROSE, "queue": KINDS}, ["text"], "queue"),
+        ({"text": PROSE, "intent": SENTENCES}, ["text"], "intent"),
+        ({"text": PROSE, "reason": SENTENCES}, ["text"], "reason"),
+        ({"category": KINDS, "text": PROSE, "agent": KINDS}, ["text"], "category"),
+        ({"text": PROSE, "label": CODES, "label_text": SENTENCES}, ["text"], "label"),
+        ({"customer": PEOPLE, "text": PROSE, "label": KINDS}, ["text"], "label"),
+        ({"from": PEOPLE, "Review Text": PROSE, "label": KINDS}, ["Review Text"], "label"),
+        ({"customer": PEOPLE, "wish": PROSE, "label": KINDS}, ["wish"], "label"),
+        ({"name": PEOPLE, "label": KINDS}, ["name"], "label"),
+        ({"query": TERMS, "passage": PROSE}, ["query", "passage"], None),
+    ],
+)
+def test_what_a_table_makes_plain(tmp_path, columns, texts, label):
+    found = survey(table_of(tmp_path, columns))
+    assert (list(found.texts), found.label) == (texts, label)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"queue": KINDS, "text": PROSE, "agent": KINDS}, "'queue', 'agent'; name it with --label"),
+        ({"text": PROSE, "intent": KINDS, "score": CODES}, "'intent', 'score'; name it"),
+        ({"from": PEOPLE, "wish": PROSE, "label": KINDS}, "1 and 2; name one with --columns"),
+        ({"text": PROSE, "notes": OTHER_PROSE, "label": KINDS}, "--columns"),
+        ({"query": SENTENCES, "passage": PROSE, "label": CODES}, "--columns"),
+        ({"text": PROSE, "label": ["Oak", *["oak", "ash", "elm"] * 13]}, "row 2.*'Oak' and 'oak'"),
+        ({"text": PROSE, "label": ["a", "", *KINDS[2:]]}, "row 3.*fill it in, or remove the row"),
+    ],
+)
+def test_what_it_leaves_in_doubt(tmp_path, columns, message):
+    with pytest.raises(UserError, match=message):
+        survey(table_of(tmp_path, columns))

@@ -64,6 +64,7 @@ def test_dropouts_are_the_sources_and_follow_one_constant():
         ([0, 1], None, "cross_entropy", 2),
         ([1, 2, 3, 4, 5], None, "cross_entropy", 5),
         ([1, 2, 3, 4, 5], "regress", "mse", 1),
+        ([0, 1, 2, 4], None, "cross_entropy", 4),
         ([0.5, 1.5, 2.25], None, "mse", 1),
         ([10, 250, 31, 4000], None, "mse", 1),
         ([10, 250, 31, 4000], "classify", "cross_entropy", 4),
@@ -99,6 +100,32 @@ def test_names_stay_text():
     assert (network.data.columns, network.data.label) == ((column,), label)
     assert network.pretrained.source == f"./{folder}"
     assert "--data DATA --header\n" in spec.read_text(encoding="utf-8")
+
+
+def test_whole_numbers_come_with_the_other_task_as_a_hint(capsys):
+    tiny.publish("bert")
+    for name, labels, task, other in (
+        ("label", [0, 1, 2, 4], "classify", "regress"),
+        ("label", [101, 205, 310, 999], "regress", "classify"),
+        ("category_id", [101, 205, 310, 999], "classify", "regress"),
+    ):
+        data = tiny.write_table({"text": TEXTS * 4, name: labels * 5}, "codes.csv")
+        assert main(["new", "--from", "source", "--data", data, "-o", "m.tvmnet", "--force"]) == 0
+        said = capsys.readouterr().err
+        assert f"{task}: the labels" in said and f"give --task {other}" in said
+
+
+def test_columns_and_labels_as_they_are_given(capsys):
+    tiny.publish("bert")
+    tickets = [f"T-{i}" for i in range(20)]
+    data = tiny.write_table({"ticket": tickets, "a\nb": TEXTS * 4, "c": TEXTS * 4}, "t.csv")
+    assert written(data=data, columns=["c", "ticket"]).data.columns == ("c", "ticket")
+    with pytest.raises(tvmnet.UserError, match="20 of the 20 are different"):
+        written(data=data, label="ticket")
+    options = ["--data", data, "--header", "--columns", "2", "--ignore", "c", "-o", "n.tvmnet"]
+    assert main(["new", "--from", "source", *options]) == 0
+    said = capsys.readouterr().err
+    assert "texts in 'a\\nb'" in said and "cannot train on t.csv" in said and "--label" in said
 
 
 def test_context():
