@@ -76,6 +76,9 @@ def test_a_text_may_be_as_long_as_a_book(tmp_path):
         (table() + '"Never again,card\nthe next,card\n', "row 7 has a quote that does not enclose"),
         ("text,label\n", "a header and no rows"),
         ("apple\npear\nplum\n", "row 1 could be column names or a sample"),
+        ("How can we help?\nWhere is my card?\nIt is lost, I think\n", "--header or --no-header"),
+        ("thanks\nWhere is my card?\nMy PIN is blocked again\n", "--header or --no-header"),
+        ("What broke?,Since when?\nMy card did.,Since I lost it.\n", "--header or --no-header"),
     ],
 )
 def test_what_cannot_be_read_is_refused(tmp_path, content, message):
@@ -144,3 +147,47 @@ def test_a_text_and_its_copies_lie_on_one_side(tmp_path, classifier, train):
     held = set(train(path, classifier(), valid_fraction=0.2).valid.indices.tolist())
     assert len(held) == 40
     assert held == {(index + 100) % 200 for index in held}
+
+
+@pytest.fixture
+def predicted(tmp_path, classifier, train):
+    """The data set that a file gives to a model that was trained on the columns text, label."""
+    model, path = classifier(), tmp_path / "new.csv"
+    reading = train(json_lines(tmp_path / "a.jsonl", text=TEXTS, label=LABELS), model).reading
+
+    def open_rows(rows, **options):
+        path.write_text("".join(",".join(map(quoted, row)) + "\n" for row in rows))
+        return data.open_prediction(path, model, reading, data.Options(**options))
+
+    return open_rows
+
+
+@pytest.mark.parametrize("has_header", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "code", ["2027-01-0{} 10:00", "Jan {}, 2027 9:00 PM", "2027/01/0{} 9:00 AM EST", "T-{}", "{}"]
+)
+def test_the_cells_show_the_texts_and_the_header(predicted, code, order, has_header):
+    texts = sentences(6)
+    rows = [("Ticket", "What can we help you with?")] * has_header
+    rows += [(code.format(number), text) for number, text in enumerate(texts, 1)]
+    found = predicted([row[::order] for row in rows])
+    assert found.fingerprint == predicted([["text"], *zip(texts)]).fingerprint
+    column = repr(rows[0][1]) if has_header else 2 if order == 1 else 1
+    role = "the header" if has_header else "a sample"
+    assert found.notes[0] == (
+        f"the texts were read from column {column}, and the first row was taken as {role}"
+    )
+
+
+def test_labels_in_the_place_of_the_texts_are_passed_over(predicted):
+    texts = sentences(5)
+    found = predicted(zip(LABELS, texts, strict=True))
+    assert found.fingerprint == predicted([["text"], *zip(texts)]).fingerprint
+
+
+def test_dates_are_texts_only_if_an_option_says_so(predicted):
+    rows = [["When"], ["2027-01-01"], ["2027-01-02"]]
+    with pytest.raises(UserError, match="no column of 'When' holds texts"):
+        predicted(rows)
+    assert len(predicted(rows, columns="When")) == 2

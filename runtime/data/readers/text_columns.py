@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Protocol
 
 from runtime.data.readers import columns as naming
+from runtime.data.readers.codes import are_codes
 from runtime.data.readers.finder import Finder
-from runtime.data.readers.heading import Heading, names_of, numbered
+from runtime.data.readers.heading import Heading, are_numbered, names_of, title
 from runtime.data.readers.kinds import Kind, kind_of, label_column, text_columns
 from runtime.data.readers.labels import left_out
 from runtime.data.readers.table import Cells, read_feeds
@@ -32,15 +33,13 @@ def known_names(request: Request) -> list[str]:
     return [*given, *stated.columns, *stored.texts, *stored.labels]
 
 
-def read(cells: ProseCells, heading: Heading, request: Request) -> TextTable:
-    about_labels, is_lone = for_labels(request), heading.width == 1
-    if is_lone and not heading.header:
-        names: Sequence[str] = [numbered(0)]
-    else:
-        names = names_of(heading, request)
+def read(
+    cells: ProseCells, heading: Heading, request: Request, is_file_of_rows: bool = False
+) -> TextTable:
+    about_labels = for_labels(request)
+    names, own = _names_and_texts(cells, heading, request)
     finder = Finder(names)
     unused = left_out(heading.unused, finder, about_labels)
-    own = _named_texts(finder, request)
     others = [i for i in range(len(names)) if i not in unused and i not in own]
     targets, lacking = naming.named_targets(finder, others, about_labels)
     others = naming.spare(others, targets)
@@ -52,11 +51,8 @@ def read(cells: ProseCells, heading: Heading, request: Request) -> TextTable:
             raise UserError(f"no column of {listed(names)} holds labels; name one with --label")
         targets[slot.name] = [label]
         del kinds[label]
-    notes = []
-    if not own:
-        own = _found_texts(finder, kinds, request)
-        if heading.header and request.purpose != "train":
-            notes.append(f"the texts were read from {listed(names[i] for i in own)}")
+    own = own or _found_texts(cells, finder, kinds, request)
+    notes = _guesses(heading, own, request, is_file_of_rows)
     if clash := unused.union(*targets.values()).intersection(own):
         raise UserError(f"{names[min(clash)]!r} is the model's text, and so no label or left out")
     columns = naming.of_targets(names, targets, about_labels)
@@ -71,6 +67,47 @@ def read(cells: ProseCells, heading: Heading, request: Request) -> TextTable:
                 f"{count:,} of the texts {'are' if count > 1 else 'is'} empty, from {first}"
             )
     return TextTable(_texts([values[column] for column in own], request), labels, reading, notes)
+
+
+def _names_and_texts(
+    cells: ProseCells, heading: Heading, request: Request
+) -> tuple[Sequence[str], list[int]]:
+    """The columns' names, and the columns of texts unless their cells have to show which they are.
+
+    The training table's names go by position only as far as the cells bear that out.
+    """
+    is_given = bool(request.options.columns)
+    try:
+        is_bare = heading.width == 1 and not heading.header
+        names = heading.names if is_bare else names_of(heading, request)
+    except UserError:
+        if request.targets:
+            raise
+        return heading.names, _named_texts(Finder(heading.names), request) if is_given else []
+    own = _named_texts(Finder(names), request)
+    if is_given or (list(names) == heading.names and not are_numbered(names)):
+        return names, own
+    kinds = [kind_of("", cells.some(i)) for i in range(heading.width)]
+    prose = [i for i, kind in enumerate(kinds) if kind == "text" and not are_codes(cells.some(i))]
+    is_elsewhere = prose and not set(prose).intersection(own)
+    if is_elsewhere or any(are_codes(cells.some(i)) for i in own):
+        return heading.names, []
+    return names, own
+
+
+def _guesses(
+    heading: Heading, own: Sequence[int], request: Request, is_file_of_rows: bool
+) -> list[str]:
+    """A note on what was read, unless the columns were matched by name."""
+    known = {name.casefold() for name in known_names(request)}
+    if heading.header and all(heading.names[i].casefold() in known for i in own):
+        return []
+    note = f"the texts were read from {' and '.join(title(heading.names, i) for i in own)}"
+    if is_file_of_rows:
+        role = "the header" if heading.header else "a sample"
+        return [f"{note}, and the first row was taken as {role}"]
+    is_evident = request.purpose == "train" or (heading.width == 1 and not heading.header)
+    return [] if is_evident else [note]
 
 
 def _choices(request: Request) -> list[Sequence[str]]:
@@ -90,11 +127,15 @@ def _named_texts(finder: Finder, request: Request) -> list[int]:
     return []
 
 
-def _found_texts(finder: Finder, kinds: dict[int, Kind], request: Request) -> list[int]:
+def _found_texts(
+    cells: ProseCells, finder: Finder, kinds: dict[int, Kind], request: Request
+) -> list[int]:
     """By what their cells hold. A lone one stands in for the model's lone one, except to train."""
-    found = list(kinds) if len(kinds) == 1 else text_columns(kinds)
-    for names in _choices(request)[:1]:
-        if not (len(names) == len(found) == 1 and request.purpose != "train"):
+    could = {i: kind for i, kind in kinds.items() if not are_codes(cells.some(i))}
+    found = list(could) if len(kinds) == 1 else text_columns(could)
+    for names in _choices(request)[:1] if found else ():
+        is_in_order = len(found) == 1 or are_numbered(finder.names)
+        if not (len(names) == len(found) and is_in_order and request.purpose != "train"):
             try:
                 finder.each(names, "which the model reads its texts from")
             except UserError as error:

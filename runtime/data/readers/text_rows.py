@@ -14,12 +14,16 @@ from runtime.data.texts import tokenised
 def read(path: Path, request: Request) -> Samples:
     known = text_columns.known_names(request)
     if _has_bare_texts(path, request):
-        return samples(text_tables.read_lines(path, request.options), request)
+        lines = text_tables.read_lines(path, request.options)
+        # They are the texts, whatever they hold.
+        return samples(lines, replace(request, options=replace(request.options, columns="1")))
     return samples(text_tables.read(path, request.options, known), request)
 
 
 def samples(table: Records, request: Request) -> Samples:
-    texts, labels, reading, notes = text_columns.read(table, table.heading, request)
+    texts, labels, reading, notes = text_columns.read(
+        table, table.heading, request, is_file_of_rows=table.unit == "row"
+    )
     with table.naming_rows():
         dataset = tokenised(texts, labels, request)
     return Samples(replace(dataset, gaps=table.gaps, notes=[*notes, *dataset.notes]), reading)

@@ -18,6 +18,7 @@ from statistics import mode
 from runtime.data.classes import tidy
 from runtime.data.options import Options
 from runtime.data.readers import delimited
+from runtime.data.readers.codes import is_code, is_name_above
 from runtime.data.readers.dialect import HEAD_ROWS, SEPARATORS, Dialect, Row, given, parsed
 from runtime.data.readers.heading import Heading
 from runtime.data.readers.layout import doubtful_header
@@ -165,14 +166,17 @@ def _is_header(rows: Sequence[Row]) -> bool:
         return not all(map(is_number, numeric))
     if _has_usual_name(first) and _are_names(first):
         return True
-    if any(top in below for top, below in pairs):
+    heads = ((top, below[:HEAD_ROWS]) for top, below in pairs if below)
+    verdicts = {is_name_above(top, below) for top, below in heads if all(map(is_code, below))}
+    if len(verdicts) == 1:
+        return verdicts.pop()
+    if not others or any(top in below for top, below in pairs):
         return False
     has_labels = any(len(below) > 2 * len(set(below)) for _, below in pairs)
     has_prose = any(2 * sum(map(_is_name, below)) < len(below) for _, below in pairs)
-    if _are_names(first) and (has_prose or has_labels):
+    # A form's question reads like a message, and one short message like a name.
+    if len(pairs) > 1 and _are_names(first) and (has_prose or has_labels):
         return True
-    if not _are_names(first) and not has_labels:
-        return False
     raise doubtful_header(first)
 
 
