@@ -19,8 +19,8 @@ _OWN_FILES = "tvmnet.files"  # in the header of the weights: the files that the 
 
 def write_folder(
     path: Path, files: Mapping[str, bytes], weights_name: str, weights: Mapping[str, Stream]
-) -> None:
-    """It replaces only the files of an earlier export. Any that were added to that stay."""
+) -> bool:
+    """Whether it replaced an earlier export. Any files that were added to that stay."""
     metadata = {"format": "pt", _OWN_FILES: json.dumps(sorted([*files, weights_name]))}
     contents: dict[str, Iterable[bytes | memoryview]] = {n: [one] for n, one in files.items()}
     contents[weights_name] = encode(weights, metadata)
@@ -37,6 +37,7 @@ def write_folder(
                     symlinks=True,
                     ignore=lambda folder, names: _among(replaced, place, Path(folder), names),
                 )
+                _remove_emptied(new, replaced)
             for name, pieces in contents.items():
                 (new / name).parent.mkdir(parents=True, exist_ok=True)
                 with (new / name).open("xb") as file:
@@ -46,6 +47,15 @@ def write_folder(
             _swap(place, new, old)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}") from error
+    return bool(replaced)
+
+
+def _remove_emptied(root: Path, removed: Collection[str]) -> None:
+    for folder in sorted(root.rglob("*"), reverse=True):
+        prefix = f"{folder.relative_to(root).as_posix()}/"
+        if any(name.startswith(prefix) for name in removed):
+            with suppress(OSError):  # it still holds something
+                folder.rmdir()
 
 
 def _among(files: Collection[str], root: Path, folder: Path, names: Iterable[str]) -> list[str]:

@@ -72,8 +72,9 @@ def export_transformers(artifact: Location, out: Location | None) -> Path:
     config = _with_task(config, design, meta, data, source)
     files = {CONFIG: encode_json(config), **_companions(design, source, network)}
     path = Path(f"{network.name}-model" if out is None else out)
-    write_folder(path, files, WEIGHTS, {family.saved_name(n): one for n, one in tensors.items()})
-    _log.info("exported %s to %s, as a %s", network.name, path, config["architectures"][0])
+    weights = {family.saved_name(name): one for name, one in tensors.items()}
+    note = "; it replaced an earlier export" if write_folder(path, files, WEIGHTS, weights) else ""
+    _log.info("exported %s to %s, as a %s%s", network.name, path, config["architectures"][0], note)
     return path
 
 

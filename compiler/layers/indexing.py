@@ -102,6 +102,11 @@ def _run(span: Span, source: Shape, axis: int, place: int) -> Cut:
     length, after = stop + start * -1, size + stop * -1
     if largest(length) < 1:
         raise Refusal(f"this takes nothing from axis {axis} of {show(source)}")
+    if isinstance(size, int) and (reach := largest(stop)) > size:
+        raise Refusal(
+            f"a bound here can reach {reach}, and axis {axis} of {show(source)} has only {size}",
+            help="lower the input's longest length, or make that axis longer",
+        )
     is_within = largest(after) >= 0 and (isinstance(size, int) or never_shrinks(after))
     if not (is_within and never_shrinks(length) and never_shrinks(start)):
         help = "count both ends from the front, or both from the back"

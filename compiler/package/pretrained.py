@@ -27,6 +27,7 @@ from runtime.artifact.reader import read_file
 from runtime.artifact.streams import Stream, streams_of
 from runtime.artifact.tensor_file import encode
 from runtime.data import Reading
+from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
 _log = logging.getLogger(__name__)
@@ -156,7 +157,17 @@ class Origin:
 
     @cached_property
     def _repository(self) -> Repository:
-        return open_repository(self._section.source, self._section.revision, self._base)
+        source, revision = self._section.source, self._section.revision
+        folder = local_folder(source, revision, self._base)
+        if folder and not folder.exists():
+            start = "the current folder" if self._is_rebuilt else "the spec's file"
+            is_relative = not Path(source).expanduser().is_absolute()
+            raise UserError(
+                f"{folder} does not exist. It is the spec's `source`, {source!r}"
+                f"{f', which is relative to {start}' if is_relative else ''}\n"
+                "help: correct `source` in the `pretrained` section, or put the folder there"
+            )
+        return open_repository(source, revision, self._base)
 
     @cached_property
     def _family(self) -> Family:

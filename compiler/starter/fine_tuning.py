@@ -120,13 +120,13 @@ def _for_text(
                 "help: `save_pretrained` its tokenizer into the same folder"
             )
         choices["input"] = "token ids, since the source has no tokenizer"
-    limit = design.family.longest(design.constants)
-    limit = _within(limit, tokenizer and tokenizer.settings.get("model_max_length"))
+    positions = design.family.longest(design.constants)
+    limit = _within(positions, tokenizer and tokenizer.settings.get("model_max_length"))
     pooling = read_pooling(repository) if embeds else None
     if pooling:
         own = repository.json(TRANSFORMER_SETTINGS).get("max_seq_length")
-        context = _within(design.family.longest(design.constants), own or limit)
-        reason = "as sentence-transformers has it"
+        context = _within(positions, own or limit)
+        reason = f"as in sentence-transformers; the source takes at most {positions}"
     else:
         lengths = _lengths(tokenizer, found, design.reads_pairs) if tokenizer and found else []
         context, reason = choose_context(lengths, limit)

@@ -52,11 +52,12 @@ def choose_course(
 
 def choose_context(lengths: Sequence[int], limit: int) -> tuple[int, str]:
     """With its reason. Room to spare costs no time, since nothing is padded."""
+    most = f"the source takes at most {limit}"
     if not lengths:
-        return limit, "the most that the source takes"
+        return limit, most
     longest = max(lengths)
     if longest <= limit:
         roomy = max(_LEAST_CONTEXT, 1 << (longest - 1).bit_length())
-        return min(roomy, limit), f"the longest text has {longest}, and the source takes {limit}"
+        return min(roomy, limit), f"the longest text has {longest}, and {most}"
     share = sum(length > limit for length in lengths) / len(lengths)
-    return limit, f"the most that the source takes; {100 * share:.2g}% of the texts are cut"
+    return limit, f"{most}, so {100 * share:.3g}% of the texts are cut"

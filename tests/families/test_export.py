@@ -88,3 +88,15 @@ def test_only_an_earlier_export_is_replaced():
     export(artifact, "out", "transformers")
     assert Path("out/README.md").read_text() == "mine"
     assert json.loads(Path("out/tokenizer_config.json").read_text())["model_max_length"] == 9
+
+
+def test_a_replaced_export_is_told_of_and_leaves_no_empty_folder(caplog):
+    caplog.set_level("INFO", "compiler")
+    tiny.publish("bert")
+    embedder = tvmnet.build(tvmnet.new("e.tvmnet", source="source", task="embed"))
+    out = export(embedder, format="transformers", out="out")
+    assert (out / "1_Pooling").is_dir() and "replaced" not in caplog.text
+    (out / "mine").mkdir()
+    export(tvmnet.build(tvmnet.new("c.tvmnet", source="source")), format="transformers", out="out")
+    assert "replaced an earlier export" in caplog.text
+    assert [path.name for path in out.iterdir() if path.is_dir()] == ["mine"]

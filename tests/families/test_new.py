@@ -7,6 +7,7 @@ import pytest
 
 import tvmnet
 from compiler.cli import main
+from compiler.diagnostics import SpecError
 from compiler.elaborate import read_network
 from compiler.starter.settings import choose_context
 from tests.families import tiny
@@ -132,10 +133,27 @@ def test_context():
     assert choose_context([5, 98], 512)[0] == 128 and choose_context([5], 40)[0] == 40
     assert choose_context([5, 5, 5, 600], 512) == (
         512,
-        "the most that the source takes; 25% of the texts are cut",
+        "the source takes at most 512, so 25% of the texts are cut",
     )
     tiny.publish("roberta")
     assert written().constants["context"] == 64
+
+
+@pytest.mark.parametrize("task", ["classify", "embed"])
+def test_a_context_beyond_the_sources_positions(task):
+    tiny.publish("bert")
+    limit = written(task=task).constants["context"]
+    assert f"the source takes at most {limit}" in Path("m.tvmnet").read_text()
+    with pytest.raises(SpecError, match=f"can reach 256, and axis 0 .* has only {limit}"):
+        written({"context": "256"}, task=task)
+
+
+def test_a_moved_spec_says_where_its_source_is_looked_for():
+    tiny.publish("bert")
+    Path("moved").mkdir()
+    spec = tvmnet.new("m.tvmnet", source="source").rename("moved/m.tvmnet")
+    with pytest.raises(tvmnet.UserError, match=r"(?s)moved/source does not.*relative to the spec"):
+        tvmnet.build(spec)
 
 
 def test_a_file_is_replaced_only_with_force():
