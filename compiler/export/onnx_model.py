@@ -69,8 +69,9 @@ def export_onnx(artifact: Location, out: Location | None) -> Path:
     # Also keeps a slip of the hand from overwriting a spec or a file of weights.
     if path.suffix.lower() != ".onnx":
         raise UserError(f"cannot export to {path}: end its name with .onnx, or give --format")
+    note = "; it replaced an earlier file" if path.exists() else ""
     with replacing(path) as file:
         model = to_onnx(network, learned.for_prediction, reading.scales, reading.output_scales)
         file.write(model.SerializeToString())
-    _log.info("exported %s to %s", network.name, path)
+    _log.info("exported %s to %s%s", network.name, path, note)
     return path

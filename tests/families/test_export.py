@@ -100,3 +100,6 @@ def test_a_replaced_export_is_told_of_and_leaves_no_empty_folder(caplog):
     export(tvmnet.build(tvmnet.new("c.tvmnet", source="source")), format="transformers", out="out")
     assert "replaced an earlier export" in caplog.text
     assert [path.name for path in out.iterdir() if path.is_dir()] == ["mine"]
+    Path("old.onnx").touch()
+    export(embedder, "old.onnx")
+    assert "old.onnx; it replaced an earlier file" in caplog.text
