@@ -135,7 +135,7 @@ def test_varying_shapes(body, shape_at, least):
 )
 def test_joins_tie_lengths(body, lengths):
     result = network(body, inputs="a: f32[..8, 2]; input b: f32[..8, 2]; input c: f32[..8, 2]")
-    expected = [Varying.of(f"{name}_length", 8) for name in lengths]
+    expected = [Varying.of(f"{name}_length", 8, is_per_sample=True) for name in lengths]
     assert [value.shape[0] for value in result.inputs] == expected
     assert set(result.least_lengths) == {f"{name}_length" for name in lengths}
 
