@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from runtime.data import Batch, Reading
+from runtime.data import Batch, Given, Reading, open_prediction
 from runtime.data.conversion import Conversion, in_target_units
-from runtime.data.given import as_arrays, holds_texts
+from runtime.data.given import are_pictures, as_arrays, holds_texts
 from runtime.data.lengths import is_list
 from runtime.data.ragged import Feed, Ragged, empty, flat, varying_axes
 from runtime.data.request import Request
@@ -19,15 +19,27 @@ from runtime.errors import UserError
 
 def predict(engine: Engine, x: Any, request: Request) -> dict[str, Any]:
     """The outputs by name. One that varies in length is a list, if the samples were."""
+    if are_pictures(x, request.signature):
+        return _of_pictures(engine, x, request)
     arrays, _, reading = as_arrays(x, None, request)
     outputs: dict[str, Any] = _outputs(engine, arrays, reading)
     if type(x) is np.ndarray and x.dtype.kind in "fiub":
         return outputs
     for output in engine.signature.outputs:
         values = outputs[output.name]
-        if isinstance(values, Ragged) or (varying_axes(output.shape) and _are_lists(x, request)):
+        if isinstance(values, Ragged) or (
+            varying_axes(output.shape) and (_are_lists(x, request) or _are_lists(arrays, request))
+        ):
             outputs[output.name] = list(values)
     return outputs
+
+
+def _of_pictures(engine: Engine, paths: Any, request: Request) -> dict[str, Any]:
+    dataset = open_prediction(Given(paths), request.signature, request.reading, request.options)
+    parts: list[Any] = [
+        in_target_units(one, request.reading) for one in engine.predictions(dataset)
+    ]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _are_lists(x: Any, request: Request) -> bool:

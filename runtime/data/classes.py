@@ -94,10 +94,28 @@ def numbering(
                 name,
                 f"{name!r} is not a class{suggestion(name, classes)}; "
                 f"the {'model' if request.signature.data.classes else 'training data'} has "
-                f"{listed(classes)}",
+                f"{listed(classes)}{_relearning(counts, classes, request)}",
             )
         index[label] = number
     return index, classes
+
+
+def _relearning(found: Collection[str], classes: Sequence[str], request: Request) -> str:
+    """How a model comes to have other classes."""
+    if request.purpose != "train":
+        return ""
+    new = sum(index_of(name, classes) is None for name in found)
+    if request.signature.data.classes:
+        change = "change the spec's `classes` and its outputs to match, "
+    elif len(found) == request.target.class_count:
+        change = ""
+    else:
+        count = len(found) if new == len(found) else len(classes) + new
+        change = f"give the spec {count} outputs, " * (count != request.target.class_count)
+    return (
+        f"\nhelp: for new classes, {change}build with {request.reinit_of_head} to draw a new head, "
+        "and train on samples of all the classes"
+    )
 
 
 def index_of(label: str, classes: Sequence[str]) -> int | None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from runtime.data import classes
+from runtime.data import classes, positions
 from runtime.data.arrays import checked_arrays
 from runtime.data.given_texts import are_texts, single_texts, texts_of
+from runtime.data.padded import unpadded
 from runtime.data.reading import Reading
 from runtime.data.request import Request, Samples, listed
 from runtime.data.signature import Array, Signature
@@ -48,6 +50,11 @@ def read_given(given: Given, request: Request) -> Samples:
         dataset = tokenised(texts, labels, request)
         summary = "a data frame" if is_frame(given.x) else "texts"
         return Samples(replace(dataset, summary=summary, notes=[*notes, *dataset.notes]), reading)
+    if are_pictures(given.x, request.signature):
+        from runtime.data.readers import images
+
+        labels, reading = ({}, request.reading) if given.y is None else _targets(given.y, request)
+        return images.read_files(given.x, labels, replace(request, reading=reading))
     x, y, reading = as_arrays(given.x, given.y, request)
     dataset = checked_arrays(request.signature, request.signature.feeds(x, y))
     summary = "a data frame" if is_frame(given.x) else "arrays"
@@ -59,6 +66,8 @@ def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
     reading = request.reading
     if reading.columns and isinstance(x, Mapping) and _holds_columns(x, request):
         x = _ByColumn(x)
+    if request.signature.tokenizer and not holds_texts(x, request.signature):
+        x, y = unpadded(x, y, request.signature)
     if ((type(x) is np.ndarray and x.dtype.kind in "fiub") or _is_plain(x)) and (
         y is None or (_is_plain(y) and not reading.classes)
     ):
@@ -79,6 +88,10 @@ def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
 
         if has_frames:
             x, reading = frames.each_input(x, request)
+        elif lists := frames.with_lists(x, _as_label(y), request):
+            x, labels, reading = lists
+            if labels or y is None or isinstance(y, str):
+                return x, labels or None, reading
         elif (label := _as_label(y)) is not None:
             x, y, reading = frames.with_targets(x, label, request)
             return x, y or None, reading
@@ -126,6 +139,13 @@ def holds_texts(x: Any, signature: Signature) -> bool:
     if isinstance(x, Mapping) and not signature.tokenizer:
         return False
     return signature.inputs[0].is_integer and are_texts(x)
+
+
+def are_pictures(x: Any, signature: Signature) -> bool:
+    """Whether these are the paths of image files."""
+    if not isinstance(x, list | tuple) or not x or signature.inputs[0].is_integer:
+        return False
+    return all(isinstance(one, str | PathLike) for one in x)
 
 
 def _texts(x: Any, y: Any, request: Request) -> TextTable:
@@ -209,7 +229,8 @@ def _targets(y: Any, request: Request) -> tuple[Any, Reading]:
 
 
 def _target(y: Any, request: Request) -> tuple[Any, Reading]:
-    reading, target = request.reading, request.target
+    y, reading = positions.encoded(y, request, "sample {}".format)
+    target = request.target
     is_column = hasattr(y, "name") and hasattr(y, "to_numpy")
     try:
         values = np.asarray(y)

@@ -49,6 +49,13 @@ class Request:
         targets = self.targets
         return len(targets) == 1 and targets[0].class_count > 0 and self.elements(targets[0]) == 1
 
+    @property
+    def reinit_of_head(self) -> str:
+        """The option of `build` that draws the target's last layer afresh."""
+        own = {term.output for term in self.signature.terms if term.target == self.target.name}
+        heads = [head for one in self.signature.outputs if one.name in own for head in one.heads]
+        return " ".join(f"--reinit '{head}.*'" for head in heads) or "--reinit of the last layer"
+
     def lone_target(self, kind: str) -> Slot | None:
         """The target, if one is to be read."""
         if len(self.targets) > 1:

@@ -17,6 +17,9 @@ Array = NDArray[Any]
 # A number, a length's name, or {"max": N, "size": expression}, as in meta.json.
 Axis = int | str | Mapping[str, Any]
 
+# In words, where NumPy's name for a dtype is a code such as <U5.
+_KINDS = {"U": "text", "T": "text", "S": "bytes", "V": "records", "M": "dates", "m": "durations"}
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -191,5 +194,6 @@ def as_array(value: Any, title: str, is_integer: bool = False) -> Array:
         raise UserError(f"{title}{kind} is not an array that NumPy can read: {error}") from error
     if array.dtype.kind not in ("iub" if is_integer else "fiub"):
         wanted = "integers" if is_integer else "real numbers"
-        raise UserError(f"{title} takes {wanted}, not {array.dtype}")
+        found = _KINDS.get(array.dtype.kind, array.dtype.name)
+        raise UserError(f"{title} takes {wanted}, not {found}")
     return array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -25,6 +26,7 @@ Text = str | tuple[str, str]  # a pair is encoded together
 # The library holds some 100 bytes for each token, so it is given only so much at a time.
 _CHARACTERS_AT_ONCE = 1 << 17
 _MOST_THREADS = 8  # beyond which they wait for Python to collect their results
+_PADDING = ("[pad]", "<pad>", "<|padding|>")
 _THREADS = "RAYON_NUM_THREADS"
 
 
@@ -36,7 +38,7 @@ class Tokens(NamedTuple):
 
 
 class Tokenizer:
-    """Nothing is imported or parsed until there is a text."""
+    """Nothing is imported or parsed until it is needed."""
 
     def __init__(self, content: bytes, threads: int | None = None) -> None:
         self._content, self._threads = content, threads
@@ -58,6 +60,12 @@ class Tokenizer:
             lengths += [len(kept.get(i, one)) for i, one in enumerate(encodings)]
             cut += len(kept)
         return Tokens(np.concatenate(ids), np.concatenate(types), np.array(lengths, np.int32), cut)
+
+    @cached_property
+    def padding(self) -> int | None:
+        """The token that only pads. One that also ends a text is no sign of padding."""
+        added = json.loads(self._content).get("added_tokens") or ()
+        return next((one["id"] for one in added if one["content"].lower() in _PADDING), None)
 
     @cached_property
     def _library(self) -> tokenizers.Tokenizer:

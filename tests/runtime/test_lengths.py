@@ -6,6 +6,7 @@ import shutil
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import compiler
@@ -253,3 +254,32 @@ def test_empty_cells_end_a_sample_only_at_its_end(fresh, tmp_path, capsys):
         table.write_text(f"a,b,c,d,e,f,label\n1,2,3,4,5,6,0\n1,2,3,4,5,6,0\n{row}\n")
         assert main(["eval", path, "--data", str(table)]) == 2
         assert f"row 4, column '{column}': the cell is empty" in capsys.readouterr().err
+
+
+def test_a_tagger_takes_and_writes_names(fresh, tmp_path, capsys):
+    names, ids = ["B", "I", "O"], [[5, 9, 2], [7], [1, 3], [4, 4, 8, 0]]
+    numbers = [[0, 1, -100], [2], [2, 0], [2, 2, 0, 1]]
+    tags = [[names[n] if n >= 0 else n for n in own] for own in numbers]
+    plain, frame = runtime.load(fresh("tagger")), pd.DataFrame({"ids": ids, "tags": tags})
+    plain.fit(ids, numbers, progress=False)
+    path, lines = str(fresh("tagger", "file")), str(tmp_path / "a.jsonl")
+    frame.to_json(lines, orient="records", lines=True)
+    assert main(["train", path, "--data", lines]) == 0
+    models = [runtime.load(path)]
+    for index, given in enumerate([(ids, tags), (frame, "tags"), (frame, frame.tags)]):
+        models.append(runtime.load(fresh("tagger", index)))
+        models[-1].fit(*given, progress=False)
+    for model in models:
+        assert bits(model.get_params()) == bits(plain.get_params())
+        assert model.description.classes == tuple(names)
+    capsys.readouterr()
+    assert main(["predict", path, "--data", lines]) == 0
+    written = [row["prediction"] for row in csv.DictReader(capsys.readouterr().out.splitlines())]
+    assert written == [names[n] for own in model.predict(frame) for n in own.argmax(1)]
+    with pytest.raises(UserError, match="sample 1: 'X' is not a class"):
+        model.evaluate(ids[:2], [["O", "O", "O"], ["X"]])
+
+
+def test_words_for_numbers_are_called_text(built):
+    with pytest.raises(UserError, match="takes real numbers, not text"):
+        runtime.load(built("pooled")).predict([[["a", "b"]]])

@@ -48,13 +48,19 @@ TEXTS = sentences(40)
 MOODS = ["glad" if "good" in text else "sad" for text in TEXTS]
 
 
+def padding_library():
+    tokenizer = library()
+    tokenizer.add_special_tokens(["[PAD]"])
+    return tokenizer
+
+
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     @cache
     def build(name):
         path = compiler.build(SPECS[name], out=tmp_path_factory.mktemp(name) / "a")
         artifact = read_artifact(path)
-        files = {**artifact.files, TOKENIZER: library().to_str().encode()}
+        files = {**artifact.files, TOKENIZER: padding_library().to_str().encode()}
         with ArtifactWriter(path) as writer:
             writer.write(artifact.meta, files, artifact.learned)
         return path
@@ -100,6 +106,62 @@ def test_a_missing_cell_is_an_empty_text(built, dtype):
 def test_type_ids_may_be_left_out(built):
     model = runtime.load(built("classify"))
     np.testing.assert_array_equal(model.predict(tokens(TEXTS)["input_ids"]), model.predict(TEXTS))
+
+
+def padded(texts, direction="right"):
+    tokenizer = padding_library()
+    tokenizer.enable_truncation(12)
+    tokenizer.enable_padding(direction=direction, pad_id=tokenizer.token_to_id("[PAD]"), length=15)
+    encodings = tokenizer.encode_batch(texts)
+    return {
+        "input_ids": np.array([one.ids for one in encodings]),
+        "token_type_ids": np.array([one.type_ids for one in encodings]),
+        "attention_mask": np.array([one.attention_mask for one in encodings]),
+    }
+
+
+@pytest.mark.parametrize("name", ["classify", "regress"])
+@pytest.mark.parametrize("direction", ["left", "right"])
+def test_padding_is_dropped_by_its_mask_or_else_refused(built, name, direction):
+    model, given = runtime.load(built(name)), padded(TEXTS, direction)
+    lists = tokens(TEXTS)
+    lists["attention_mask"] = [[1] * len(ids) for ids in lists["input_ids"]]
+    for x in (given, lists):
+        np.testing.assert_array_equal(model.predict(x), model.predict(TEXTS))
+    assert model.evaluate(given, [0, 1] * 20) == model.evaluate(TEXTS, [0, 1] * 20)
+    for x in (given["input_ids"], given["input_ids"].tolist()):
+        with pytest.raises(UserError, match=r"(?s)sample 0: .* is padded.*'attention_mask'"):
+            model.predict(x)
+    with pytest.raises(UserError, match="'attention_mask' has another shape"):
+        model.predict({**given, "attention_mask": given["attention_mask"][:, 1:]})
+
+
+def test_a_second_text_loses_its_padding_too(built):
+    model, pair = runtime.load(built("embed")), (TEXTS[:8], TEXTS[8:16])
+    assert model.evaluate(*map(padded, pair)) == model.evaluate(*pair)
+
+
+def test_a_renamed_label_column_trains_on_the_stored_classes(fresh, tmp_path, capsys):
+    path = fresh("classify")
+    assert main(["train", path, "--data", saved(tmp_path / "a.csv", text=TEXTS, mood=MOODS)]) == 0
+    renamed = ["train", path, "--data", saved(tmp_path / "b.csv", text=TEXTS, Humeur=MOODS)]
+    assert main(renamed) != 0
+    assert "give --label COLUMN" in capsys.readouterr().err
+    assert main([*renamed, "--label", "Humeur"]) == 0
+    reading = runtime.load(path).description
+    assert (reading.labels, reading.classes) == (("Humeur",), ("glad", "sad"))
+
+
+@pytest.mark.parametrize(
+    ("labels", "change"),
+    [(["glad", "sad", "calm", "calm"], "give the spec 3 outputs, "), (["up", "down"] * 2, "")],
+)
+def test_new_classes_get_their_recipe(fresh, labels, change):
+    model = runtime.load(fresh("classify"))
+    model.fit(TEXTS, MOODS, progress=False)
+    (head,) = model.meta["outputs"][0]["heads"]
+    with pytest.raises(UserError, match=f"for new classes, {change}build with --reinit '{head}"):
+        model.fit(TEXTS[:4], labels)
 
 
 def test_pairs_are_encoded_together(built, caplog):

@@ -112,7 +112,11 @@ def _add_stored(targets: Targets, finder: Finder, request: Request) -> None:
             given = [finder.names[i] for i in targets[slot.name]]
             _refuse_other_target(given, finder.names, request.about(slot))
         elif stored:
-            targets[slot.name] = finder.stored(stored, slot.title)
+            try:
+                targets[slot.name] = finder.stored(stored, slot.title)
+            except UserError as error:
+                advice = "\nhelp: if it has another name there, give --label COLUMN"
+                raise UserError(f"{error}{remedy(slot, 'COLUMN') or advice}") from None
 
 
 def _add_namesakes(
@@ -184,15 +188,19 @@ def _with_target_lengths(
 
 
 def _refuse_other_target(given: Sequence[str], names: Sequence[str], request: Request) -> None:
-    """To score a table, --label may name a column that takes the place of the stored one."""
+    """--label may name a column that takes the place of the stored one.
+
+    To train, that takes stored classes, which show whether it is the same quantity.
+    """
     stored = [name.casefold() for name in request.stored.columns]
     if stored == [name.casefold() for name in given]:
         return
-    if request.purpose == "train" or set(stored) <= {name.casefold() for name in names}:
+    is_unchecked = request.purpose == "train" and not request.stored.classes
+    if is_unchecked or set(stored) <= {name.casefold() for name in names}:
         raise UserError(
             f"the model's target is {listed(request.stored.columns)}, not {listed(given)}\n"
             "help: if it is the same quantity, rename the column; for a new one, build with "
-            "--reinit of the last layer"
+            f"{request.reinit_of_head}"
         )
 
 

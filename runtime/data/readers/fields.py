@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from runtime.data import positions
 from runtime.data.arrays import checked_arrays
 from runtime.data.readers import columns as naming
 from runtime.data.readers import json_lines, text_rows
@@ -14,6 +16,7 @@ from runtime.data.readers.finder import Finder
 from runtime.data.readers.labels import labelled, left_out, remedy
 from runtime.data.readers.records import Records
 from runtime.data.readers.table import read_feeds
+from runtime.data.reading import Reading
 from runtime.data.request import Request, Samples, listed
 from runtime.data.signature import Slot
 from runtime.errors import UserError
@@ -21,21 +24,33 @@ from runtime.errors import UserError
 
 def read(path: Path, request: Request) -> Samples:
     table, signature = json_lines.records(path, request.options), request.signature
-    finder = Finder(table.names)
     nested = [column for column in range(table.heading.width) if table.is_nested(column)]
-    has_own_field = any(column in nested for column in finder.optional(signature.inputs[0].name))
-    if signature.tokenizer and not has_own_field:
+    has_lists = are_lists(table.names, nested, request)
+    if signature.tokenizer and not has_lists:
         return text_rows.samples(table, request)
     with table.naming_rows():
-        if has_own_field or (nested and not request.reading.columns):
-            return _by_name(table, finder, nested, request)
+        if has_lists:
+            x, y, reading = by_name(table, nested, request)
+            dataset = checked_arrays(signature, signature.feeds(x, y or None))
+            return Samples(replace(dataset, are_lists=True), reading)
         feeds, reading = read_feeds(table, naming.choose(table.heading, request), request)
         return Samples(checked_arrays(signature, feeds, is_table=True), reading)
 
 
-def _by_name(table: Records, finder: Finder, nested: list[int], request: Request) -> Samples:
-    """Each input and target is one field."""
-    signature = request.signature
+def are_lists(names: Sequence[str], nested: list[int], request: Request) -> bool:
+    """Whether the samples are in the `nested` columns, and not in a table's plain ones."""
+    if not nested:
+        return False
+    own = Finder(names).optional(request.signature.inputs[0].name)
+    is_table = request.signature.tokenizer or request.reading.columns
+    return any(column in nested for column in own) or not is_table
+
+
+def by_name(
+    table: Records, nested: list[int], request: Request
+) -> tuple[dict[str, Any], dict[str, Any], Reading]:
+    """The inputs and the targets, each of which is one field."""
+    signature, finder = request.signature, Finder(table.names)
     unused = left_out(table.heading.unused, finder, request)
     free = [column for column in range(table.heading.width) if column not in unused]
     targets = labelled(finder, request)
@@ -56,16 +71,17 @@ def _by_name(table: Records, finder: Finder, nested: list[int], request: Request
     reading = request.reading
     for slot in request.targets:
         own = targets.get(slot.name) or (free if len(request.targets) == 1 else [])
+        about = replace(request, reading=reading).about(slot)
         if (len(own) == 1 and own[0] not in nested) or (slot.name in targets and len(own) > 1):
-            about = replace(request, reading=reading).about(slot)
             columns = naming.of_targets(table.names, {slot.name: own}, about)
             feeds, reading = read_feeds(table, columns, about)
             y |= feeds
         else:
-            y[slot.name] = _field(table, slot, own)
+            cells = _field(table, slot, own)
+            place = partial(table.place, column=own[0])
+            y[slot.name], reading = positions.encoded(cells, about, place)
             reading = reading.with_names(slot.name, columns=(table.names[own[0]],))
-    dataset = checked_arrays(signature, signature.feeds(x, y or None))
-    return Samples(replace(dataset, are_lists=True), reading)
+    return x, y, reading
 
 
 def _first(finder: Finder, names: Sequence[str], free: Sequence[int]) -> list[int]:
@@ -80,6 +96,7 @@ def _field(table: Records, slot: Slot, own: Sequence[int]) -> Any:
             f"there is no field{named} for {slot.title}; it has {listed(table.names)}{advice}"
         )
     cells = table.columns[own[0]]
-    if None in cells:
-        raise UserError(f"{table.place(cells.index(None), own[0])}: the field is missing")
+    for sample, cell in enumerate(cells):
+        if cell is None:
+            raise UserError(f"{table.place(sample, own[0])}: the field is missing")
     return cells

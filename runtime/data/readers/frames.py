@@ -16,8 +16,9 @@ from runtime.data.classes import tidy
 from runtime.data.dataset import Feeds
 from runtime.data.given import is_frame, texts
 from runtime.data.readers import columns as naming
-from runtime.data.readers import text_columns
+from runtime.data.readers import fields, text_columns
 from runtime.data.readers.heading import Heading, numbered, title
+from runtime.data.readers.records import Records
 from runtime.data.readers.table import read_feeds
 from runtime.data.reading import Reading
 from runtime.data.request import Request
@@ -31,6 +32,26 @@ def with_targets(frame: Any, label: str, request: Request) -> tuple[Feeds, Feeds
     request = replace(request, options=replace(request.options, label=label or None))
     feeds, reading = _read(frame, request)
     return feeds, {slot.name: feeds.pop(slot.name) for slot in request.targets}, reading
+
+
+def with_lists(
+    frame: Any, label: str | None, request: Request
+) -> tuple[dict[str, Any], dict[str, Any], Reading] | None:
+    """A frame whose cells are whole samples, read as JSON Lines is. Without `label`, its inputs."""
+    heading, dtypes = _heading(frame, (), ()), frame.dtypes
+    cells = _Frame(frame, heading.names)
+    # Most frames are all numbers, and a look at each column would slow a small prediction.
+    kinds = () if dtypes is None else (getattr(dtype, "kind", "O") for dtype in dtypes)
+    nested = [i for i, kind in enumerate(kinds) if kind == "O" and cells.holds_lists(i)]
+    if not fields.are_lists(heading.names, nested, request):
+        return None
+    columns = [list(frame[name]) for name in frame.columns]
+    table = Records(heading, columns, range(len(columns[0])), "sample")
+    request = replace(request, options=replace(request.options, label=label or None))
+    if label is None:
+        request = replace(request, purpose="predict")
+    with _advising_python():
+        return fields.by_name(table, nested, request)
 
 
 def inputs(frame: Any, y: Any, request: Request) -> tuple[Feeds, Reading]:
@@ -134,6 +155,10 @@ class _Frame:
 
     def first(self, column: int) -> str:
         return "".join(texts(self._column(column).head(1)))
+
+    def holds_lists(self, column: int) -> bool:
+        cells = self._column(column).head(1)
+        return any(np.iterable(cell) and not isinstance(cell, str | bytes) for cell in cells)
 
     def some(self, column: int) -> Sequence[object]:
         return texts(self._column(column))

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import isqrt, prod
+from os import PathLike, fspath
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from runtime.data import classes
-from runtime.data.arrays import strata
+from runtime.data.arrays import checked_arrays, strata
 from runtime.data.dataset import Dataset
 from runtime.data.readers.folders import Part, find_part, has_images, is_image, subfolders, walk
+from runtime.data.reading import Reading
 from runtime.data.request import Request, Samples
 from runtime.data.signature import Array, Slot
 from runtime.errors import UserError
+
+if TYPE_CHECKING:
+    from runtime.data.readers.image_sets import ImageSource
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 _MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "segmentations", "ground_truth", "gt")
 
 
 def read(path: Path, request: Request) -> Samples:
-    from runtime.data.readers.decoding import Decoder
-    from runtime.data.readers.image_sets import ImageSource
-
     target = request.lone_target("images")
     part, masks = _locate(path, request) if path.is_dir() else (Part(path.parent), None)
     root = part.folder
@@ -30,14 +35,9 @@ def read(path: Path, request: Request) -> Samples:
     files = list(filter(is_image, found))
     if not files:
         raise UserError("found no images, IDX files or .npy files here")
-    slot = request.lone_input("images")
-    reading, labels, notes = request.reading, {}, []
-    shape = picture = slot.sized(request.signature.longest)
-    if len(slot.shape) == 1 and isinstance(slot.shape[0], int) and not slot.is_integer:
-        picture = reading.picture or _flat_picture(slot, files[0])
-        reading = replace(reading, picture=picture)
-        notes.append(f"as {list(picture)}, flattened")
-    _require_picture(slot, picture)
+    slot, labels = request.lone_input("images"), {}
+    picture, reading = _picture(slot, files[0], request)
+    notes = [f"as {list(picture)}, flattened"] if len(slot.shape) == 1 else []
 
     reconstruction = None if masks else request.reconstruction(slot)
     if target and not masks and not reconstruction:
@@ -46,35 +46,21 @@ def read(path: Path, request: Request) -> Samples:
         reading = reading.with_names(target.name, classes=names)
 
     paths = [file.relative_to(root).as_posix() for file in files]
-    channels, height, width = (1, *picture)[-3:]
+    height, width = picture[-2:]
     stated = request.signature.data
     if masks and target and stated.resize:
         raise UserError(
             "masks are not cropped as their images would be; remove the spec's `resize`"
         )
-    decoder = Decoder(
-        channels, height, width, reading.is_of_first_release, stated.resize, stated.resample
-    )
-    images = ImageSource(root, paths, slot.name, shape, decoder, request.signature.longest, labels)
-    if reading.units.get(slot.name) == "numbers":
-        images = replace(images, deep_brightest=65535)
+    images = _source(root, paths, picture, labels, request)
     if masks and target:
         from runtime.data.readers.masks import paired
 
         mask, digest, names = paired(root, paths, masks, _mask_shape(request), request)
         images = replace(images, masks={target.name: mask}, mask_digest=digest)
         reading = reading.with_names(target.name, classes=names)
-    source, hashes, is_deep = images.prepared()
-    if not reading.is_of_first_release and slot.name not in reading.units:
-        reading = replace(reading, units={slot.name: "16-bit" if is_deep else "8-bit"})
-
-    dataset = replace(
-        Dataset.of(source),
-        names=paths,
-        hashes=hashes,
-        strata=strata(request.signature, labels),
-        reconstruction=reconstruction,
-    )
+    dataset, reading = _decoded(images, reading, request)
+    dataset = replace(dataset, reconstruction=reconstruction)
     if path in root.parents:
         notes.insert(0, f"{root.relative_to(path)}/")
     if isinstance(stated.resize, int):
@@ -84,6 +70,62 @@ def read(path: Path, request: Request) -> Samples:
     if len(found) > len(files):
         notes.append(f"other files skipped: {len(found) - len(files)}")
     return Samples(dataset, reading, part.held_out_role, "; ".join(notes))
+
+
+def read_files(
+    files: Sequence[str | PathLike[str]], y: Mapping[str, Any], request: Request
+) -> Samples:
+    """Those that a Python caller lists, with their targets."""
+    slot, signature = request.lone_input("images"), request.signature
+    if len(slot.shape) < 2 and not is_image(Path(files[0])):
+        raise UserError(f"{slot.title} takes real numbers, not text")
+    picture, reading = _picture(slot, Path(files[0]), request)
+    labels = {name: np.asarray(signature.slots[name].accept(own)) for name, own in y.items()}
+    # The targets are checked beside images that take no memory.
+    blank = np.broadcast_to(np.uint8(0), (len(files), *slot.sized(signature.longest)))
+    checked_arrays(signature, {slot.name: blank, **labels})
+    images = _source(Path(), [fspath(file) for file in files], picture, labels, request)
+    dataset, reading = _decoded(images, reading, request)
+    return Samples(replace(dataset, summary="image files"), reading)
+
+
+def _picture(slot: Slot, first: Path, request: Request) -> tuple[tuple[int, ...], Reading]:
+    """The shape that images are decoded to, which the reading keeps for a flat input."""
+    reading, picture = request.reading, slot.sized(request.signature.longest)
+    if len(slot.shape) == 1 and isinstance(slot.shape[0], int) and not slot.is_integer:
+        picture = reading.picture or _flat_picture(slot, first)
+        reading = replace(reading, picture=picture)
+    _require_picture(slot, picture)
+    return picture, reading
+
+
+def _source(
+    root: Path,
+    paths: Sequence[str],
+    picture: tuple[int, ...],
+    labels: Mapping[str, Array],
+    request: Request,
+) -> ImageSource:
+    from runtime.data.readers.decoding import Decoder
+    from runtime.data.readers.image_sets import ImageSource
+
+    slot, reading, stated = request.lone_input("images"), request.reading, request.signature.data
+    channels, height, width = (1, *picture)[-3:]
+    decoder = Decoder(
+        channels, height, width, reading.is_of_first_release, stated.resize, stated.resample
+    )
+    lengths = request.signature.longest
+    images = ImageSource(root, paths, slot.name, slot.sized(lengths), decoder, lengths, labels)
+    is_unscaled = reading.units.get(slot.name) == "numbers"
+    return replace(images, deep_brightest=65535) if is_unscaled else images
+
+
+def _decoded(images: ImageSource, reading: Reading, request: Request) -> tuple[Dataset, Reading]:
+    source, hashes, is_deep = images.prepared()
+    if not reading.is_of_first_release and images.input not in reading.units:
+        reading = replace(reading, units={images.input: "16-bit" if is_deep else "8-bit"})
+    by_class = strata(request.signature, images.labels)
+    return replace(Dataset.of(source), names=images.names, hashes=hashes, strata=by_class), reading
 
 
 def _locate(path: Path, request: Request) -> tuple[Part, Path | None]:

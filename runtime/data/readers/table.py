@@ -64,7 +64,7 @@ def read_feeds(cells: Cells, columns: Columns, request: Request) -> tuple[Feeds,
         slot.name: _input(slot, its_columns, values, cells, columns, request)
         for slot, its_columns in numeric
     }
-    reading = _with_columns(columns, request.reading)
+    reading = _with_columns(columns, request)
     for about, own in targets:
         slot, column = about.target, own[0]
         could_name = about.takes_one_class and about.purpose == "train" and not about.stored.columns
@@ -82,8 +82,15 @@ def read_feeds(cells: Cells, columns: Columns, request: Request) -> tuple[Feeds,
     return feeds, reading
 
 
-def _with_columns(columns: Columns, reading: Reading) -> Reading:
-    new = [target for target in columns.targets if not reading.names_of(target).columns]
+def _with_columns(columns: Columns, request: Request) -> Reading:
+    reading, may_rename = request.reading, request.options.label or request.signature.data.label
+
+    def is_new(target: str) -> bool:
+        stored = [name.casefold() for name in reading.names_of(target).columns]
+        own = [columns.names[i].casefold() for i in columns.targets[target]]
+        return not stored or bool(may_rename and request.purpose == "train" and stored != own)
+
+    new = list(filter(is_new, columns.targets))
     if columns.inputs and (new or not reading.columns):
         inputs = reading.columns or tuple(columns.names[i] for i in columns.inputs)
         reading = replace(reading, header=tuple(columns.names), columns=inputs)
