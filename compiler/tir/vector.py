@@ -79,6 +79,7 @@ class Vec:
 
     def shared(self) -> Vec:
         """The same value, computed here once however often it is used."""
+        assert self.dtype != "bool" or self.width == 1, "TIR cannot keep a vector of truth values"
         return Vec(expression(let(self.expr)), self.dtype, self.width)
 
     __add__: ClassVar[_Binary] = _wrapping(tirx.Add)
@@ -169,9 +170,14 @@ class Vec:
         return fraction * power + power
 
     def tanh(self) -> Vec:
-        power, fraction = (self.at_most(10) * 2)._exp_parts()
+        value = self.shared()
+        power, fraction = (value.abs().at_most(10) * 2)._exp_parts()
         exp_minus_one = (fraction * power + (power - 1)).shared()
-        return exp_minus_one / (exp_minus_one + 2)
+        # Near 1 it is taken as its distance from 1, whose error the derivative magnifies.
+        is_near_one = exp_minus_one > 2
+        ratio = is_near_one.select(-2, exp_minus_one) / (exp_minus_one + 2)
+        size = (ratio + is_near_one.select(1, 0)).shared()
+        return (value < 0).select(-size, size)
 
     def sigmoid(self) -> Vec:
         return 1 / (1 + (-self).exp())

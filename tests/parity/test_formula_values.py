@@ -96,7 +96,7 @@ def test_edge_values(formula, edge_results):
 
 
 # The greatest relative error, in units of 2^-23.
-ACCURACY = {"exp": 2, "log": 3, "rsqrt": 2, "erf": 5, "softplus": 3, "sin": 3, "cos": 3}
+ACCURACY = {"exp": 2, "log": 3, "rsqrt": 2, "erf": 5, "softplus": 3, "sin": 3, "cos": 3, "tanh": 2}
 LARGEST_ANGLE = 1e9
 
 
@@ -144,3 +144,12 @@ def test_accuracy_over_the_whole_range(name, swept):
 def test_a_diagonal_does_not_broadcast():
     with pytest.raises(SpecError, match="`i` comes twice in one operand"):
         read_network('model m { input x: f32[3, 1]; y = einsum("ii,ij->j", x, x) }')
+
+
+def test_saturated_tanh_is_rounded_as_well_as_it_can_be(swept):
+    """Its derivative is 1 - y * y, which has few digits to spare there."""
+    x, results = swept
+    is_saturated = (abs(x) > 3) & (abs(x) < 12)
+    error = results["of_tanh"][0][is_saturated] - np.tanh(x[is_saturated].astype(np.float64))
+    assert is_saturated.sum() > 500
+    assert abs(error).max() <= 0.26 * ULP
