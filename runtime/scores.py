@@ -90,9 +90,8 @@ def _compared(
     if term.target not in batch.ragged:
         return values, batch.feeds[term.target]
     axes = next(output.shape for output in signature.outputs if output.name == term.output)
-    return Ragged.of(values, axes, batch.sizes).by_position(), batch.ragged[
-        term.target
-    ].by_position()
+    outputs, targets = Ragged.of(values, axes, batch.sizes), batch.ragged[term.target]
+    return outputs.by_position(), targets.by_position()
 
 
 def _judge(output: Output, term: Term, values: Array, target: Array) -> tuple[int, int]:

@@ -35,7 +35,7 @@ class Ragged:
 
     @cached_property
     def axis(self) -> int:
-        """The first that varies. Only an output may have another."""
+        """The first that varies. Only an output, or its implicit target, may have another."""
         return varying_axes(self.axes)[0]
 
     @property
@@ -81,10 +81,13 @@ class Ragged:
 
     def by_position(self) -> Array:
         """A rectangle in which each position is a sample of length 1."""
-        if self.axis == 0:
-            return self.values.reshape(-1, 1, *self.shapes[0, 1:])
-        joined = np.concatenate(list(self), self.axis)
-        return np.expand_dims(np.moveaxis(joined, self.axis, 0), self.axis + 1)
+        varying, ones = varying_axes(self.axes), [*self.shapes[0]]
+        for axis in varying:
+            ones[axis] = 1
+        if varying == [0]:
+            return self.values.reshape(-1, *ones)
+        leading = (np.moveaxis(sample, varying, range(len(varying))) for sample in self)
+        return np.concatenate([sample.reshape(-1, *ones) for sample in leading])
 
     def compact(self) -> Feed:
         """A rectangle, if that is what the samples make."""
@@ -135,7 +138,8 @@ def inspect(feed: Feed, check: Callable[[Array], None], first_sample: int = 0) -
     except SampleError as error:
         sample = error.sample
         if isinstance(feed, Ragged):
-            sample = int(np.searchsorted(np.cumsum(feed.lengths), sample, side="right"))
+            positions = feed.shapes[:, varying_axes(feed.axes)].prod(axis=1)
+            sample = int(np.searchsorted(np.cumsum(positions), sample, side="right"))
         raise SampleError(first_sample + sample, error.problem) from None
 
 

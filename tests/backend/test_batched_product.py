@@ -71,7 +71,7 @@ CASES = {
     "vector_by_matrix": product("1, 64", "..35, 64", "right=true"),
     "dot": product("5, 1, 48", "5, 1, 48", "right=true"),
     "outer": product("..20, 1", "1, 33", ""),
-    "with_itself": spec("x: f32[..9, 3]", "a: dense(5); square: product(right=true) <- a, a; product <- square, a"),
+    "with_itself": spec("x: f32[..9, 3]", "a: dense(5); square: product(right=true) <- a, a; product <- square, a", optimizer="sgd(lr=1e-3)"),
 }
 # fmt: on
 

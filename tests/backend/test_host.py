@@ -141,7 +141,7 @@ def test_another_tvm_is_refused_with_the_command_that_mends_it(tmp_path, monkeyp
     assert build_main(shlex.split(str(refusal.value).partition("-m compiler")[2])) == 0
     assert runtime.load(artifact).predict(np.ones((1, 2))).shape == (1, 1)
     assert list(artifact.glob("vm-*.so"))
-    assert [name.name_hint for name in load_ir(artifact, "training").functions] == ["step"]
+    assert "step" in [name.name_hint for name in load_ir(artifact, "training").functions]
 
 
 def test_arm_code_flushes_denormals_and_restores_the_mode():

@@ -16,7 +16,7 @@ train { batch = 4; loss = cross_entropy(axis=0); optimizer = sgd(lr=0.1); update
 
 def test_the_runtime_derives_a_varying_targets_size():
     meta = describe(read_network(VARYING))
-    assert list(meta["lengths"].values()) == [{"min": 3, "max": 21}]
+    assert list(meta["lengths"].values()) == [{"min": 3, "max": 21, "per_sample": True}]
     signature = Signature.from_meta(meta)
     for length, positions in ((3, 1), (10, 4), (21, 10)):
         batch = signature.check(np.zeros((2, 2, length)), np.full((2, positions), 3))

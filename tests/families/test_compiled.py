@@ -49,7 +49,7 @@ def by_class(answers):
 def test_bert_classifies_pairs():
     reference = tiny.publish("bert")
     data = tiny.labelled_texts(second=OTHERS * 4)
-    model, labels = built(data=data), [0, 2, 1, 1, 0]
+    model, labels = built(data=data, columns="text,second"), [0, 2, 1, 1, 0]
     # The padding token's row gets no gradient, even where a text holds it.
     texts = [*TEXTS[:4], "a [PAD] b"]
     pairs, scores = (
