@@ -12,6 +12,7 @@ from typing import ClassVar
 from compiler.primitives.base import Partials, Primitive, Tensor, TensorType
 from compiler.primitives.window import Window, phase_steps, window_outputs, window_taps
 from compiler.sizes import Shape
+from runtime.executors.words import Storage, Words
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class Filter:
 
     A panel is as many outputs as a register tile is wide, so a tile reads its weights in order.
     A group's last panel is filled up with zeros. A depthwise filter is stored as one group with
-    one input, and its output c reads channel c.
+    one input, and its output c reads channel c. In a narrower storage, `Words` take the place of
+    the taps and inputs.
     """
 
     window: Window
@@ -29,6 +31,7 @@ class Filter:
     outputs: int
     panel: int
     depthwise: bool = False
+    storage: Storage = "f32"
 
     @property
     def taps(self) -> int:
@@ -41,7 +44,23 @@ class Filter:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.groups * self.panels, self.taps * self.inputs, self.panel
+        """In float32."""
+        return self.groups * self.panels, self.depth, self.panel
+
+    @property
+    def depth(self) -> int:
+        """The terms of each output's sum."""
+        return self.taps * self.inputs
+
+    @property
+    def words(self) -> Words:
+        return Words(self.storage)
+
+    @property
+    def type(self) -> TensorType:
+        """As it is stored."""
+        shape = self.groups * self.panels, self.words.count(self.depth), self.panel
+        return TensorType(shape, "float32" if self.storage == "f32" else "int32")
 
     @property
     def input_channels(self) -> int:
@@ -57,12 +76,13 @@ class Filter:
     def __str__(self) -> str:
         grouping = "depthwise" if self.depthwise else f"{self.groups} x {self.inputs} ->"
         window = "".join(f", {slide}" for slide in self.window)
-        return f"{grouping} {self.outputs}, panel={self.panel}{window}"
+        storage = "" if self.storage == "f32" else f", {self.storage}"
+        return f"{grouping} {self.outputs}, panel={self.panel}{window}{storage}"
 
 
 @dataclass(frozen=True)
 class Convolve(Primitive):
-    """x [batch, *inputs, input channels] and weights `filter.shape` give y.
+    """x [batch, *inputs, input channels] and weights `filter.type` give y.
 
     y is [batch, *outputs, output channels], with an input and an output axis for each window axis.
     """
@@ -93,7 +113,7 @@ class Convolve(Primitive):
 class ConvolveTransposed(Primitive):
     """The transpose of `Convolve` as a linear map of x.
 
-    y [batch, *outputs, output channels] and weights `filter.shape` give [*rows, input channels].
+    y [batch, *outputs, output channels] and weights `filter.type` give [*rows, input channels].
     """
 
     filter: Filter

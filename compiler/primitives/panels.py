@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, ClassVar
 from compiler.primitives.base import Gather, Partials, Tensor, TensorType
 from compiler.primitives.contraction import Filter
 from compiler.primitives.movement import AddRows, crop, pad, reshape, transpose
+from compiler.primitives.widening import widen_terms
 from compiler.sizes import Shape
 
 if TYPE_CHECKING:
+    from compiler.tir.builder import Index
     from compiler.tir.cursor import Cursor, Readable
     from compiler.tir.vector import Vec
 
@@ -64,5 +66,36 @@ class TakePanelRows(Gather):
 
     def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]:
         table, indices = operands
-        panel, column = at.divide(indices.flat(at.row).expr, self.panels.filter.panel)
-        return (table.along(1, [panel, 0, column], at.lanes),)
+        filter = self.panels.filter
+        panel, column = at.divide(indices.flat(at.row).expr, filter.panel)
+        if filter.storage == "f32":
+            return (table.along(1, [panel, 0, column], at.lanes),)
+
+        def weight(input: Index) -> Vec:
+            def load(word: Index) -> Vec:
+                return table.flat(at.ravel([panel, word, column], table.extents))
+
+            return widen_terms(filter.words, load, input)[0]
+
+        return (at.lane_by_lane(weight),)
+
+
+@dataclass(frozen=True)
+class Widen(Gather):
+    """Words `filter.type` to float32 `filter.shape`."""
+
+    filter: Filter
+
+    fused_operands: ClassVar[int] = 0
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(self.filter.shape),)
+
+    def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]:
+        (stored,), (panel, term) = operands, at.position
+        return (*widen_terms(self.filter.words, lambda n: stored.at([panel, n], at.lanes), term),)
+
+
+def widen(stored: Tensor, filter: Filter) -> Tensor:
+    """For a use that cannot read the words itself."""
+    return stored if filter.storage == "f32" else Widen(filter)(stored)

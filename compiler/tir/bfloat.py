@@ -31,7 +31,7 @@ define <16 x float> @bfloat_dot(<16 x float> %sum, <16 x float> %left, <16 x flo
 
 
 def _call(name: str, *operands: Vec) -> Vec:
-    arguments = (operand.widened(WIDTH).expr for operand in operands)
+    arguments = (operand.bits_as("float32").widened(WIDTH).expr for operand in operands)
     return Vec(tirx.call_pure_extern("float32x16", name, *arguments), "float32", WIDTH)
 
 

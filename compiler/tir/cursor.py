@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from compiler.sizes import Shape, Size, with_axis
@@ -10,7 +10,7 @@ from compiler.tir import builder
 from compiler.tir.builder import Index, both, unravel, when
 from compiler.tir.memory import Lanes, Variable
 from compiler.tir.summation import Sum
-from compiler.tir.vector import Vec
+from compiler.tir.vector import Vec, shuffle
 
 
 class Sizes(Protocol):
@@ -75,6 +75,12 @@ class Cursor:
         if axis == len(position):
             return position, self.lanes + distance
         return with_axis(position, axis, position[axis] + distance), self.lanes
+
+    def lane_by_lane(self, element: Callable[[Index], Vec]) -> Vec:
+        """`element` is given each column. Lanes past the last are given that again."""
+        last, width = self.size(self.shape[-1]) - 1, self.lanes.width
+        columns = (builder.let(builder.minimum(self.lanes.start + n, last)) for n in range(width))
+        return shuffle([element(column).shared() for column in columns], range(width))
 
     def variable(self, initial: float, dtype: str = "float32") -> Variable:
         return Variable(Vec.constant(initial, dtype, self.lanes.width))

@@ -134,10 +134,12 @@ class Vec:
         return Vec(tirx.Cast(vector_type(dtype, self.width), self.expr), dtype, self.width)
 
     def bits_as(self, dtype: str) -> Vec:
+        if dtype == self.dtype:
+            return self
         return Vec(tirx.reinterpret(vector_type(dtype, self.width), self.expr), dtype, self.width)
 
-    def masked_bits(self, mask: Vec) -> Vec:
-        bits, mask = self.bits_as(mask.dtype).matched(mask)
+    def masked_bits(self, mask: Vec | int) -> Vec:
+        bits, mask = self.bits_as("int32" if isinstance(mask, int) else mask.dtype).matched(mask)
         return Vec(tirx.bitwise_and(bits.expr, mask.expr), mask.dtype, bits.width).bits_as(
             self.dtype
         )

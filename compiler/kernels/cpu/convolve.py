@@ -7,6 +7,7 @@ of weights into scratch memory, and runs the epilogue over the result while that
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.prefetch import Prefetch
@@ -155,8 +156,8 @@ class _Convolution:
 
     def _prefetch_panels(self, first: Index, count: int) -> Prefetch:
         """Of the weights that come next, if those are one run of memory."""
-        panels, (_, depth, width) = self.panels, self.filter.shape
-        is_larger = panels.value.type.elements > self.source.value.type.elements
+        panels, (_, depth, width) = self.panels, map(largest, self.filter.type.shape)
+        is_larger = prod(self.filter.shape) > self.source.value.type.elements
         upcoming = [panels.value] if is_larger and not panels.swaps else []
         tiles = most_elements(self.result.count) * self.tiles_in_image * count
         steps = tiles * panels.size // panels.depth.right
@@ -166,7 +167,7 @@ class _Convolution:
         """Threads split what costs more in this call, weights or source, and all read the other."""
         worker, panels, source = self.worker, self.panels, self.source.value
         is_lopsided = panels.swaps and self.stage.is_direct
-        cost = panels.value.type.elements * (_REPACKING_COST if is_lopsided else 1)
+        cost = prod(self.filter.shape) * (_REPACKING_COST if is_lopsided else 1)
         by_panels = cost > source.type.elements or worker.count(source.shape) < cost
         if panels.count == 1:
             return worker.share(tiles), Interval(0, 1)

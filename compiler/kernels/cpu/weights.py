@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from math import gcd
+
 from compiler.kernels.cpu.prefetch import is_distant
+from compiler.kernels.cpu.stored import StoredWeights
 from compiler.kernels.cpu.team import Worker
 from compiler.kernels.cpu.tile import Depth, Form
 from compiler.kernels.cpu.winograd import Winograd, spread
@@ -11,9 +15,11 @@ from compiler.kernels.tiling import panel_width
 from compiler.optimise.graph import Value
 from compiler.primitives.contraction import Filter
 from compiler.tir import bfloat
-from compiler.tir.builder import Index, between, divide, grid, let, loop, minimum, round_up
-from compiler.tir.memory import Lanes, Pointer, cover, vector_width, vectors
+from compiler.tir.builder import Index, between, blocks, divide, grid, let, loop, minimum, round_up
+from compiler.tir.memory import SCALAR, Lanes, Pointer, cover, vector_width, vectors
 from compiler.tir.vector import Vec, transpose
+
+_INPUTS_WIDENED_TOGETHER = 8  # a whole word of the narrowest storage
 
 
 class Panels:
@@ -29,7 +35,7 @@ class Panels:
         winograd: Winograd | None = None,
     ) -> None:
         self.worker, self.value, self.filter, self.form = worker, value, filter, form
-        self.winograd = winograd
+        self.winograd, self.stored = winograd, StoredWeights(worker, value, filter)
         self.swaps = is_transposed and not filter.depthwise
         self.channels = channels = Direction.of(filter, is_transposed)
         lanes = worker.lanes
@@ -59,8 +65,7 @@ class Panels:
     def prepare(self, first: Index, count: Index, most: int) -> Pointer:
         """Make some panels ready, and give where panel 0 would be."""
         stored = self.worker.pointer(self.value)
-        by_form = {Form.TERMS: self._gather, Form.PAIRS: self._pair}.get(self.form)
-        repack = self._swap if self.swaps and self.form is not Form.TERMS else by_form
+        repack = self._repacking()
         if not (repack or self.winograd):
             return stored
         packed = self.worker.scratch("weights", most * self.size) - first * self.size
@@ -74,6 +79,20 @@ class Panels:
                 self._transform(self.winograd, plain, out)
         return packed
 
+    def _repacking(self) -> Callable[[Index, Index, Index, Pointer], None] | None:
+        """What makes one tap of one panel, unless it is stored just so."""
+        if self.form is Form.TERMS:
+            return self._gather
+        if self.swaps:
+            return self._swap
+        if self.form is Form.PAIRS:
+            return (
+                None
+                if self.filter.storage == "bf16" and self.filter.inputs % 2 == 0
+                else self._pair
+            )
+        return None if self.filter.storage == "f32" else self._widen
+
     def _transform(self, winograd: Winograd, plain: Pointer, out: Pointer) -> None:
         for lanes in vectors(self.line_size, self.worker.lanes):
             taps = [(plain + tap * self.line_size).load(lanes) for tap in range(winograd.taps)]
@@ -82,55 +101,46 @@ class Panels:
             for number, line in enumerate(lines):
                 (out + number * self.line_size).store(line, lanes)
 
-    def _stored(self, group: Index, tap: Index, output: Index) -> Pointer:
-        """That output's weight for input 0. Inputs are a panel's width apart."""
-        filter = self.filter
-        panel, column = divide(output, filter.panel)
-        row = ((group * filter.panels + panel) * filter.taps + tap) * filter.inputs
-        return (self.worker.pointer(self.value) + row * filter.panel + column).shared()
-
-    def _input(self, input: Index) -> Index:
-        """Its offset. Past the last input, that one is repeated, for results that nothing reads."""
-        return let(minimum(input, self.filter.inputs - 1) * self.filter.panel)
-
     def _swap(self, group: Index, panel: Index, tap: Index, out: Pointer) -> None:
         """Transpose in registers, a block at a time."""
-        lanes = Lanes(0, min(self.filter.panel, self.worker.lanes))
-        width, last = (
-            self.columns[0].width,
-            round_up(self.filter.outputs, lanes.width) - lanes.width,
-        )
-        for column in loop(len(self.columns), "column"):
-            inputs = [self._input(panel * self.outputs + column * width + i) for i in range(width)]
-            for block in loop(self.rows // lanes.width, "block"):
-                row = block * lanes.width
-                if self.form is Form.PAIRS:
-                    low = self._stored(group, tap, 2 * row)
-                    high = self._stored(group, tap, minimum(2 * row + lanes.width, last))
-                    halves = (((low + i).load(lanes), (high + i).load(lanes)) for i in inputs)
-                    loaded = [bfloat.pair_neighbours(*pair).shared() for pair in halves]
-                    for half in (low, high):
-                        self._prefetch_after(half + inputs[0], width)
-                else:
-                    stored = self._stored(group, tap, row)
-                    loaded = [(stored + input).load(lanes) for input in inputs]
-                    self._prefetch_after(stored + inputs[0], width)
-                corner = (out + row * self.outputs + column * width).shared()
-                for lane, vector in enumerate(transpose(loaded)):
-                    (corner + lane * self.outputs).store(vector, Lanes(0, width))
+        lanes, width = Lanes(0, min(self.filter.panel, self.worker.lanes)), self.columns[0].width
+        last = round_up(self.filter.outputs, lanes.width) - lanes.width
 
-    def _prefetch_after(self, block: Pointer, inputs: int) -> None:
-        """The next inputs' block. Stored panels lie too far apart for the hardware to follow."""
+        def load(output: Index, input: Index) -> list[Vec]:
+            column = self.stored.column(group, output)
+            self._prefetch(self.stored.word(column, tap, input + width), width)
+            return self.stored.load(column, tap, input, width, lanes)
+
+        for column, block in grid([len(self.columns), self.rows // lanes.width]):
+            input, row = panel * self.outputs + column * width, block * lanes.width
+            if self.form is Form.PAIRS:
+                halves = load(2 * row, input), load(minimum(2 * row + lanes.width, last), input)
+                loaded = [bfloat.pair_neighbours(*pair) for pair in zip(*halves, strict=True)]
+            else:
+                loaded = load(row, input)
+            corner = (out + row * self.outputs + column * width).shared()
+            for lane, vector in enumerate(transpose([one.shared() for one in loaded])):
+                (corner + lane * self.outputs).store(vector, Lanes(0, width))
+
+    def _prefetch(self, block: Pointer, inputs: int) -> None:
+        """Stored panels lie too far apart for the hardware to follow."""
         if is_distant(self.worker, self.value):
-            for input in range(inputs, 2 * inputs):
-                (block + input * self.filter.panel).prefetch()
+            for word in range(-(-inputs // self.filter.words.terms_in_word)):
+                (block + word * self.filter.panel).prefetch()
+
+    def _widen(self, group: Index, panel: Index, tap: Index, out: Pointer) -> None:
+        column = self.stored.column(group, panel * self.outputs)
+        count = gcd(self.rows, _INPUTS_WIDENED_TOGETHER)
+        for first, _ in blocks(0, self.rows, count):
+            for lanes in self.columns:
+                for row, weights in enumerate(self.stored.load(column, tap, first, count, lanes)):
+                    (out + (first + row) * self.outputs).store(weights, lanes)
 
     def _pair(self, group: Index, panel: Index, tap: Index, out: Pointer) -> None:
-        stored = self._stored(group, tap, panel * self.outputs)
+        column = self.stored.column(group, panel * self.outputs)
         for row in loop(self.rows, "row"):
-            first, second = (stored + self._input(2 * row + half) for half in range(2))
             for lanes in self.columns:
-                pairs = bfloat.pair_lanes(first.load(lanes), second.load(lanes))
+                pairs = bfloat.pair_lanes(*self.stored.load(column, tap, 2 * row, 2, lanes))
                 (out + row * self.outputs).store(pairs, lanes)
 
     def _gather(self, group: Index, panel: Index, tap: Index, out: Pointer) -> None:
@@ -140,6 +150,7 @@ class Panels:
             term = let(row * lanes + lane, "term")
             ends = (minimum(term, terms - 1), output)
             own_input, own_output = reversed(ends) if self.swaps else ends
-            weight = (self._stored(group, tap, own_output) + self._input(own_input)).load()
+            column = self.stored.column(group, own_output)
+            (weight,) = self.stored.load(column, tap, own_input, 1, SCALAR)
             place = out + row * self.depth.right + output * lanes + lane
             place.store((Vec.index(term) < terms).select(weight, 0))
