@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from runtime.executors.base import OUTPUT, TARGET
 __all__ = ["FORMULA", "Array", "Batch", "Signature", "Slot", "axis_size"]
 
 FORMULA = "formula"  # the name of such a layer, and of a loss that is more than one call
+_shape_of = attrgetter("shape")
 _REMEMBERED_SHAPES = 4096
 
 
@@ -218,7 +220,7 @@ class Signature:
 
     def sizes(self, feeds: Mapping[str, Array]) -> dict[str, int]:
         """Check the shapes of rectangles, and return their sample count and lengths."""
-        shapes = tuple([array.shape for array in feeds.values()])
+        shapes = tuple(map(_shape_of, feeds.values()))
         sizes = self._known_sizes.get(shapes)
         if sizes is None:
             if len(self._known_sizes) >= _REMEMBERED_SHAPES:

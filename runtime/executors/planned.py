@@ -52,6 +52,7 @@ class PlannedExecutor(ABC):
             for name, entry in entries.items()
         }
         self._sizes: list[int] = []
+        self._named_sizes: dict[str, int] = {}
         self._ragged: dict[str, NDArray[Any]] = {}  # the last run's lengths that were arrays
         self._per_sample = [n for n in self._lengths if lengths_name(n) in program["tensors"]]
         self._outputs: dict[str, NDArray[Any]] = {}
@@ -73,10 +74,11 @@ class PlannedExecutor(ABC):
                 view[...] = array
         if self._per_sample:
             sizes = self._give_lengths(sizes)
-        # A length that only a target has is absent when predicting, and no kernel then reads it.
-        lengths = [sizes.get(name, 0) for name in self._lengths]
-        if lengths != self._sizes:
-            self._sizes, self._outputs = lengths, {}
+        if sizes != self._named_sizes:
+            # A length that only a target has is absent when predicting, and no kernel reads it.
+            self._sizes = [sizes.get(name, 0) for name in self._lengths]
+            self._named_sizes, self._outputs = dict(sizes), {}
+        lengths = self._sizes
         lr, updates, batches, seed, loss_weight = controls
         words = updates % _WORD, batches % _WORD, (seed ^ seed >> 32) % _WORD
         self._header.pack_into(self._memory, 0, lr, *words, loss_weight, *lengths)

@@ -74,7 +74,7 @@ class StaticExecutor(PlannedExecutor):
             self.pool.choose_pages(*self._arena, are_huge=True)
         number, fixed_threads, threads_per_sample = self._entries[entry]
         wanted = int(fixed_threads + threads_per_sample * lengths[0])
-        self._call(entry, number, min(wanted, self.pool.threads) or 1)
+        self._call(entry, number, min(wanted, self.pool.threads) if wanted > 1 else 1)
 
     def _is_half_full(self) -> bool:
         fed, room = (sum(one.size for one in it.values()) for it in (self._feeds, self._inputs))
