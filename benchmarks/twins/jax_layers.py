@@ -30,7 +30,7 @@ class Call:
 def stored_axes(node: Node, name: str) -> tuple[int, ...]:
     """The order in which JAX keeps the axes of a PyTorch parameter: kernel, then in, then out."""
     axes = tuple(range(len(node.parameters[name].shape)))
-    if node.layer.name in ("embedding", "position_embedding"):
+    if node.layer.name in ("embedding", "position_embedding") or vars(node.layer).get("transposed"):
         return axes
     return axes[2:] + axes[:2][::-1]
 

@@ -17,6 +17,21 @@ from compiler.network import Node
 from compiler.sizes import largest
 
 
+class Dense(nn.Linear):
+    def __init__(
+        self, node: Node, out: int, weight: str | None = None, transposed: bool = False, **rest: Any
+    ) -> None:
+        super().__init__(_width(node), out, **rest)
+        self.transposed = transposed
+        if transposed:
+            self.weight = nn.Parameter(self.weight.detach().T.contiguous())
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.linear(
+            input, self.weight.T if self.transposed else self.weight, self.bias
+        )
+
+
 class Normalize(nn.Module):
     mean: Tensor
     std: Tensor
@@ -161,7 +176,7 @@ def _global_avg_pool(node: Node) -> nn.Module:
 
 _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     **FORMULA_BUILDERS,
-    "dense": lambda node, out, weight=None, **rest: nn.Linear(_width(node), out, **rest),
+    "dense": Dense,
     "conv1d": _convolution(nn.Conv1d),
     "conv2d": _convolution(nn.Conv2d),
     "conv_transpose2d": _convolution(nn.ConvTranspose2d),

@@ -30,7 +30,8 @@ def translate(node: Node, graph: OnnxGraph, sources: Sequence[str], weights: Ten
             return x
 
         case layers.dense.Dense():
-            return graph.affine(x, weights["weight"], weights.get("bias"))
+            weight = weights["weight"].T if layer.transposed else weights["weight"]
+            return graph.affine(x, weight, weights.get("bias"))
         case layers.convolution.Convolution():
             return _convolution(layer, graph, x, weights)
         case layers.embedding.Embedding():

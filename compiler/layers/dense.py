@@ -17,6 +17,7 @@ class Dense(Layer):
     out: Count
     bias: Flag = True
     weight: Name = None
+    transposed: Flag = False  # the weight is [inputs, outputs]
 
     def borrowed(self) -> dict[str, str]:
         return {} if self.weight is None else {"weight": self.weight}
@@ -29,13 +30,14 @@ class Dense(Layer):
 
     def parameters(self, *sources: Shape) -> dict[str, Parameter]:
         width = self.fixed(sources[0], -1)
-        return weight_and_bias((self.out, width), width, self.out if self.bias else None)
+        matrix = (width, self.out) if self.transposed else (self.out, width)
+        return weight_and_bias(matrix, width, self.out if self.bias else None)
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         x = sources[0].with_last(-1)
-        return x.holding(project(site, x.tensor, "weight", "bias"))
+        return x.holding(project(site, x.tensor, "weight", "bias", self.transposed))
 
 
-def project(site: Site, x: Tensor, weight: str, bias: str) -> Tensor:
+def project(site: Site, x: Tensor, weight: str, bias: str, is_transposed: bool = False) -> Tensor:
     """Apply the named parameters along the last axis."""
-    return site.with_bias(site.multiply(x, site.node.parameters[weight]), bias)
+    return site.with_bias(site.multiply(x, site.node.parameters[weight], is_transposed), bias)

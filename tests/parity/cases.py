@@ -24,6 +24,7 @@ LAYERS = {
     "dense": spec("x: f32[7]", "dense(3)"),
     "dense_channel_counts": spec("x: f32[33]", "dense(70); relu; dense(33, bias=false); dense(7); dense(1); dense(3)", batch=19),
     "dense_on_last_axis": spec("x: f32[2, ..5, 3]", "dense(17); tanh; dense(4)"),
+    "dense_transposed": spec("x: f32[..4, 7]", 'a: dense(70, transposed=true); tanh; dense(7, weight="a.weight"); b: dense(19); dense(7, false, "b.weight", true); dense(3, transposed=true)'),
     "dense_over_several_tiles": spec("x: f32[520]", "dense(272); relu; dense(130)", batch=70),
     "activations": spec("x: f32[9]", "normalize(std=0.2); dense(33); a: relu6; b: gelu <- x; c: dense(33); hardswish <- c; dense(7); silu; dense(7); leaky_relu(0.2); dense(17); gelu; dense(5); tanh; dense(33); d: sigmoid; add <- a, d"),
     "softmaxes": spec("x: f32[3, 5]", "dense(33); softmax; dense(7); log_softmax; transpose([1, 0]); softmax"),
