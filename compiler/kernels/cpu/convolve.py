@@ -11,6 +11,7 @@ from math import prod
 
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.prefetch import Prefetch
+from compiler.kernels.cpu.row_product import multiply_row
 from compiler.kernels.cpu.stage import Band, ChannelPairs, Reading, Stage, Transformed
 from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.cpu.tile import Depth, Form, Rows, block_sizes, lone_or_many, multiply
@@ -24,12 +25,15 @@ from compiler.kernels.tiling import FLOAT_BYTES, even_block, row_tile, shares_ca
 from compiler.primitives.contraction import ConvolveTransposed, Filter
 from compiler.sizes import largest, most_elements
 from compiler.tir.builder import (
+    Condition,
     Index,
     Interval,
     between,
     blocks,
+    branch,
     ceil_divide,
     choose,
+    equal,
     grid,
     let,
     loop,
@@ -48,11 +52,26 @@ _REPACKING_COST = 4  # of transposing a weight, in numbers of a source that is r
 
 def convolve(team: Team) -> None:
     with team.subroutine() as worker:
-        _Convolution(worker).run()
+        epilogue = Epilogue(worker)
+        for is_one_row in branch(_is_one_row(worker)):
+            if is_one_row:
+                multiply_row(worker, epilogue)
+            else:
+                _Convolution(worker, epilogue).run()
+
+
+def _is_one_row(worker: Worker) -> Condition:
+    """Only where that is likely: for one sample's rows, or for samples of one row each."""
+    primitive, rows = worker.team.primitive, worker.kernel.domain[:-1]
+    filter = primitive.filter
+    is_likely = rows[:1] == (1,) or (len(rows) == 1 and filter.storage != "f32")
+    if isinstance(primitive, ConvolveTransposed) or filter.window or not is_likely:
+        return False
+    return equal(worker.count(rows), 1)
 
 
 class _Convolution:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, epilogue: Epilogue) -> None:
         self.worker, team = worker, worker.team
         self.filter: Filter = team.primitive.filter
         is_transposed = isinstance(team.primitive, ConvolveTransposed)
@@ -70,7 +89,7 @@ class _Convolution:
         self.down = self.winograd.walk if self.winograd else self.down
         self.panels = Panels(worker, weights, self.filter, is_transposed, self.form, self.winograd)
         self._choose_blocks()
-        self.epilogue = Epilogue(worker)
+        self.epilogue = epilogue
         self.stage = self._open_stage()
         self.products = worker.scratch(
             "products", self.band * len(self.down.phases) * self.out_line
