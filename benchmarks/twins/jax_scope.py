@@ -29,6 +29,7 @@ def is_within_jax_scope(network: Network) -> bool:
         and all(map(_is_plain, network.nodes))
         and chosen_arguments(sole_loss(network)[0]).keys().isdisjoint({"weight", "pos_weight"})
         and training.ema is None
+        and training.adapter is None
         and schedule.get("name") != "linear"
         and schedule.get("steps", 1) is not None
         and not 0 < schedule.get("warmup", 0) < 1

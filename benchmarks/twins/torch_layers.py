@@ -13,6 +13,7 @@ from torch.nn import functional
 from benchmarks.twins.arguments import chosen_arguments
 from benchmarks.twins.axes import batched_axis, reshaped_sizes
 from benchmarks.twins.torch_formulas import FORMULA_BUILDERS, Function
+from compiler.layers.adapter import Lora
 from compiler.network import Node
 from compiler.sizes import largest
 
@@ -30,6 +31,21 @@ class Dense(nn.Linear):
         return functional.linear(
             input, self.weight.T if self.transposed else self.weight, self.bias
         )
+
+
+class Adapted(Dense):
+    """As PEFT's `lora.Linear`, with the base layer's parameters under their own names."""
+
+    def __init__(self, node: Node, adapter: Lora, **arguments: Any) -> None:
+        super().__init__(node, **arguments)
+        self.lora_A = nn.Linear(self.in_features, adapter.rank, bias=False)
+        self.lora_B = nn.Linear(adapter.rank, self.out_features, bias=False)
+        nn.init.zeros_(self.lora_B.weight)
+        self.dropout, self.scaling = nn.Dropout(adapter.dropout), adapter.alpha / adapter.rank
+
+    def forward(self, input: Tensor) -> Tensor:
+        change: Tensor = self.lora_B(self.lora_A(self.dropout(input)))
+        return super().forward(input) + change * self.scaling
 
 
 class Normalize(nn.Module):
@@ -176,7 +192,7 @@ def _global_avg_pool(node: Node) -> nn.Module:
 
 _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     **FORMULA_BUILDERS,
-    "dense": Dense,
+    "dense": lambda node, **own: (Adapted if "adapter" in own else Dense)(node, **own),
     "conv1d": _convolution(nn.Conv1d),
     "conv2d": _convolution(nn.Conv2d),
     "conv_transpose2d": _convolution(nn.ConvTranspose2d),

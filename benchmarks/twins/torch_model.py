@@ -38,8 +38,8 @@ Plan = dict[int, Step]  # by the node's number
 
 
 def is_chosen(network: Network, name: str) -> bool:
-    """By `update`. Such a parameter is trained if any gradient reaches it."""
-    patterns = network.training.update if network.training else ()
+    """By `update`, or as an adapter. Such a parameter is trained if any gradient reaches it."""
+    patterns = (*network.training.update, "*.lora_[AB].weight") if network.training else ()
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 

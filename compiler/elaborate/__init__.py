@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from compiler.elaborate.adapters import Adapting, WeightsTied
 from compiler.elaborate.definitions import gather
 from compiler.elaborate.expansion import Expansion
 from compiler.elaborate.expressions import Evaluator
@@ -45,6 +46,9 @@ def elaborate(
         except LengthsShared as shared:
             findings.shared |= shared.names
             continue
+        except WeightsTied as tied:
+            findings.tied_weights |= tied.names
+            continue
         report.raise_errors()
         assert network is not None
         return network
@@ -62,7 +66,8 @@ def _attempt(
     settings = read_settings(train, evaluator) if train else Settings()
     pretrained = read_section(Pretrained, definitions.sections, evaluator)
     data = read_section(Data, definitions.sections, evaluator) or Data()
-    graph = NetworkDraft(report, settings.batch if settings else 1, findings)
+    adapting = Adapting(settings.adapter if settings else None, findings.tied_weights)
+    graph = NetworkDraft(report, settings.batch if settings else 1, findings, adapting)
     expansion = Expansion(definitions, graph, report)
     outputs = expansion.expand_model()
     nodes = tuple(graph.nodes)
@@ -74,6 +79,8 @@ def _attempt(
             objective = loss.objective(written)
     if expansion.is_incomplete or not settings:
         return None
+    if train and settings.adapter:
+        adapting.check(written_setting(train, "adapter"), report)
     count_compared_classes(graph)
     fed = (*graph.inputs, *(graph.targets if objective else ()))
     needed = (

@@ -31,6 +31,10 @@ _PYTORCH_NAMES = {
     "dim": "axis",
     "keepdims": "keepdim",
     "is_causal": "causal",
+    "r": "rank",
+    "lora_alpha": "alpha",
+    "lora_dropout": "dropout",
+    "target_modules": "on",
 }
 
 

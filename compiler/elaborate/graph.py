@@ -7,6 +7,7 @@ from typing import Literal
 
 from compiler import limits
 from compiler.diagnostics import Span, did_you_mean
+from compiler.elaborate.adapters import Adapting
 from compiler.elaborate.calls import blame
 from compiler.elaborate.expressions import Evaluator
 from compiler.elaborate.lengths import (
@@ -33,7 +34,7 @@ _DTYPES: dict[str, Dtype] = {"f32": "float32", "i32": "int32"}
 
 
 class NetworkDraft:
-    def __init__(self, report: Report, batch: int, findings: Findings) -> None:
+    def __init__(self, report: Report, batch: int, findings: Findings, adapting: Adapting) -> None:
         self.inputs: list[Input] = []
         self.targets: list[Input] = []
         self.nodes: list[Node] = []
@@ -41,6 +42,7 @@ class NetworkDraft:
         self.report = report
         self._batch = batch
         self._findings = findings
+        self._adapting = adapting
         self._origins: dict[Source, Origin] = {}  # of each value that only rearranges an input
         self._varying_axes = 0
         self._layer_count = 0
@@ -91,7 +93,8 @@ class NetworkDraft:
     ) -> Node:
         with self._placing_refusals(layer, written):
             span = written if isinstance(written, Span) else written.span
-            return self._add_node(path, layer, sources, span, role)
+            adapted = self._adapting.applied_to(layer, path.parameters)
+            return self._add_node(path, adapted, sources, span, role)
 
     def check(self, layer: Layer, sources: Sequence[Source], written: Span | ast.Call) -> None:
         """That the layer can take these sources."""

@@ -36,10 +36,11 @@ class LengthsShared(Exception):
 
 @dataclass
 class Findings:
-    """What earlier rounds of expansion have found out about the lengths, by name."""
+    """What earlier rounds of expansion have found out about lengths and weights, by name."""
 
     ties: dict[str, str] = field(default_factory=dict)  # each to the one that it must equal
     shared: set[str] = field(default_factory=set)
+    tied_weights: set[str] = field(default_factory=set)
 
     def size(self, name: str, limit: int) -> Varying:
         while name in self.ties:

@@ -58,4 +58,7 @@ def prepare_redrawing(
     for node in network.nodes:
         if isinstance(node.layer, Dense | Embedding) and node.layer.weight is None:
             for name, parameter in node.parameters.items():
-                parameter.initial = Constant(0) if name == "bias" else Normal(pretrained.init_std)
+                if not parameter.is_adapter:
+                    parameter.initial = (
+                        Constant(0) if name == "bias" else Normal(pretrained.init_std)
+                    )

@@ -12,6 +12,7 @@ from compiler.diagnostics import Span, did_you_mean, suggest
 from compiler.elaborate.calls import as_call, construct, signature_of
 from compiler.elaborate.expressions import Evaluator
 from compiler.elaborate.report import AlreadyReported, Report
+from compiler.layers.adapter import Lora
 from compiler.layers.arguments import Configured, show
 from compiler.layers.parameters import Group, Parameter
 from compiler.network import Network, Node, ancestors
@@ -23,7 +24,11 @@ from compiler.training.settings import Settings, Training
 
 SETTINGS = ("batch", "loss", *(name for name in signature_of(Training) if name != "batch"))
 
-_FAMILIES: dict[str, type[Configured]] = {"optimizer": Optimizer, "schedule": Schedule}
+_FAMILIES: dict[str, type[Configured]] = {
+    "optimizer": Optimizer,
+    "schedule": Schedule,
+    "adapter": Lora,
+}
 _REQUIRED = {"batch": "32", "loss": "cross_entropy", "optimizer": "adam(lr=1e-3)"}
 
 
@@ -49,7 +54,9 @@ def read_settings(train: ast.Train, evaluator: Evaluator) -> Settings | None:
         report.add(train.span, message, help)
     if missing or len(values) < len(given - {"loss"}):
         return None
-    return Settings(**values) if only_predicts else Training(**values)
+    if only_predicts:
+        return Settings(**values)
+    return Training(**{"update": (), **values} if "adapter" in values else values)
 
 
 def _read_setting(name: str, value: ast.Expression, evaluator: Evaluator) -> Any:
@@ -77,7 +84,7 @@ def written_setting(train: ast.Train | ast.Section, name: str) -> Any:
 
 
 def select_updated(train: ast.Train, network: Network, report: Report) -> None:
-    """Mark the parameters that `update` names and that the loss has a gradient for."""
+    """Mark the adapters and the parameters that `update` names, if the loss has their gradients."""
     training, objective, nodes = network.training, network.objective, network.all_nodes
     assert training
     written, learnable = written_setting(train, "update"), _learnable(network)
@@ -87,7 +94,7 @@ def select_updated(train: ast.Train, network: Network, report: Report) -> None:
         report.stop(
             train.span, "the model has no parameters to train", "remove the `train` section"
         )
-    matched: set[Parameter] = set()
+    matched = {parameter for parameter in learnable.values() if parameter.is_adapter}
     for index, pattern in enumerate(training.update):
         matched.update(matches := matching(pattern, learnable))
         if not matches:
@@ -106,7 +113,8 @@ def select_updated(train: ast.Train, network: Network, report: Report) -> None:
     if objective and matched and not any(parameter.is_trained for parameter in matched):
         message = "the loss depends on none of the parameters to train"
         help = "check the `<-` sources that lead to it, and any `detach` or comparison"
-        report.add(written.span, message, help)
+        chosen_by = written if training.update else written_setting(train, "adapter")
+        report.add(chosen_by.span, message, help)
     _check_batch_statistics(nodes, training.batch, report)
 
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from compiler import layers
 from compiler.export import formulas, sequences
 from compiler.export.graph import OnnxGraph
+from compiler.layers.adapter import Adapted
 from compiler.network import Node
 from runtime.artifact.learned import Tensors
 
@@ -30,8 +31,8 @@ def translate(node: Node, graph: OnnxGraph, sources: Sequence[str], weights: Ten
             return x
 
         case layers.dense.Dense():
-            weight = weights["weight"].T if layer.transposed else weights["weight"]
-            return graph.affine(x, weight, weights.get("bias"))
+            weight = layer.merged(weights) if isinstance(layer, Adapted) else weights["weight"]
+            return graph.affine(x, weight.T if layer.transposed else weight, weights.get("bias"))
         case layers.convolution.Convolution():
             return _convolution(layer, graph, x, weights)
         case layers.embedding.Embedding():

@@ -17,7 +17,7 @@ from compiler.layers.arguments import show
 from compiler.network import Input, Network, Node, Source, ancestors
 from compiler.sizes import largest
 
-_ONLY_IN_TRAINING = ("dropout", "padding_idx")  # layers' arguments
+_ONLY_IN_TRAINING = ("dropout", "padding_idx", "adapter")  # layers' arguments
 
 
 class Unlike(Exception):
@@ -98,7 +98,8 @@ def _numbered(network: Network, numbers: dict[object, int]) -> dict[Source, int]
         elif one.layer.name == "dropout":
             found[one] = found[one.sources[0]]
         else:
-            parameters = tuple((own.name, own.shape) for own in one.parameters.values())
+            bases = (own for own in one.parameters.values() if not own.is_adapter)
+            parameters = tuple((own.name, own.shape) for own in bases)
             sources = tuple(found[source] for source in one.sources)
             key = one.layer.name, tuple(_arguments(one).items()), parameters, sources
             found[one] = numbers.setdefault(key, len(numbers))

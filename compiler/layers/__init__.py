@@ -2,6 +2,7 @@
 
 from compiler.layers import (
     activation,
+    adapter,
     attention,
     convolution,
     dense,
@@ -22,6 +23,7 @@ from compiler.layers.base import Layer
 __all__ = [
     "LAYERS",
     "activation",
+    "adapter",
     "attention",
     "convolution",
     "dense",

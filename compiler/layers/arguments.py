@@ -111,12 +111,19 @@ def one_or_more(read_item: Callable[[Value], Item]) -> Callable[[Value], tuple[I
     return read
 
 
+def _pattern(value: Value) -> str:
+    if not isinstance(value, str):
+        raise expected('a list of patterns such as "head.*"', value)
+    return value
+
+
 any_integer = whole(-INT32_MAX)
 any_number = real("a number", lambda _: True)
 below_one = real("at least 0 and below 1", lambda number: 0 <= number < 1)
 positive = real("greater than 0", lambda number: number > 0)
 
 Name: TypeAlias = Annotated[str | None, text]
+Patterns: TypeAlias = Annotated[tuple[str, ...], one_or_more(_pattern)]
 Flag: TypeAlias = Annotated[bool, flag]
 Count: TypeAlias = Annotated[int, whole(1)]
 Natural: TypeAlias = Annotated[int, whole(0)]

@@ -43,6 +43,7 @@ class Parameter:
     shape: tuple[int, ...]
     initial: Initial
     is_statistic: bool = False
+    is_adapter: bool = False
     zero_row: int | None = None  # which starts as zeros, whatever `initial` is
     name: str = ""
     is_updated: bool = False  # in training: by the optimizer, or a statistic by its layer

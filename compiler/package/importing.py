@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compiler.network import Network
+from compiler.package.adapters import is_adapter, partner, refitted
 from compiler.package.initial import initial_streams
-from compiler.package.weight_files import read_weights, wrong_type
+from compiler.package.weight_files import artifact_of, read_weights, wrong_type
+from runtime.artifact import read_meta
 from runtime.artifact.streams import Stream, Streamed
 from runtime.errors import UserError
 
@@ -36,6 +38,8 @@ def import_weights(network: Network, path: Path, reinit: Sequence[str]) -> Impor
         for name, stream in file.streams.items()
         if name in known or name not in ties.values()
     } | {name: file.streams[stored] for name, stored in ties.items()}
+    if artifact := artifact_of(path):
+        offered = dict(refitted(offered, read_meta(artifact), network))
 
     redrawn = matching(reinit, {*wanted, *file.streams, *file.integers})
     unequal = []
@@ -47,7 +51,11 @@ def import_weights(network: Network, path: Path, reinit: Sequence[str]) -> Impor
         if name not in redrawn and first is not stream and not first.equals(stream):
             unequal.append(f"not tied: {alias} differs from {name}, and the model shares them")
     kept = {name: stream for name, stream in offered.items() if name not in redrawn}
-    absent = [name for name in wanted if name not in kept and name not in redrawn]
+    absent = [
+        name
+        for name, one in wanted.items()
+        if not (name in kept or name in redrawn or (one.is_adapter and partner(name) not in kept))
+    ]
     faults = [
         *(
             wrong_type(name, file.integers[name]) if name in file.integers else f"missing: {name}"
@@ -103,12 +111,20 @@ def _prefix_advice(missing: Sequence[str], extra: Collection[str]) -> str | None
 
 def misfits(network: Network, tensors: Mapping[str, Stream]) -> list[str]:
     shapes = {name: parameter.shape for name, parameter in network.parameters.items()}
-    extra = [f"extra: {name}" for name in sorted(tensors) if name not in shapes]
-    return extra + [
+    unfit = {name for name, tensor in tensors.items() if tensor.shape != shapes.get(name)}
+    adapters = set(filter(is_adapter, unfit))
+    unfit -= adapters
+    faults = [f"extra: {name}" for name in sorted(unfit) if name not in shapes] + [
         f"misshapen: {name} is {list(tensors[name].shape)}, but the model takes {list(shape)}"
         for name, shape in shapes.items()
-        if name in tensors and tensors[name].shape != shape
+        if name in unfit
     ]
+    if layers := sorted({name.rsplit(".", 2)[0] for name in adapters}):
+        faults.append(
+            f"adapters with no place of their size, on {named(layers)}: keep `adapter` as it was, "
+            "or discard them with --reinit '*.lora_*'"
+        )
+    return faults
 
 
 def matching(patterns: Sequence[str], names: Collection[str]) -> set[str]:
@@ -125,7 +141,11 @@ def matching(patterns: Sequence[str], names: Collection[str]) -> set[str]:
 
 def completed(network: Network, kept: Mapping[str, Stream]) -> Streamed:
     if names := [name for name in network.parameters if name not in kept]:
-        _log.warning("drew afresh: %s", named(names))
+        added = {n for n in names if is_adapter(n) and partner(n) not in kept}
+        if drawn := [name for name in names if name not in added]:
+            _log.warning("drew afresh: %s", named(drawn))
+        if added:
+            _log.info("new adapters: %d", len(added) // 2)
     return Streamed({**kept, **initial_streams(network, names)})
 
 

@@ -8,6 +8,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
+from compiler.layers.adapter import UP
 from compiler.layers.arguments import Configured, show
 from compiler.layers.parameters import Parameter
 from compiler.network import Input, Network, Node, Objective, Source, ancestors
@@ -29,6 +30,7 @@ def describe(network: Network) -> dict[str, Any]:
         "batch": network.batch,
         "precision": network.precision,
         "seed": network.seed,
+        "adapter": _adapter(network),
         "lengths": {
             length.name: {"min": network.least_lengths[length.name], "max": length.limit}
             | ({"per_sample": True} if length.is_per_sample else {})
@@ -140,12 +142,26 @@ def _layers(network: Network) -> Iterator[dict[str, Any]]:
         } | ({"is_operand": True} if node.role == "operand" else {})
 
 
+def _adapter(network: Network) -> dict[str, Any] | None:
+    if (adapter := network.settings.adapter) is None:
+        return None
+    ups = (name for name, one in network.parameters.items() if one.is_adapter and name.endswith(UP))
+    layers = [name.removesuffix(f".{UP}") for name in ups]
+    return {
+        "rank": adapter.rank,
+        "alpha": adapter.alpha,
+        "dropout": adapter.dropout,
+        "layers": layers,
+    }
+
+
 def _training(
     training: Training, objective: Objective, network: Network, units: Units
 ) -> dict[str, Any]:
     implicit = next((one for one in network.targets if one.name == TARGET), None)
     return {
         **_arguments(training),
+        "adapter": _adapter(network),
         "loss": _whole_loss(objective),
         "terms": [_term(node, objective.terms[node][0], network) for node in objective.terms],
         "positions": describe_shape(loss_positions(objective)),

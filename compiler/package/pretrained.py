@@ -15,6 +15,7 @@ from compiler.families.heads import read_head
 from compiler.families.pooling import PROMPTS
 from compiler.families.repository import Repository, local_folder, open_repository
 from compiler.network import Network
+from compiler.package.adapters import idle_adapters, is_adapter
 from compiler.package.importing import completed, listing, matching, misfits, named
 from compiler.package.metadata import describe
 from compiler.package.progress import carry_progress
@@ -97,7 +98,11 @@ class Origin:
         if absent := [n for n in network.parameters if n not in tensors and n not in redrawn]:
             config = read_file(saved.directory, saved.meta, FOLDER + CONFIG)
             family = family_of(Held(str(self), {CONFIG: config}))
-            faults += [f"missing: {name}" for name in absent if family.is_body(name)]
+            faults += [
+                f"missing: {name}"
+                for name in absent
+                if family.is_body(name) and not is_adapter(name)
+            ]
         return faults
 
     def weights(self, reinit: Sequence[str]) -> Learned:
@@ -120,7 +125,7 @@ class Origin:
     def _fitting(self, redrawn: Collection[str]) -> dict[str, Stream]:
         """The source's tensors, by the model's names. A head that does not fit is left out."""
         network, family = self._network, self._family
-        wanted = [name for name in network.parameters if name not in redrawn]
+        wanted = [name for name in network.parameters if not (name in redrawn or is_adapter(name))]
         found = {name: self._tensors.get(family.bare_name(name)) for name in wanted}
         offered = {name: stream for name, stream in found.items() if stream}
         body = {name: stream for name, stream in offered.items() if family.is_body(name)}
@@ -190,7 +195,8 @@ def is_as_imported(saved: Saved) -> bool:
 
 
 def _digest(learned: Learned) -> str:
-    digest = hashlib.sha256()
-    for piece in encode(streams_of(learned.parameters)):
+    digest, streams = hashlib.sha256(), streams_of(learned.parameters)
+    idle = idle_adapters(streams)
+    for piece in encode({name: one for name, one in streams.items() if name not in idle}):
         digest.update(piece)
     return digest.hexdigest()

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from compiler.network import Network, Node, ancestors
+from compiler.package.adapters import is_adapter
 from compiler.package.metadata import describe
 from compiler.package.scales import Scales, with_input_renamed
 from compiler.package.start import INCIDENTAL_SETTINGS
@@ -27,6 +28,8 @@ def carry_progress(
     learned = _with_fitting_averages(learned, network, kept)
     learned = _with_fitting_reading(learned, before, network, kept)
 
+    if _adapter_size(before) != _adapter_size(after) and any(map(is_adapter, kept)):
+        _log.warning("the adapters are converted to the new rank and alpha, and predict as before")
     same_parameters = {one["name"] for one in before["parameters"]} == set(kept) == set(names)
     if same_parameters and _course(before) == _course(after):
         return learned
@@ -132,7 +135,9 @@ def _with_fitting_inputs(
 
 
 def _weights_of(node: Node, network: Network) -> list[str]:
-    return [one.name for one in node.parameters.values() if not one.is_statistic]
+    """A new adapter changes no result, so it does not make its layer a new one."""
+    parameters = node.parameters.values()
+    return [one.name for one in parameters if not (one.is_statistic or one.is_adapter)]
 
 
 def _outputs_for(target: str, signature: Signature) -> list[str]:
@@ -178,7 +183,12 @@ def _filled(value: object) -> object:
 
 
 def _optimizer(meta: Meta) -> object:
-    return meta["training"] and meta["training"]["optimizer"]["name"]
+    return meta["training"] and (meta["training"]["optimizer"]["name"], _adapter_size(meta))
+
+
+def _adapter_size(meta: Meta) -> tuple[int, float] | None:
+    adapter = meta.get("adapter")
+    return adapter and (adapter["rank"], adapter["alpha"])
 
 
 def _trained(meta: Meta) -> set[str]:

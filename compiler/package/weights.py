@@ -13,6 +13,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from compiler.network import Network
+from compiler.package.adapters import idle_adapters, with_refitted_adapters
 from compiler.package.importing import (
     REINIT_ADVICE,
     completed,
@@ -46,7 +47,8 @@ def choose_weights(
 ) -> Learned:
     """`source` is the artifact being built again, and `existing` the one being built over."""
     source, existing = (
-        one if one and one.learned.is_trained else None for one in (source, existing)
+        with_refitted_adapters(one, network) if one and one.learned.is_trained else None
+        for one in (source, existing)
     )
     if origin and start.params is None and _starts_anew(origin, source or existing, start, force):
         if existing and not force and not is_as_imported(existing):
@@ -178,10 +180,12 @@ def _start_again(network: Network, earlier: Saved) -> Learned:
 
 def _would_discard(existing: Saved, offered: Mapping[str, Stream], reinit: Sequence[str]) -> bool:
     averaged = streams_of(existing.learned.for_prediction)
+    idle = idle_adapters(existing.learned.weights)
     return not all(
         any(fnmatchcase(name, pattern) for pattern in reinit)
         or (name in offered and any(map(offered[name].equals, {tensor, averaged[name]})))
         for name, tensor in streams_of(existing.learned.parameters).items()
+        if name not in idle
     )
 
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from compiler.layers.adapter import Lora
 from compiler.layers.arguments import (
     Configured,
     Count,
+    Patterns,
     Value,
     below_one,
     expected,
-    one_or_more,
     positive,
     whole,
 )
@@ -18,12 +19,6 @@ from compiler.training.schedules import Schedule
 
 PRECISIONS = ("f32", "bf16")
 _INT64_MAX = 2**63 - 1
-
-
-def _read_pattern(value: Value) -> str:
-    if not isinstance(value, str):
-        raise expected('a list of patterns such as "head.*"', value)
-    return value
 
 
 def _read_precision(value: Value) -> Value:
@@ -41,6 +36,7 @@ class Settings(Configured):
     memory: Annotated[int | None, whole(1, _INT64_MAX)] = None  # in bytes
     precision: Annotated[Literal["f32", "bf16"], _read_precision] = "f32"
     seed: Annotated[int, whole(0, _INT64_MAX)] = 0
+    adapter: Lora | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +47,6 @@ class Training(Settings):
     schedule: Schedule | None = None
     clip_norm: Annotated[float | None, positive] = None
     accumulate: Count = 1
-    update: Annotated[tuple[str, ...], one_or_more(_read_pattern)] = ("*",)
+    update: Patterns = ("*",)  # with an adapter, none unless the spec lists some
     ema: Annotated[float | None, below_one] = None
     epochs: Count = 1

@@ -19,6 +19,7 @@ from tests.parity.harness import spec
 
 SPECS = {
     **cases.LAYERS,
+    **{name: text for name, text in cases.FROZEN.items() if "adapter" in name},
     **{path.name: path.read_text() for path in sorted((ROOT / "specs").glob("*.tvmnet"))},
     "dropout": spec("x: f32[5]", "dense(3); dropout(0.5)"),
     "no_layers": "model m { input output: f32[5]; repeat 0 { relu } }",

@@ -89,6 +89,8 @@ FROZEN = {
     "only_the_first_layer": spec(*_BACKBONE, update='["c1.*"]', clip_norm=0.01),
     "biases_and_one_norm": spec(*_BACKBONE, update='["*.bias", "n2.weight"]'),
     "gates_before_frozen_layers": spec("x: f32[2, 9, 8]", "first: conv2d(7, 1); relu; max_pool2d(3, 2, 1); conv2d(20, 1); relu6; conv2d(3, 1); tanh; max_pool2d(2); flatten; dense(33); relu; dense(2)", update='["first.*"]'),
+    "adapters": spec("x: f32[3, ..5]", "conv1d(7, 1); transpose([1, 0]); a: dense(70); gelu; b: dense(19, bias=false, transposed=true); residual { dense(19) }", adapter="lora(3, alpha=7)", optimizer="adamw(lr=0.01)", clip_norm=0.1),
+    "adapters_shared_and_tied": spec("x: i32[..6]", 'e: embedding(11, 8); a: { q: dense(8); layer_norm }; reuse(a); t: dense(8); u: dense(8, weight="t.weight"); plain: dense(8); dense(11, weight="e.weight")', 'for "*.lora_B.*" { lr = 0.2 }', loss="cross_entropy + sum(a.q.lora_A.weight ** 2)", adapter='lora(17, on=["a.*", "[atu]*"])', update='["a.1.*", "a.q.bias"]', ema=0.5),
     "parts_of_sequence_layers": spec("x: i32[5]", "embedding(9, 6); r: lstm(6); a: attention(2); g: gru(3); layer_norm", update='["r.weight_hh*", "a.out_proj.*", "g.bias_ih*"]'),
 }
 # fmt: on

@@ -139,6 +139,7 @@ def constructs(network: Network, text: str) -> set[str]:
         "memory budget": network.memory,
         "groups": any(one.group != Group() for one in uses),
         "frozen parameters": training.update != ("*",),
+        "adapter": training.adapter,
         "accumulate": training.accumulate > 1,
         "clip_norm": training.clip_norm,
         "ema": training.ema,

@@ -39,7 +39,8 @@ def test_an_ill_conditioned_spec(seed):
 def test_the_generator_reaches_every_layer_and_loss():
     texts = map(random_spec, range(150))
     covered = set().union(*(constructs(read_network(text), text) for text in texts))
-    assert covered >= {*LAYERS, *Loss.kinds(), "checkpoint", "varying length", "memory budget"}
+    features = "checkpoint", "varying length", "memory budget", "adapter"
+    assert covered >= {*LAYERS, *Loss.kinds(), *features}
 
 
 @pytest.mark.parametrize("is_shared", [True, False])

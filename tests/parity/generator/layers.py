@@ -9,7 +9,8 @@ def random_layer(draft: Draft) -> str:
     first, last = (largest(shape[0]), largest(shape[-1])) if shape else (1, 1)
     width = draft.pick([last, draft.pick(CHANNELS)])
     axes = draft.random.sample(range(len(shape)), len(shape))
-    specific = [f"dense({width}, bias={draft.flag(0.8)})"]
+    layout = ", transposed=true" * (len(draft.statements) % 3 == 2)
+    specific = [f"dense({width}, bias={draft.flag(0.8)}{layout})"]
     if len(shape) in (2, 3):
         specific += [_convolution(draft, shape) for _ in range(2 * len(shape) - 2)]
         specific.append(_pool(draft, len(shape) - 1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 
+from compiler.network import Network
 from compiler.sizes import Shape, Size, largest, most_elements
 from tests.parity.generator.draft import Draft
 
@@ -49,9 +50,20 @@ def finished(draft: Draft) -> str:
     trained = json.loads(settings.get("update", "[]")) or names
     groups = [_group(draft, trained) for _ in range(draft.pick([0, 0, 0, 0, 1, 2]))]
     batch, optimizer = draft.pick(BATCHES[has_batch_norm:]), draft.pick(OPTIMIZERS)
+    settings |= _adapter(draft, network) if draft.chance(0.2) else {}
     return draft.text(
         objective.statements, *groups, batch=batch, loss=loss, optimizer=optimizer, **settings
     )
+
+
+def _adapter(draft: Draft, network: Network) -> dict[str, str]:
+    dense = [node for node in network.nodes if node.layer.name == "dense"]
+    borrowed = {name for node in network.nodes for name in node.layer.borrowed().values()}
+    own = sorted({node.parameters["weight"].name for node in dense} - borrowed)
+    if not own:
+        return {}
+    on = draft.pick(["*", draft.pick(own).removesuffix(".weight")])
+    return {"adapter": f'lora({draft.pick([1, 2, 8, 17])}, {draft.pick([1, 2, 4])}, on="{on}")'}
 
 
 def _group(draft: Draft, names: list[str]) -> str:
