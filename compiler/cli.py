@@ -75,7 +75,7 @@ def _prepare_new(parser: ArgumentParser) -> None:
         "--from", dest="source", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
     )
     add("--data", metavar="D", help="what it will train on: a table of texts, or folders of images")
-    add("--task", metavar="T", help="classify, regress or embed (default: as the data suggests)")
+    add("--task", metavar="T", help="classify, regress, embed or generate (default: what suits)")
     add("--label", metavar="COLUMN", help="the target's column (default: as `train` finds it)")
     add("--ignore", metavar="COLUMNS", help="columns to leave out, comma-separated")
     add("--columns", metavar="COLUMNS", help="the column of texts, or two for pairs")

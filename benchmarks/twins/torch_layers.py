@@ -119,10 +119,21 @@ class Attend(nn.Module):
         return attend(q, k, v, dropout=self.dropout * self.training, **self.arguments)
 
 
-def rotary(x: Tensor, heads: int, base: float = 10000.0) -> Tensor:
+def rotary(
+    x: Tensor,
+    heads: int,
+    base: float = 10000.0,
+    factor: float = 1.0,
+    wavelengths: tuple[float, ...] = (),
+) -> Tensor:
     """The angles are float32 whatever x is, as in Transformers."""
     x, count = by_head(x, heads), partial(torch.arange, dtype=torch.float32, device=x.device)
     frequencies = 1.0 / base ** (count(0, x.shape[-1], 2) / x.shape[-1])
+    kept: Any = 0
+    if wavelengths:
+        short, long = wavelengths
+        kept = ((frequencies * long / (2 * torch.pi) - 1) / (long / short - 1)).clamp(0, 1)
+    frequencies = kept * frequencies + (1 - kept) * frequencies / factor
     angles = torch.outer(count(x.shape[2]), frequencies).repeat(1, 2)
     first, second = x.chunk(2, -1)
     turned = x * angles.cos() + torch.cat((-second, first), -1) * angles.sin()

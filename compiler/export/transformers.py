@@ -54,7 +54,7 @@ def export_transformers(artifact: Location, out: Location | None) -> Path:
         )
     source, network = Held(meta["source"]["name"], contents), read_source(artifact).elaborate()
     family, data = family_of(source), Reading.of_learned(learned, meta)
-    config = _with_constants(source.json(CONFIG), family, network)
+    config = family.with_constants(source.json(CONFIG), network.constants)
     try:
         design = recognise(network, family, family.read_constants(source, config))
         if scaled := sorted(data.scales.keys() - {TARGET}):
@@ -76,17 +76,6 @@ def export_transformers(artifact: Location, out: Location | None) -> Path:
     note = "; it replaced an earlier export" if write_folder(path, files, WEIGHTS, weights) else ""
     _log.info("exported %s to %s, as a %s%s", network.name, path, config["architectures"][0], note)
     return path
-
-
-def _with_constants(config: Json, family: Family, network: Network) -> Json:
-    """With fewer layers or another dropout, it is still of the family."""
-    config = {family.aliases.get(key, key): value for key, value in config.items()}
-    for name, constant in family.constants.items():
-        shared = network.constants.get("dropout") if constant.kind == "dropout" else None
-        value = network.constants.get(name, shared)
-        if value is not None and constant.kind not in family.choices:
-            config[constant.key] = value
-    return config
 
 
 def _counters(network: Network) -> dict[str, Stream]:

@@ -27,11 +27,21 @@ def _read_sides(value: Value) -> Value:
     return sides[0] if len(set(sides)) == 1 else sides
 
 
+def _count_full_layers(value: Value) -> int:
+    kinds = arguments.list_of(arguments.text)(value)
+    count = kinds.count("full_attention")
+    if set(kinds[count:]) - {"sliding_attention"} or "sliding_attention" in kinds[:count]:
+        raise Refusal("must list any full_attention first, and then only sliding_attention")
+    return count
+
+
 _READERS: dict[str, Callable[[Value], Any]] = {
     "count": arguments.whole(1),
     "counts": arguments.list_of(arguments.whole(1)),
     "sides": _read_sides,
     "index": arguments.whole(0),
+    "integer": arguments.any_integer,
+    "full_then_sliding": _count_full_layers,
     "dropout": arguments.below_one,
     "number": arguments.positive,
     "flag": arguments.flag,
@@ -79,6 +89,11 @@ class Family:
     head_keys: Sequence[str]
     irrelevant: Sequence[str]
     legacy_names: Mapping[str, str]
+    generates: bool = False
+    sections: Sequence[str] = ()
+    per_layer: Sequence[str] = ()
+    buffers: Sequence[str] = ()
+    overrules_tokenizer: bool = False
     saved_names: Mapping[str, str] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
     spare: Sequence[str] = ()
@@ -90,6 +105,7 @@ class Family:
     def read_constants(self, files: Files, config: Json | None = None) -> Json:
         """Refuses a config that would be another model than the spec's."""
         given = files.json(CONFIG) if config is None else config
+        given = given | given.get(self._section(given), {})
         given = given | {own: given[alias] for alias, own in self.aliases.items() if alias in given}
         values: Json = {}
         faults = []
@@ -100,10 +116,28 @@ class Family:
             except Refusal as refusal:
                 faults.append(f"{setting(constant.key, value)}: it {refusal.message}")
         known = {*(one.key for one in self.constants.values()), *self.aliases, *self.head_keys}
+        known |= {key for key in self.sections if isinstance(given.get(key), dict)}
         others = unhonoured(given, self.fixed, known, self.irrelevant)
         is_unknown = any(fault.endswith(UNKNOWN) for fault in others)
         files.refuse(CONFIG, faults + others, _UNKNOWN_HELP if is_unknown else None)
         return values
+
+    def with_constants(self, config: Json, values: Mapping[str, Any]) -> Json:
+        """With fewer layers or another dropout, a model is still of the family."""
+        config = {self.aliases.get(key, key): value for key, value in config.items()}
+        for name, constant in self.constants.items():
+            shared = values.get("dropout") if constant.kind == "dropout" else None
+            value = values.get(name, shared)
+            if value is not None and constant.kind not in self.choices:
+                config[constant.key] = value
+        for key in self.per_layer:
+            if (entries := config.get(key)) and isinstance(layers := values.get("layers"), int):
+                config[key] = (entries + entries[-1:] * layers)[:layers]
+        return config
+
+    def _section(self, config: Json) -> str:
+        filled = (key for key in self.sections if isinstance(config.get(key), dict) and config[key])
+        return next(filled, "")
 
     def _read(self, constant: Constant, value: Any, earlier: Json) -> Any:
         if value is None and (constant.otherwise or constant.may_be_null):
@@ -137,6 +171,9 @@ class Family:
 
     def is_spare(self, name: str) -> bool:
         return self._matches(name, self.spare)
+
+    def is_buffer(self, name: str) -> bool:
+        return self._matches(name, self.buffers)
 
     def _matches(self, name: str, patterns: Sequence[str]) -> bool:
         return any(fnmatchcase(self.bare_name(name), pattern) for pattern in patterns)

@@ -27,7 +27,7 @@ class Head(NamedTuple):
 def read_head(files: Files, family: Family) -> Head | None:
     """None unless it was saved by the family's class for classifying."""
     config = files.json(CONFIG)
-    if config.get("architectures") != [family.head_class]:
+    if family.generates or config.get("architectures") != [family.head_class]:
         return None
     labels = config.get("id2label") or {}
     count = len(labels) if labels and isinstance(labels, dict) else config.get("num_labels", 2)

@@ -25,7 +25,7 @@ class Unlike(Exception):
 
 
 def has_head(network: Network, family: Family) -> bool:
-    return f"{family.last_layer}.weight" in network.parameters
+    return family.generates or f"{family.last_layer}.weight" in network.parameters
 
 
 def recognise(network: Network, family: Family, constants: Json) -> Design:
@@ -62,6 +62,9 @@ def _candidates(network: Network, family: Family, constants: Json) -> Iterator[D
         return
     reads_pairs = any(one.name == TYPE_IDS for one in network.inputs)
     design = replace(design, context=largest(fed.shape[0]), reads_pairs=reads_pairs)
+    if family.generates:
+        yield replace(design, outputs=None)
+        return
     needed = ancestors([network.output], network.nodes)
     normalises = any(node.layer.name == "sqrt" for node in network.nodes if node in needed)
     for mode in ["mean"] if last else MODES:

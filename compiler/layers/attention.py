@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from ctypes import c_float
 from dataclasses import dataclass, replace
-from math import sqrt
+from math import sqrt, tau
 from typing import Annotated
 
 from compiler.layers.arguments import (
@@ -13,6 +13,8 @@ from compiler.layers.arguments import (
     Natural,
     Positive,
     Refusal,
+    list_of,
+    positive,
     real,
     show,
 )
@@ -148,6 +150,18 @@ class Attend(Attending):
 class Rotary(Headed):
     name = "rotary"
     base: Annotated[float, real("at least 1", lambda number: number >= 1)] = 10000.0
+    factor: Positive = 1.0
+    wavelengths: Annotated[tuple[float, ...], list_of(positive)] = ()
+
+    def __post_init__(self) -> None:
+        bounds = self.wavelengths
+        if bounds and (len(bounds) != 2 or bounds[0] >= bounds[1]):
+            raise Refusal(
+                f"`wavelengths` must be a shorter and a longer one, not {show(bounds)}",
+                argument="wavelengths",
+                help="waves up to the first keep their length; from the second, `factor` has its "
+                "whole effect",
+            )
 
     def infer(self, *sources: Shape) -> Shape:
         (source,) = sources
@@ -160,7 +174,15 @@ class Rotary(Headed):
         """Rounded at each step as in Transformers, since a position multiplies any error."""
         size, base = self.head_size(source), c_float(self.base).value
         periods = (base ** c_float(pair / size).value for pair in range(0, size, 2))
-        return [c_float(1 / c_float(period).value).value for period in periods]
+        plain = (c_float(1 / c_float(period).value).value for period in periods)
+        return [c_float(self._slowed(frequency)).value for frequency in plain]
+
+    def _slowed(self, frequency: float) -> float:
+        kept = 0.0
+        if self.wavelengths:
+            fast, slow = (tau / wavelength for wavelength in self.wavelengths)
+            kept = min(max((frequency - slow) / (fast - slow), 0), 1)
+        return kept * frequency + (1 - kept) * frequency / self.factor
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         (x,) = sources

@@ -29,7 +29,7 @@ class Imported(NamedTuple):
 
 
 def import_weights(network: Network, path: Path, reinit: Sequence[str]) -> Imported:
-    wanted, aliases = network.parameters, _aliases(network)
+    wanted, aliases = network.parameters, aliases_of(network)
     known = {*wanted, *aliases}
     file = read_weights(path).named_for(known)
     ties = {name: stored for name, stored in file.ties.items() if name in known}
@@ -78,7 +78,7 @@ def import_weights(network: Network, path: Path, reinit: Sequence[str]) -> Impor
     return Imported(offered, kept, file.reading)
 
 
-def _aliases(network: Network) -> dict[str, str]:
+def aliases_of(network: Network) -> dict[str, str]:
     """The name that each later user of a shared parameter has for it in PyTorch's state_dict."""
     names = {
         f"{node.path}.{own}": parameter.name

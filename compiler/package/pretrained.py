@@ -10,13 +10,13 @@ from functools import cached_property
 from pathlib import Path
 
 from compiler.families.family import Family, family_of
-from compiler.families.files import CONFIG, Held
+from compiler.families.files import CONFIG, Held, encode_json
 from compiler.families.heads import read_head
 from compiler.families.pooling import PROMPTS
 from compiler.families.repository import Repository, local_folder, open_repository
 from compiler.network import Network
 from compiler.package.adapters import idle_adapters, is_adapter
-from compiler.package.importing import completed, listing, matching, misfits, named
+from compiler.package.importing import aliases_of, completed, listing, matching, misfits, named
 from compiler.package.metadata import describe
 from compiler.package.progress import carry_progress
 from compiler.package.saved import Saved
@@ -75,16 +75,18 @@ class Origin:
             names = (name for name in keeper.meta["checksums"] if name.startswith(FOLDER))
             return {name: read_file(keeper.directory, keeper.meta, name) for name in names}
         # These load libraries that a build which keeps its files has no use for.
+        from compiler.families.language import GENERATION, TEXT, describe_text
         from compiler.families.recognising import has_head
         from compiler.families.tokenizer import read_tokenizer
 
         repository, family = self._repository, self._family
-        files = {
-            name: repository.read(name) for name in (CONFIG, PROMPTS) if name in repository.names
-        }
+        copied = (CONFIG, PROMPTS, GENERATION)
+        files = {name: repository.read(name) for name in copied if name in repository.names}
         embeds = not has_head(self._network, family)
         if family.reads == "text" and (tokenizer := read_tokenizer(repository, family, embeds)):
             files |= tokenizer.files()
+            if family.generates:
+                files[TEXT] = encode_json(describe_text(repository, tokenizer))
         if embeds and self._imported:
             spare = {name: one for name, one in self._tensors.items() if family.is_spare(name)}
             files |= {SPARE: b"".join(encode(spare))} if spare else {}
@@ -110,7 +112,7 @@ class Origin:
         self._check_model()
         kept = self._fitting(matching([*self._section.reinit, *reinit], network.parameters))
         _log.info("imported %d tensors from %s", len(kept), self)
-        taken = set(map(family.bare_name, kept))
+        taken = set(map(family.bare_name, [*kept, *aliases_of(network)]))
         if unused := [name for name in self._tensors if name not in taken]:
             _log.warning("not used from %s: %s", self, named(unused))
         learned = Learned(completed(network, kept), is_trained=bool(kept))
@@ -128,9 +130,18 @@ class Origin:
         wanted = [name for name in network.parameters if not (name in redrawn or is_adapter(name))]
         found = {name: self._tensors.get(family.bare_name(name)) for name in wanted}
         offered = {name: stream for name, stream in found.items() if stream}
+        untied = []
+        for alias, name in aliases_of(network).items():
+            # A file may hold a tied tensor under either name, or under both.
+            if name in found and (other := self._tensors.get(family.bare_name(alias))):
+                first = offered.setdefault(name, other)
+                if first is not other and not first.equals(other):
+                    untied.append(
+                        f"not tied: {alias} differs from {name}, and the model shares them"
+                    )
         body = {name: stream for name, stream in offered.items() if family.is_body(name)}
         faults = [f"missing: {n}" for n in wanted if n not in offered and family.is_body(n)]
-        faults += misfits(network, body)
+        faults += misfits(network, body) + untied
         faults += [f"not finite: {name}" for name, one in offered.items() if not one.is_finite()]
         advice = "`tvmnet new --from` writes a spec that fits it; `reinit` draws tensors afresh"
         if not any(map(family.is_body, network.parameters)):
@@ -184,7 +195,8 @@ class Origin:
         repository = self._repository
         shards = (read_safetensors(repository.path(name)) for name in repository.weight_files())
         streams = (pair for shard in shards for pair in shard.streams.items())
-        return {self._family.bare_name(name): stream for name, stream in streams}
+        family = self._family
+        return {family.bare_name(name): one for name, one in streams if not family.is_buffer(name)}
 
 
 def is_as_imported(saved: Saved) -> bool:

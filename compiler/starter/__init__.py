@@ -10,8 +10,11 @@ from pathlib import Path
 from compiler import limits
 from compiler.diagnostics import SpecError, suggest
 from compiler.elaborate import read_network
+from compiler.families.family import definition, model_types
 from compiler.package.source import Location
 from compiler.starter.fine_tuning import write_fine_tuning
+from compiler.starter.generation import write_generation
+from compiler.starter.published import Published
 from compiler.starter.request import TASKS, Request
 from runtime.errors import UserError
 from runtime.files import replacing
@@ -35,8 +38,8 @@ def new(
 
     source  a model's name on the Hugging Face Hub, or a folder as `save_pretrained` writes it
     data    what it will be trained on, which gives its columns, classes and sizes
-    task    "classify", "regress" or "embed"; by default, what follows from the source and the data
-    label   the target's column
+    task    "classify", "regress", "embed" or "generate"; by default, what suits source and data
+    label   the target's column, or that of the answers
     ignore  columns to leave out
     columns the column of texts, or two for pairs
     force   replace another file at `out`
@@ -59,14 +62,30 @@ def new(
     request = Request(
         path, _model_name(path), data, task, label, _joined(ignore), _joined(columns), given
     )
-    text, choices = write_fine_tuning(str(source), request)
+    published = Published(str(source))
+    _check_task(task, published)
+    write = write_generation if published.family.generates else write_fine_tuning
+    text, choices = write(published, request)
     _check(text, str(source), path)
     if path.exists() and not force and path.read_bytes() != text.encode():
         raise UserError(f"{path} exists\nhelp: choose another name, or replace it with --force")
     with replacing(path) as file:
         file.write(text.encode())
-    _log.info("wrote %s\n%s", path, "\n".join(choices))
+    _log.info("wrote %s\n%s", path, "\n".join(f"{title:9} {one}" for title, one in choices.items()))
     return path
+
+
+def _check_task(task: str | None, published: Published) -> None:
+    family = published.family
+    if task is None or (task == "generate") == family.generates:
+        return
+    tables = map(definition, model_types())
+    others = [one["title"] for one in tables if one.get("generates", False) != family.generates]
+    serves = "only generates text" if family.generates else "does not generate text"
+    raise UserError(
+        f"cannot {task} with {published.source}: here a {family.title} {serves}\n"
+        f"help: leave out --task, or start from another family: {', '.join(others)}"
+    )
 
 
 def _joined(names: str | Sequence[str] | None) -> str | None:

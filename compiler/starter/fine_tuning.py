@@ -1,30 +1,25 @@
-"""The spec that fine-tunes a published model."""
+"""The spec that fine-tunes a published model of texts or images."""
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from math import ceil
 from pathlib import Path
 
-from compiler.diagnostics import SpecError
-from compiler.elaborate import read_network
 from compiler.families.design import Design, literal, render
-from compiler.families.family import family_of
 from compiler.families.heads import Head, read_head
 from compiler.families.pictures import PROCESSOR, read_pictures
 from compiler.families.pooling import TRANSFORMER_SETTINGS, Pooling, read_pooling
-from compiler.families.repository import Repository, open_repository
-from compiler.families.tokenizer import Complete, read_tokenizer
+from compiler.families.tokenizer import Complete
 from compiler.network import Network
+from compiler.starter.published import Published
 from compiler.starter.request import Request
 from compiler.starter.settings import HEAD_RATE, choose_context, choose_course
 from compiler.starter.tasks import Task, as_pairs, choose_task
 from runtime.data import Options
 from runtime.data.request import listed
 from runtime.data.survey import Survey, survey
-from runtime.errors import UserError
 
 _TEMPLATE = Path(__file__).with_name("fine_tuning.tvmnet.jinja")
 _MOST_MEASURED = 50_000  # texts, evenly spaced
@@ -39,26 +34,22 @@ _UNDECAYED = (
 )
 
 
-def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
-    """The spec, and a line on each choice."""
-    found, repository = _survey(request), open_repository(source)
-    family = family_of(repository)
-    constants = family.read_constants(repository)
-    repository.weight_files()  # a source with none is refused now, and not by the first build
+def write_fine_tuning(published: Published, request: Request) -> tuple[str, dict[str, str]]:
+    """The spec, and each choice by its title."""
+    found, repository, family = _survey(request), published.repository, published.family
     head = None if request.task == "embed" else read_head(repository, family)
-    task = choose_task(request, family, head, found, source)
+    task = choose_task(request, family, head, found, published.source)
     design = Design(
         family=family,
-        constants=constants,
+        constants=published.constants,
         name=request.name,
         input="input_ids" if family.reads == "text" else "pixel_values",
         outputs=task.outputs,
         outputs_name="outputs" if task.name == "regress" else "classes",
         reads_pairs=task.reads_pairs,
     )
-    revision = f" at {repository.revision[:7]}" if repository.revision else ""
     choices = {
-        "source": f"{source}{revision}, a {family.title}",
+        "source": published.describe(),
         "task": f"{task.name}: {task.reason}",
     }
     if found:
@@ -66,8 +57,8 @@ def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
     if task.outputs:
         choices["head"] = _describe_head(task, head)
     fit = _for_text if family.reads == "text" else _for_images
-    design = fit(design, repository, found, choices)
-    network = _elaborate(design, source)
+    design = fit(design, published, found, choices)
+    network = published.elaborate(design)
     course = choose_course(
         network, family, found.samples if found else None, design.context, not task.outputs
     )
@@ -92,12 +83,11 @@ def write_fine_tuning(source: str, request: Request) -> tuple[str, list[str]]:
         task=task,
         found=found,
         course=course,
-        source=source if repository.revision else _from_spec(source, request.out),
-        revision=repository.revision,
+        origin=published.settings(request.out),
         head_rate=HEAD_RATE if task.outputs and not task.keeps_head else 0,
         undecayed=_undecayed(network),
     )
-    return text, [f"{title:9} {choice}" for title, choice in choices.items()]
+    return text, choices
 
 
 def _survey(request: Request) -> Survey | None:
@@ -109,17 +99,10 @@ def _survey(request: Request) -> Survey | None:
 
 
 def _for_text(
-    design: Design, repository: Repository, found: Survey | None, choices: dict[str, str]
+    design: Design, published: Published, found: Survey | None, choices: dict[str, str]
 ) -> Design:
-    embeds = design.outputs is None
-    tokenizer = read_tokenizer(repository, design.family, embeds)
-    if tokenizer is None:
-        if found:
-            raise UserError(
-                f"{repository.title} has no tokenizer, so it cannot read texts\n"
-                "help: `save_pretrained` its tokenizer into the same folder"
-            )
-        choices["input"] = "token ids, since the source has no tokenizer"
+    repository, embeds = published.repository, design.outputs is None
+    tokenizer = published.tokenizer(choices, found is not None, embeds)
     positions = design.family.longest(design.constants)
     limit = _within(positions, tokenizer and tokenizer.settings.get("model_max_length"))
     pooling = read_pooling(repository) if embeds else None
@@ -138,8 +121,9 @@ def _for_text(
 
 
 def _for_images(
-    design: Design, repository: Repository, found: Survey | None, choices: dict[str, str]
+    design: Design, published: Published, found: Survey | None, choices: dict[str, str]
 ) -> Design:
+    repository = published.repository
     pictures = read_pictures(repository, design.family, design.constants)
     has_processor = any(name.endswith("processor_config.json") for name in repository.names)
     manner = "as the source's processor says" if has_processor else f"as there is no {PROCESSOR}"
@@ -160,24 +144,8 @@ def _lengths(complete: Complete, found: Survey, are_joined: bool) -> list[int]:
     return list(map(len, complete.tokenizer.encode_batch_fast(list(texts))))
 
 
-def _elaborate(design: Design, source: str) -> Network:
-    try:
-        return read_network(design.write(), design.family.title, {"batch": "1"})
-    except SpecError as error:
-        causes = "; ".join(one.message for one in error.diagnostics)
-        raise UserError(f"the sizes that {source} gives do not go together: {causes}") from error
-
-
 def _undecayed(network: Network) -> list[str]:
     return [one for one in _UNDECAYED if any(fnmatchcase(name, one) for name in network.parameters)]
-
-
-def _from_spec(given: str, spec: Path) -> str:
-    """A folder's path as the spec must write it."""
-    if (folder := Path(given).expanduser()).is_absolute():
-        return str(folder)
-    path = os.path.relpath(folder.resolve(), spec.parent.resolve())
-    return path if path.startswith(".") else f"./{path}"
 
 
 def _describe_data(found: Survey) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-TASKS = ("classify", "regress", "embed")
+TASKS = ("classify", "regress", "embed", "generate")
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ CASES = {
     "only_queries_train": crossed("35, 8", "..9, 8", "2", update='["q.*"]'),
     "only_values_train": crossed("35, 8", "..9, 8", "2", update='["v.*"]'),
     "with_itself": spec("x: f32[..37, 3]", "a: dense(20); r: rotary(2); attend(2, causal=true) <- r, r, a; b: tanh; attend(1) <- b, b, b", batch=3),
-    "rotary": spec("x: f32[..300, 3]", "dense(140); tanh; rotary(2, base=500); sigmoid; rotary(70)", batch=2),
+    "rotary": spec("x: f32[..300, 3]", "dense(140); tanh; rotary(2, 500, 8, [20, 200]); sigmoid; rotary(70, factor=3)", batch=2),
 }
 # fmt: on
 QUICK = [
@@ -171,6 +171,12 @@ def test_keys_and_values_of_like_varying_lengths_are_tied():
     inputs = "q: f32[..9, 8]; k: f32[..9, 8]; v: f32[..9, 8]"
     q, k, v = read_network(spec(inputs, "attend(2) <- q, k, v; dense(1)")).inputs
     assert q.shape != k.shape == v.shape
+
+
+@pytest.mark.parametrize("bounds", ["[8]", "[8, 2]"])
+def test_rotary_needs_two_rising_wavelengths(bounds):
+    with pytest.raises(SpecError, match="a shorter and a longer one"):
+        read_network(spec("x: f32[5, 8]", f"rotary(2, factor=2, wavelengths={bounds})"))
 
 
 def test_rotary_needs_pairs():

@@ -15,6 +15,7 @@ import tvmnet
 from benchmarks.twins.torch_model import TorchTwin
 from compiler.elaborate import read_network
 from compiler.export import export
+from compiler.families.design import Design
 from compiler.families.family import definition, family_of, model_types
 from compiler.families.files import Held
 from runtime.artifact import read_learned
@@ -104,7 +105,11 @@ def test_pooling(mode, later):
 def test_the_defaults_are_those_of_transformers(kind):
     def constants(config):
         files = Held(kind, {"config.json": config.encode()})
-        return family_of(files).read_constants(files)
+        family = family_of(files)
+        read = family.read_constants(files)
+        # A language model derives some of its sizes, where a full config spells them out.
+        design = Design(family=family, constants=read, input="ids", outputs=None)
+        return design.write() if family.generates else read
 
     full = transformers.AutoConfig.for_model(kind).to_json_string(use_diff=False)
     assert constants(json.dumps({"model_type": kind})) == constants(full)

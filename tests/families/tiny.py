@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 from string import ascii_lowercase
 
@@ -22,7 +23,12 @@ _ENCODER = {
     "intermediate_size": 12,
 }
 _TEXT = {"vocab_size": 300, "max_position_embeddings": 66}
+_DECODER = _ENCODER | _TEXT | {"num_key_value_heads": 1, "bos_token_id": 1, "eos_token_id": 2}
 _SIZES = {
+    "llama": _DECODER | {"tie_word_embeddings": True},
+    "qwen2": _DECODER,
+    "qwen3": _DECODER | {"head_dim": 6},
+    "gpt2": _TEXT | {"n_embd": 8, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0},
     "bert": _ENCODER | _TEXT,
     "roberta": _ENCODER | _TEXT | {"type_vocab_size": 1, "layer_norm_eps": 1e-5},
     "xlm-roberta": _ENCODER | _TEXT | {"type_vocab_size": 1},
@@ -31,6 +37,11 @@ _SIZES = {
     "resnet": {"embedding_size": 4, "hidden_sizes": [8], "depths": [2]},
 }
 IMAGE_FAMILIES = ("vit", "resnet")
+LANGUAGE_FAMILIES = ("llama", "qwen2", "qwen3", "gpt2")
+CHAT_TEMPLATE = (
+    "{% for one in messages %}<|start|>{{ one.role }}\n{{ one.content }}{{ eos_token }}\n"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
 
 
 def preparer(kind, config):
@@ -43,6 +54,8 @@ def preparer(kind, config):
         return transformers.ViTImageProcessorPil(size=size, image_mean=[0.4, 0.5, 0.6])
     if kind == "resnet":
         return transformers.ConvNextImageProcessorPil(size={"shortest_edge": 20}, crop_pct=0.8)
+    if kind in LANGUAGE_FAMILIES:
+        return _language_tokenizer(kind)
     if kind == "xlm-roberta":
         pieces = [(one, -1.0) for one in (*special, "\u2581", "\u2581a", "at", *letters)]
         return transformers.XLMRobertaTokenizer(vocab=pieces)
@@ -55,11 +68,22 @@ def preparer(kind, config):
     return made(_numbered(pieces))
 
 
+def _language_tokenizer(kind):
+    """GPT-2's has no chat template."""
+    special = ["<|endoftext|>", "<|start|>", "<|end|>"]
+    pieces = _numbered([*special, *sorted(pre_tokenizers.ByteLevel.alphabet()), "at", "12"])
+    made = transformers.Qwen2Tokenizer if "qwen" in kind else transformers.GPT2Tokenizer
+    chat = {"eos_token": "<|end|>", "chat_template": CHAT_TEMPLATE} if kind != "gpt2" else {}
+    return made(pieces, [("a", "t"), ("1", "2")], extra_special_tokens=special[1:], **chat)
+
+
 def _numbered(pieces):
     return {piece: number for number, piece in enumerate(pieces)}
 
 
 def auto_class(kind, has_head):
+    if kind in LANGUAGE_FAMILIES:
+        return transformers.AutoModelForCausalLM
     if not has_head:
         return transformers.AutoModel
     if kind in IMAGE_FAMILIES:
@@ -69,13 +93,15 @@ def auto_class(kind, has_head):
 
 def publish(kind, folder="source", classes=CLASSES, seed=0, auto=None, **settings):
     """Save a model, with a head unless `classes` is None, and return it."""
-    labels = {"id2label": dict(enumerate(classes))} if classes else {}
+    labels = (
+        {"id2label": dict(enumerate(classes))} if classes and kind not in LANGUAGE_FAMILIES else {}
+    )
     config = transformers.AutoConfig.for_model(kind, **_SIZES[kind] | labels | settings)
     torch.manual_seed(seed)
     model = (auto or auto_class(kind, classes)).from_config(config).eval()
     # Fresh biases, norms and statistics are all alike, which would hide a mix-up.
     for name, tensor in model.state_dict().items():
-        if "running_var" in name or ("norm" in name.lower() and name.endswith("weight")):
+        if "running_var" in name or re.search("(?i)(norm|ln_).*weight$", name):
             tensor.uniform_(0.5, 1.5)
         elif tensor.is_floating_point():
             tensor.normal_(0, 0.3)
