@@ -19,6 +19,7 @@ from compiler.network import Network
 from compiler.optimise.as_relax import scheduled_module
 from compiler.optimise.fuse import fuse
 from compiler.optimise.graph import read_function
+from compiler.optimise.join_products import join_products
 from compiler.optimise.kernel import Schedules
 from compiler.optimise.printing import show_kernels
 from compiler.optimise.recompute import recompute, runs_of
@@ -55,7 +56,10 @@ class Pipeline:
     def fused(self) -> Schedules:
         lowering, entries = self.lowered.lowering, self.lowered.entries
         graphs = {name: shrink_saved(read_function(lowering, entries[name])) for name in entries}
-        fused = {name: fuse(sort_rows(graph, self.target)) for name, graph in graphs.items()}
+        fused = {
+            name: fuse(join_products(sort_rows(graph, self.target), self.target))
+            for name, graph in graphs.items()
+        }
         return with_starts(fused, self.network.samples, self.network.per_sample_lengths)
 
     @cached_property

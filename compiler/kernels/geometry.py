@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from compiler.kernels.frame import Frame
 from compiler.kernels.samples import Sample
-from compiler.optimise.graph import Value
-from compiler.primitives.contraction import Filter
+from compiler.optimise.graph import Op, Value
+from compiler.primitives.contraction import Convolve, ConvolveTransposed, Filter, ProductSum
 from compiler.primitives.window import Slide
 from compiler.sizes import Shape, is_ragged
 from compiler.tir.builder import Index, let
@@ -72,3 +72,26 @@ class Direction(NamedTuple):
         if transposed and not filter.depthwise:
             return Direction(filter.groups, filter.outputs, filter.inputs)
         return Direction(filter.groups, filter.inputs, filter.outputs)
+
+
+class Factors(NamedTuple):
+    """Of one product with weights."""
+
+    source: Value
+    weights: Value
+    filter: Filter
+    is_transposed: bool
+
+    @staticmethod
+    def of(op: Op) -> list[Factors]:
+        """Of each product that the op adds up, the deepest first."""
+        own = op.primitive
+        products = (own.deep, own.shallow) if isinstance(own, ProductSum) else (own,)
+        found = []
+        for product, source, weights in zip(
+            products, op.operands[::2], op.operands[1::2], strict=True
+        ):
+            assert isinstance(product, Convolve | ConvolveTransposed)
+            is_transposed = isinstance(product, ConvolveTransposed)
+            found.append(Factors(source, weights, product.filter, is_transposed))
+        return found

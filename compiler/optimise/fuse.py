@@ -17,13 +17,12 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from compiler.lower.tracer import Phase
-from compiler.optimise.graph import Graph, Op, Value, needed, only_reduced
+from compiler.optimise.graph import COPY, Graph, Op, Value, needed, only_reduced
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.base import Leaf, TensorType
 from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.movement import Reshape
 from compiler.primitives.reduction import ColumnReduction, RowReduction
-from compiler.scalar.expression import variable
 from compiler.sizes import Shape
 
 MOST_OPS_IN_KERNEL = 48  # bounds compile time and register pressure
@@ -168,7 +167,7 @@ class _Fuser:
         latest = _last([*readers, home])
         origin = latest or value.op
         layer, phase = (origin.layer, origin.phase) if origin else (None, "forward")
-        op = Op(Elementwise(variable(0), "copy", ()), [value], layer, phase)
+        op = Op(COPY, [value], layer, phase)
         op.results[0].stored_as = name
         group = self._open(op, value.shape)
         if value not in self.inlined:

@@ -18,6 +18,7 @@ from compiler.scalar.expression import variable
 from compiler.sizes import Shape
 
 ADD = Elementwise(variable(0) + variable(1), "add", ())
+COPY = Elementwise(variable(0), "copy", ())
 
 
 @dataclass(eq=False, slots=True)

@@ -156,3 +156,23 @@ class WeightGradient(Primitive):
 
     def flops(self, *operands: TensorType) -> int:
         return self.filter.flops(operands[1])
+
+
+@dataclass(frozen=True)
+class ProductSum(Primitive):
+    """Two products with no window, added. The operands are those of `deep`, then of `shallow`."""
+
+    deep: Convolve | ConvolveTransposed
+    shallow: Convolve | ConvolveTransposed
+
+    fused_operands: ClassVar[int] = 1
+    takes_epilogue: ClassVar[bool] = True
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return self.deep.infer(*operands[:2])
+
+    def flops(self, *operands: TensorType) -> int:
+        return self.deep.flops(*operands[:2]) + self.shallow.flops(*operands[2:])
+
+    def attributes(self) -> dict[str, object]:
+        return {name: f"{one.name}({one.filter})" for name, one in vars(self).items()}

@@ -19,6 +19,7 @@ from compiler.kernels.generators import Generators
 from compiler.kernels.starts import write_starts
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
+from compiler.primitives.contraction import ProductSum
 from compiler.primitives.sorted_rows import AddSortedRows, SortByDigit
 from compiler.targets import Target
 
@@ -38,7 +39,7 @@ _GENERATORS = Generators(
     sum_axes=sweep,
     starts=_starts,
     sweep=sweep,
-    own={SortByDigit: sort_by_digit, AddSortedRows: add_sorted_rows},
+    own={ProductSum: convolve, SortByDigit: sort_by_digit, AddSortedRows: add_sorted_rows},
 )
 
 

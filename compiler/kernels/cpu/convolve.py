@@ -18,11 +18,10 @@ from compiler.kernels.cpu.tile import Depth, Form, Rows, block_sizes, lone_or_ma
 from compiler.kernels.cpu.units import Units
 from compiler.kernels.cpu.weights import Panels
 from compiler.kernels.cpu.winograd import Winograd, collect_lines
-from compiler.kernels.geometry import Direction, Images, slides
+from compiler.kernels.geometry import Direction, Factors, Images, slides
 from compiler.kernels.point import Point
 from compiler.kernels.samples import Sample
 from compiler.kernels.tiling import FLOAT_BYTES, even_block, row_tile, shares_cache_sets
-from compiler.primitives.contraction import ConvolveTransposed, Filter
 from compiler.sizes import largest, most_elements
 from compiler.tir.builder import (
     Condition,
@@ -62,20 +61,50 @@ def convolve(team: Team) -> None:
 
 def _is_one_row(worker: Worker) -> Condition:
     """Only where that is likely: for one sample's rows, or for samples of one row each."""
-    primitive, rows = worker.team.primitive, worker.kernel.domain[:-1]
-    filter = primitive.filter
-    is_likely = rows[:1] == (1,) or (len(rows) == 1 and filter.storage != "f32")
-    if isinstance(primitive, ConvolveTransposed) or filter.window or not is_likely:
+    products, rows = Factors.of(worker.team.anchor), worker.kernel.domain[:-1]
+    is_likely = rows[:1] == (1,) or (len(rows) == 1 and products[0].filter.storage != "f32")
+    if not is_likely or any(one.is_transposed or one.filter.window for one in products):
         return False
     return equal(worker.count(rows), 1)
 
 
+class _Shallow:
+    """A product that is added to another's sums, while those are in L1."""
+
+    def __init__(self, worker: Worker, factors: Factors, deep: Panels, tile: int) -> None:
+        source, weights, filter, is_transposed = factors
+        self.panels = Panels(worker, weights, filter, is_transposed, Form.COLUMNS, beside=deep)
+        self.source, self.depth, self.tile = (
+            worker.pointer(source),
+            self.panels.channels.inputs,
+            tile,
+        )
+        worker.team.may_overread(tile * self.depth)
+
+    def prepare(self, first: Index, count: Index, most: int) -> None:
+        self.weights = self.panels.prepare(first, count, most)
+
+    def add(self, band: Band, panel: Index, sums: Pointer) -> None:
+        panels = self.panels
+        multiply(
+            (self.source + band.step * self.depth).shared(),
+            (self.weights + panel * panels.size).shared(),
+            sums,
+            [Rows(band.steps, self.tile, self.depth, panels.outputs)],
+            [panels.depth],
+            panels.columns,
+            accumulate=True,
+        )
+
+
 class _Convolution:
+    tile: tuple[int, ...]
+    band: int
+    out_line: int
+
     def __init__(self, worker: Worker, epilogue: Epilogue) -> None:
         self.worker, team = worker, worker.team
-        self.filter: Filter = team.primitive.filter
-        is_transposed = isinstance(team.primitive, ConvolveTransposed)
-        source, weights = team.anchor.operands
+        (source, weights, self.filter, is_transposed), *shallow = Factors.of(team.anchor)
         self.source = Images.of(source, self.filter)
         self.result = Images.of(team.anchor.results[0], self.filter)
         self.channels = Direction.of(self.filter, is_transposed)
@@ -89,6 +118,7 @@ class _Convolution:
         self.down = self.winograd.walk if self.winograd else self.down
         self.panels = Panels(worker, weights, self.filter, is_transposed, self.form, self.winograd)
         self._choose_blocks()
+        self.shallow = [_Shallow(worker, one, self.panels, self.tile[0]) for one in shallow]
         self.epilogue = epilogue
         self.stage = self._open_stage()
         self.products = worker.scratch(
@@ -164,6 +194,8 @@ class _Convolution:
         resident = even_block(panels.count, worker.target.l2 // 3 // (panels.size * FLOAT_BYTES))
         for first, count in blocks(*my_panels, resident):
             weights = panels.prepare(first, count, resident)
+            for shallow in self.shallow:
+                shallow.prepare(first, count, resident)
             self.prefetch = self._prefetch_panels(first + count, resident)
             for run in tiles.runs(my_tiles, self.band // tile):
                 self.image = self.result.image(worker, run.sample.number)
@@ -209,6 +241,8 @@ class _Convolution:
             elif groups > 1:
                 source = stage.fill(band, group * inputs, inputs)
             self._multiply(source, weights + number * panels.size, band.steps)
+            for shallow in self.shallow:
+                shallow.add(band, number, self.products)
             if self.winograd:
                 self._collect(self.winograd, band.steps)
             column = let(group * outputs + panel * panels.outputs, "column")

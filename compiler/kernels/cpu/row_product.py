@@ -19,6 +19,7 @@ from compiler.kernels.cpu.prefetch import LINE_FLOATS
 from compiler.kernels.cpu.stored import StoredWeights
 from compiler.kernels.cpu.team import Worker
 from compiler.kernels.cpu.tile import block_sizes
+from compiler.kernels.geometry import Factors
 from compiler.kernels.point import Operand, Point
 from compiler.primitives.widening import halves
 from compiler.tir.builder import Index, between, let, loop
@@ -31,19 +32,34 @@ _BYTES_AHEAD = 2048
 
 
 def multiply_row(worker: Worker, epilogue: Epilogue) -> None:
-    _RowProduct(worker).run(epilogue)
+    result, factors = worker.team.anchor.results[0], Factors.of(worker.team.anchor)
+    filter = factors[0].filter
+    columns = cover(filter.panel, worker.lanes)
+    products = [_Product(worker, f"row{n}", one, columns) for n, one in enumerate(factors)]
+    sums = worker.scratch("row_products", filter.panel)
+    for panel in between(*worker.share(filter.panels), "panel"):
+        column = let(panel * filter.panel, "column")
+        for lanes, *terms in zip(columns, *(one.panel(column) for one in products), strict=True):
+            sums.store(_total(terms), lanes)
+
+        def locate(place: Sequence[Index], lanes: Lanes, column: Index = column) -> Point:
+            known = {result: (sums - column).load(Lanes(lanes.start, lanes.width))}
+            return Point(worker, worker.kernel.domain, 0, lanes, known)
+
+        for width in block_sizes(panel, filter.panel, filter.outputs):
+            epilogue.finish(cover(width, worker.lanes, column), [1], locate)
 
 
-class _RowProduct:
-    def __init__(self, worker: Worker) -> None:
-        self.worker, self.filter = worker, worker.team.primitive.filter
-        source, weights = worker.team.anchor.operands
-        self.words, self.stored = self.filter.words, StoredWeights(worker, weights, self.filter)
-        self.columns = cover(self.filter.panel, worker.lanes)
-        self.ways = -(-_SUMS_IN_FLIGHT // len(self.columns))
+class _Product:
+    def __init__(self, worker: Worker, name: str, factors: Factors, columns: list[Lanes]) -> None:
+        self.worker, self.filter, self.columns = worker, factors.filter, columns
+        self.words = self.filter.words
+        self.stored = StoredWeights(worker, factors.weights, self.filter)
+        self.ways = -(-_SUMS_IN_FLIGHT // len(columns))
         self.blocks = -(-self.filter.inputs // TERMS_IN_BLOCK)
-        self.x = worker.scratch("row", self.blocks * TERMS_IN_BLOCK)
-        self._stage(Operand(worker, source))
+        self.x = worker.scratch(name, self.blocks * TERMS_IN_BLOCK)
+        self.x_sums = worker.scratch(f"{name}_sums", self.blocks)
+        self._stage(Operand(worker, factors.source))
 
     def _stage(self, source: Operand) -> None:
         worker, words, inputs = self.worker, self.words, self.filter.inputs
@@ -53,7 +69,6 @@ class _RowProduct:
             self.x.store(source.row(0, lanes), lanes)
         if not words.is_quantised:
             return
-        self.x_sums = worker.scratch("row_sums", self.blocks)
         for block in loop(self.blocks, "block"):
             own, parts = self.x + block * TERMS_IN_BLOCK, cover(TERMS_IN_BLOCK, worker.lanes)
             loaded = [own.load(lanes) for lanes in parts]
@@ -63,42 +78,27 @@ class _RowProduct:
                 shift = place.equals(words.terms_in_word - 1).select(0, place * words.bits)
                 own.store(x * ((127 - shift) << 23).bits_as("float32"), lanes)
 
-    def run(self, epilogue: Epilogue) -> None:
-        worker, filter = self.worker, self.filter
-        result = worker.team.anchor.results[0]
-        products = worker.scratch("row_products", filter.panel)
-        for panel in between(*worker.share(filter.panels), "panel"):
-            column = let(panel * filter.panel, "column")
-            for lanes, total in zip(
-                self.columns, self._panel(self.stored.column(0, column)), strict=True
-            ):
-                products.store(total, lanes)
-
-            def locate(place: Sequence[Index], lanes: Lanes, column: Index = column) -> Point:
-                known = {result: (products - column).load(Lanes(lanes.start, lanes.width))}
-                return Point(worker, worker.kernel.domain, 0, lanes, known)
-
-            for width in block_sizes(panel, filter.panel, filter.outputs):
-                epilogue.finish(cover(width, worker.lanes, column), [1], locate)
-
-    def _panel(self, start: Pointer) -> list[Vec]:
+    def panel(self, column: Index) -> list[Vec]:
         words, filter = self.words, self.filter
+        starts = self.stored.columns(0, column, self.columns)
         totals = [Variable(Vec.constant(0, width=one.width), "total") for one in self.columns]
-        size = words.words_in_block * filter.panel
         for block in loop(self.blocks, "block"):
-            first, x = (start + block * size).shared(), (self.x + block * TERMS_IN_BLOCK).shared()
-            codes = first + filter.panel * words.is_quantised
-            for rows in block_sizes(block, TERMS_IN_BLOCK, filter.inputs):
-                sums = self._block(codes, x, -(-rows // words.terms_in_word))
-                for lanes, total, own in zip(self.columns, totals, sums, strict=True):
+            firsts = [one + block * words.words_in_block * filter.panel for one in starts]
+            codes = [first + filter.panel * words.is_quantised for first in firsts]
+            x = self.x + block * TERMS_IN_BLOCK
+            self._prefetch(firsts[0], filter.panel * words.is_quantised)
+            for terms in block_sizes(block, TERMS_IN_BLOCK, filter.inputs):
+                sums = self._block(codes, x, -(-terms // words.terms_in_word))
+                for first, lanes, total, own in zip(
+                    firsts, self.columns, totals, sums, strict=True
+                ):
                     if words.is_quantised:
-                        self._prefetch(first, filter.panel)
                         scale, offset = halves(first.load(lanes))
                         own = own * scale + (self.x_sums + block).load() * offset
                     total.add(own)
         return [total.current for total in totals]
 
-    def _block(self, codes: Pointer, x: Pointer, count: int) -> list[Vec]:
+    def _block(self, codes: Sequence[Pointer], x: Pointer, count: int) -> list[Vec]:
         """The products with `count` words of each output."""
         panel, in_word = self.filter.panel, self.words.terms_in_word
         sums = [
@@ -107,12 +107,14 @@ class _RowProduct:
         ]
         unrolled = gcd(count, max(8 // in_word, 1))
         for step in loop(count // unrolled, "step"):
-            own, own_x = codes + step * unrolled * panel, x + step * unrolled * in_word
-            self._prefetch(own, unrolled * panel)
+            self._prefetch(codes[0] + step * unrolled * panel, unrolled * panel)
             for word in range(unrolled):
-                loaded = [(own + word * panel).load(lanes) for lanes in self.columns]
+                row = (step * unrolled + word) * panel
+                loaded = [
+                    (one + row).load(lanes) for one, lanes in zip(codes, self.columns, strict=True)
+                ]
                 for place, term in enumerate(range(word * in_word, (word + 1) * in_word)):
-                    factor = (own_x + term).load()
+                    factor = (x + step * unrolled * in_word + term).load()
                     for ways, vector in zip(sums, loaded, strict=True):
                         ways[term % self.ways].add(self._term(vector, place) * factor)
         return [_total([way.current for way in ways]) for ways in sums]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from compiler.kernels.cpu.team import Worker
 from compiler.optimise.graph import Value
 from compiler.primitives.contraction import Filter
@@ -21,6 +23,14 @@ class StoredWeights:
         panel, column = divide(output, filter.panel)
         row = (group * filter.panels + panel) * self.words.count(filter.depth)
         return (self.worker.pointer(self.value) + row * filter.panel + column).shared()
+
+    def columns(self, group: Index, first: Index, vectors: Sequence[Lanes]) -> list[Pointer]:
+        """A pointer to load each vector of outputs from, for a panel of any width at `first`."""
+        filter = self.filter
+        if sum(lanes.width for lanes in vectors) == filter.panel:
+            return [self.column(group, first)] * len(vectors)
+        last = filter.panels * filter.panel - vectors[0].width
+        return [self.column(group, minimum(first + it.start, last)) - it.start for it in vectors]
 
     def word(self, column: Pointer, tap: Index, input: Index) -> Pointer:
         return column + self.words.word_of(tap * self.filter.inputs + input) * self.filter.panel

@@ -33,13 +33,17 @@ class Panels:
         is_transposed: bool,
         form: Form,
         winograd: Winograd | None = None,
+        beside: Panels | None = None,
     ) -> None:
+        """With `beside`, it is cut into the same panels as that, and has its own scratch."""
+        self.name = "shallow_weights" if beside else "weights"
         self.worker, self.value, self.filter, self.form = worker, value, filter, form
         self.winograd, self.stored = winograd, StoredWeights(worker, value, filter)
         self.swaps = is_transposed and not filter.depthwise
         self.channels = channels = Direction.of(filter, is_transposed)
         lanes = worker.lanes
-        self.outputs = filter.panel  # of each panel, as they lie in the tile's result
+        # Of each panel, as they lie in the tile's result.
+        self.outputs: int = beside.outputs if beside else filter.panel
         self.depth = Depth(-(-channels.inputs // (2 if form is Form.PAIRS else 1)), 1, self.outputs)
         rows = self.depth.extent
         if form is Form.TERMS:
@@ -50,6 +54,7 @@ class Panels:
         else:
             if self.swaps:
                 rows = round_up(rows, min(filter.panel, lanes))
+            if self.swaps and not beside:
                 self.outputs = panel_width(worker.target, channels.outputs, filter.taps * rows)
                 self.depth = self.depth._replace(right=self.outputs)
             self.columns = cover(self.outputs, lanes)
@@ -68,7 +73,7 @@ class Panels:
         repack = self._repacking()
         if not (repack or self.winograd):
             return stored
-        packed = self.worker.scratch("weights", most * self.size) - first * self.size
+        packed = self.worker.scratch(self.name, most * self.size) - first * self.size
         for number in between(first, first + count, "panel"):
             out = (packed + number * self.size).shared()
             if repack:
@@ -91,7 +96,8 @@ class Panels:
                 if self.filter.storage == "bf16" and self.filter.inputs % 2 == 0
                 else self._pair
             )
-        return None if self.filter.storage == "f32" else self._widen
+        is_ready = self.filter.storage == "f32" and self.outputs == self.filter.panel
+        return None if is_ready else self._widen
 
     def _transform(self, winograd: Winograd, plain: Pointer, out: Pointer) -> None:
         for lanes in vectors(self.line_size, self.worker.lanes):
@@ -129,10 +135,10 @@ class Panels:
                 (block + word * self.filter.panel).prefetch()
 
     def _widen(self, group: Index, panel: Index, tap: Index, out: Pointer) -> None:
-        column = self.stored.column(group, panel * self.outputs)
+        columns = self.stored.columns(group, panel * self.outputs, self.columns)
         count = gcd(self.rows, _INPUTS_WIDENED_TOGETHER)
         for first, _ in blocks(0, self.rows, count):
-            for lanes in self.columns:
+            for column, lanes in zip(columns, self.columns, strict=True):
                 for row, weights in enumerate(self.stored.load(column, tap, first, count, lanes)):
                     (out + (first + row) * self.outputs).store(weights, lanes)
 
