@@ -55,6 +55,10 @@ CONTENDERS = {
     "onnxruntime": Contender("with_onnxruntime"),
     "transformers": Contender("with_transformers"),
     "transformers-compile": Contender("with_transformers", {"compiled": True}, True),
+    "peft": Contender("with_peft"),
+    "peft-checkpoint": Contender("with_peft", {"recompute": True}),
+    "peft-compile": Contender("with_peft", {"compiled": True}, True),
+    "llama.cpp": Contender("with_llama_cpp"),
 }
 
 

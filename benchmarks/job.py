@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import pickle
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,10 +15,11 @@ if TYPE_CHECKING:
     from compiler.network import Network
 
 Arrays = dict[str, NDArray[Any]]
-Task = Literal["step", "predict"]
+Task = Literal["step", "predict", "generate"]
 Call = Callable[[], Any]  # does the task on one batch, and returns when its result is ready
 
 BATCHES = 4
+SETTINGS_FILE = "settings.json"
 _BATCHES_FILE = "batches.pickle"
 RUN_LENGTH = 10**6  # in updates, for a schedule that takes its length from the run
 
@@ -36,11 +38,14 @@ class Job(NamedTuple):
         network: Network = pickle.loads((self.directory / "network.pickle").read_bytes())
         return network
 
+    def settings(self) -> Any:
+        return json.loads((self.directory / SETTINGS_FILE).read_text())
+
     def parameters(self) -> Arrays:
         return dict(np.load(self.directory / "parameters.npz"))
 
-    def batches(self) -> list[tuple[Arrays, Any]]:
-        """The arguments of `Model.step`."""
+    def batches(self) -> list[tuple[Any, Any]]:
+        """The arguments of `Model.step`, or a prompt and how many tokens to add."""
         batches: list[tuple[Any, Any]] = pickle.loads((self.directory / _BATCHES_FILE).read_bytes())
         return batches
 

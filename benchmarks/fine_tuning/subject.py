@@ -45,11 +45,11 @@ class Subject:
         return AutoTokenizer.from_pretrained(self.source)
 
     def new(self, task: str) -> Entry:
-        """The spec that `tvmnet new` writes. Only a classifier is told of the data."""
+        """The spec that `tvmnet new` writes. An embedder is not told of the data."""
         spec = self.conditions.cache / f"{task}.tvmnet"
         source = self.folder if Path(self.source).is_dir() else self.source
         options = ["--from", source, "--task", task, "-o", spec]
-        if task == "classify" and self.data:
+        if task != "embed" and self.data:
             options += [
                 "--data",
                 self.data.resolve(),

@@ -1,6 +1,6 @@
 """Transformers at its best: fused AdamW, PyTorch's fused attention, and images channels last."""
 
-import json
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,36 @@ from torch import Tensor
 from benchmarks.job import RUN_LENGTH, Call, Job
 
 
-def calls(job: Job, compiled: bool = False) -> list[Call]:
+def set_up(job: Job) -> None:
     torch.set_flush_denormal(True)  # before any thread starts, so that all inherit it
     torch.set_num_threads(job.threads)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    settings, batches = json.loads((job.directory / "settings.json").read_text()), job.batches()
+
+
+def updater(parameters: list[Tensor]) -> Callable[[Tensor], float]:
+    """What follows the forward pass, from the loss to its value."""
+    groups = [
+        {"params": [one for one in parameters if one.ndim > 1], "weight_decay": 0.01},
+        {"params": [one for one in parameters if one.ndim <= 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=2e-5, fused=True)
+    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, RUN_LENGTH // 10, RUN_LENGTH)
+
+    def update(loss: Any) -> float:
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1, foreach=True)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        return float(loss.item())
+
+    return update
+
+
+def calls(job: Job, compiled: bool = False) -> list[Call]:
+    set_up(job)
+    settings, batches = job.settings(), job.batches()
     kind = "Image" if "pixel_values" in batches[0][0] else "Sequence"
     model = getattr(transformers, f"AutoModelFor{kind}Classification").from_pretrained(
         settings["source"],
@@ -24,13 +48,7 @@ def calls(job: Job, compiled: bool = False) -> list[Call]:
         ignore_mismatched_sizes=True,
         dtype=torch.float32,
     )
-    parameters = [*model.train().to(memory_format=torch.channels_last).parameters()]
-    groups = [
-        {"params": [one for one in parameters if one.ndim > 1], "weight_decay": 0.01},
-        {"params": [one for one in parameters if one.ndim <= 1], "weight_decay": 0},
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=2e-5, fused=True)
-    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, RUN_LENGTH // 10, RUN_LENGTH)
+    update = updater([*model.train().to(memory_format=torch.channels_last).parameters()])
     # Texts come in many lengths, and each would otherwise be compiled for.
     forward = torch.compile(model, dynamic=kind == "Sequence") if compiled else model
 
@@ -38,12 +56,7 @@ def calls(job: Job, compiled: bool = False) -> list[Call]:
         fed = {name: _tensor(array) for name, array in inputs.items()}
         with torch.autocast("cpu", enabled=settings["is_bf16"]):
             loss = forward(**fed, labels=_tensor(labels)).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1, foreach=True)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-        return float(loss.item())
+        return update(loss)
 
     return [partial(step, *batch) for batch in batches]
 
