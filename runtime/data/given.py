@@ -12,6 +12,8 @@ import numpy as np
 from runtime.data import classes, positions
 from runtime.data.arrays import checked_arrays
 from runtime.data.given_texts import are_texts, single_texts, texts_of
+from runtime.data.language.examples import is_conversation
+from runtime.data.lengths import is_list
 from runtime.data.padded import unpadded
 from runtime.data.reading import Reading
 from runtime.data.request import Request, Samples, listed
@@ -34,6 +36,8 @@ class Given(NamedTuple):
 def targets_for(x: Any, signature: Signature) -> Any:
     """What stands for a `y` that was left out: none is needed, or `x` has them too."""
     signature.require_loss()
+    if _holds_words(x, signature):
+        return ""
     if is_frame(x) and (TARGET not in signature.slots or signature.data.label):
         return ""
     if [slot.name for slot in signature.targets] == [signature.partner] and are_texts(x):
@@ -45,6 +49,10 @@ def targets_for(x: Any, signature: Signature) -> Any:
 
 
 def read_given(given: Given, request: Request) -> Samples:
+    if _holds_words(given.x, request.signature):
+        from runtime.data import given_language
+
+        return given_language.read(given.x, given.y, request)
     if holds_texts(given.x, request.signature):
         texts, labels, reading, notes = _texts(given.x, given.y, request)
         dataset = tokenised(texts, labels, request)
@@ -64,6 +72,12 @@ def read_given(given: Given, request: Request) -> Samples:
 def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
     """What `Signature.check` takes, and the request's reading with the names that these add."""
     reading = request.reading
+    if _holds_words(x, request.signature):
+        from runtime.data import given_language
+
+        if y is not None:
+            request.signature.require_loss()
+        return *given_language.feeds(x, y, request), reading
     if reading.columns and isinstance(x, Mapping) and _holds_columns(x, request):
         x = _ByColumn(x)
     if request.signature.tokenizer and not holds_texts(x, request.signature):
@@ -133,7 +147,22 @@ def _holds_columns(x: Mapping[Any, Any], request: Request) -> bool:
     return is_flat and any(column.casefold() in names for column in request.reading.columns)
 
 
+def _holds_words(x: Any, signature: Signature) -> bool:
+    """Whether a language model is given texts, conversations or a table of them, and not tokens."""
+    if not signature.language:
+        return False
+    if is_frame(x):
+        name = signature.inputs[0].name
+        return name not in x.columns or _holds_words(x[name], signature)
+    if isinstance(x, Mapping):
+        return any(_holds_words(own, signature) for own in x.values())
+    first = next(iter(x), None) if is_list(x) else None
+    return isinstance(first, Mapping) or is_conversation(first) or are_texts(x)
+
+
 def holds_texts(x: Any, signature: Signature) -> bool:
+    if signature.language:
+        return _holds_words(x, signature)
     if is_frame(x) or (isinstance(x, list | tuple) and not x):
         return signature.tokenizer is not None
     if isinstance(x, Mapping) and not signature.tokenizer:

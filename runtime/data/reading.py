@@ -55,6 +55,7 @@ class Reading:
     vocabulary: str = ""  # characters, by token
     corpus: str = ""  # "DIGEST:N": the text last trained on, and where its held-out part starts
     corpus_end: str = ""  # the last characters trained on, which mark that place in an edited text
+    date: str = ""  # of the first training, if the chat template writes the day's date
     units: Mapping[str, Unit] = field(default_factory=dict)  # by input
     scales: Mapping[str, Scale] = field(default_factory=dict)  # by input and by target
     meanings: Mapping[str, Meaning] = field(default_factory=dict)  # by output

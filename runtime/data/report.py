@@ -9,13 +9,14 @@ from math import floor, log10, prod
 import numpy as np
 
 from runtime.data.arrays import ArraySource
+from runtime.data.language.samples import TokenSource
 from runtime.data.opening import TrainingData
 from runtime.data.pixels import BRIGHTEST
 from runtime.data.ragged import Ragged
 from runtime.data.reading import Reading
 from runtime.data.request import listed
 from runtime.data.scaling import Scale
-from runtime.data.signature import Signature, Slot
+from runtime.data.signature import Array, Signature, Slot
 from runtime.data.tokens import TYPE_IDS
 from runtime.executors.base import TARGET
 
@@ -31,14 +32,12 @@ def report(data: TrainingData, signature: Signature) -> Iterator[str]:
     if reading.columns:
         mark = f"; the decimal mark is {reading.decimal!r}" if reading.decimal == "," else ""
         yield f"columns: {listed(reading.columns)}{mark}"
-    remaining = iter(reading.columns if len(signature.inputs) > 1 else ())
-    for slot in signature.inputs:
-        own = list(islice(remaining, prod(slot.sized(data.train.source.lengths))))
-        kind = _texts(slot, data, signature) or _input(slot, reading)
-        yield f"{slot.title}{f' from {listed(own)}' if own else ''}: {kind}{_lengths(slot, data)}"
-    for slot in signature.targets:
-        kind = _texts(slot, data, signature) or _target(slot, data, signature)
-        yield f"{_heading(slot, reading)}: {kind}{_lengths(slot, data)}"
+    if isinstance(source := data.train.source, TokenSource):
+        sizes, covered = source.count(data.train.indices)
+        yield f"{source.input.title}: {source.title}{_range_of(sizes)}"
+        yield f"target: each next token of {source.covers}, {covered:,} of {sizes.sum():,} in all"
+    else:
+        yield from _slots(data, signature)
     if not signature.targets:
         unread = [name for name in reading.header if name not in reading.columns]
         yield f"the model has no target, so it ignores {listed(unread) if unread else 'any labels'}"
@@ -66,6 +65,18 @@ def report(data: TrainingData, signature: Signature) -> Iterator[str]:
             f"warning: {slot.title} is far from unit scale, which trains poorly, and is not "
             f"scaled, since the spec computes with its values\nhelp: {_remedy(slot, scale)}"
         )
+
+
+def _slots(data: TrainingData, signature: Signature) -> Iterator[str]:
+    reading = data.reading
+    remaining = iter(reading.columns if len(signature.inputs) > 1 else ())
+    for slot in signature.inputs:
+        own = list(islice(remaining, prod(slot.sized(data.train.source.lengths))))
+        kind = _texts(slot, data, signature) or _input(slot, reading)
+        yield f"{slot.title}{f' from {listed(own)}' if own else ''}: {kind}{_lengths(slot, data)}"
+    for slot in signature.targets:
+        kind = _texts(slot, data, signature) or _target(slot, data, signature)
+        yield f"{_heading(slot, reading)}: {kind}{_lengths(slot, data)}"
 
 
 def _remedy(slot: Slot, scale: Scale) -> str:
@@ -119,7 +130,10 @@ def _lengths(slot: Slot, data: TrainingData) -> str:
     feed = source.feeds.get(slot.name) if isinstance(source, ArraySource) else None
     if not isinstance(feed, Ragged) or slot.name == TYPE_IDS:
         return ""
-    lengths = feed.lengths
+    return _range_of(feed.lengths)
+
+
+def _range_of(lengths: Array) -> str:
     return (
         f", of lengths from {lengths.min():,} to {lengths.max():,}, {lengths.mean():.1f} on average"
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from runtime.data.batch import Batch
+from runtime.data.language import Language
 from runtime.data.lengths import from_list, is_list, measured, misshapen
 from runtime.data.options import Stated
 from runtime.data.ragged import Feed, Ragged, converted, inspect
@@ -86,6 +88,14 @@ class Signature:
     def slots(self) -> dict[str, Slot]:
         """The inputs and then the targets, by name."""
         return {slot.name: slot for slot in (*self.inputs, *self.targets)}
+
+    @cached_property
+    def language(self) -> Language | None:
+        """Of a language model, unless its spec has been given another head."""
+        settings = self.tokenizer and self.tokenizer.language
+        if self.tokenizer and settings and any(len(one.shape) > 1 for one in self.outputs):
+            return Language(self.tokenizer, json.loads(settings))
+        return None
 
     @property
     def lone_target(self) -> Slot | None:

@@ -4,22 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from os import PathLike
 from pathlib import Path
 from typing import Literal
 
 from runtime.data import classes
+from runtime.data.language import Language
+from runtime.data.language.encoding import encode_examples, encode_text
+from runtime.data.language.examples import Example
 from runtime.data.options import Options
-from runtime.data.readers import blaming, folders, json_lines, require_readable, text_tables
+from runtime.data.readers import (
+    blaming,
+    folders,
+    json_lines,
+    language_files,
+    language_forms,
+    require_readable,
+    text_tables,
+)
 from runtime.data.readers.finder import Finder
 from runtime.data.readers.kinds import Kind, kind_of, label_column, text_columns
 from runtime.data.readers.records import Records
+from runtime.data.readers.text_files import open_text
 from runtime.data.reading import Reading
 from runtime.data.request import Request
 from runtime.data.signature import Signature, Slot
 from runtime.data.terms import Output
-from runtime.errors import UserError
+from runtime.errors import SampleError, UserError
 from runtime.executors.base import OUTPUT, TARGET
+
+_MEASURED_EXAMPLES, _MEASURED_CHARACTERS, _PASSAGE = 20_000, 1 << 21, 1 << 12
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,83 @@ class Survey:
         return self.samples >= 10 and len(self.classes) > 0.9 * self.samples
 
 
+@dataclass(frozen=True)
+class LanguageSurvey:
+    """What a language model would learn from. "windows" are those of a plain text."""
+
+    kind: Literal["windows", "texts", "answers", "conversations"]
+    examples: Sequence[Example] = field(repr=False)  # for windows, the whole text alone
+    title: str = "a plain text"  # what is read, in words
+    columns: tuple[str, ...] = ()  # as the spec's `data` section has them
+    label: str | None = None
+    left_out: tuple[str, ...] = ()
+    path: Path = Path()
+    numbers: Sequence[int] = field(default=(), repr=False)  # of each example's row or line
+    unit: str = "row"
+
+    @property
+    def samples(self) -> int:
+        return len(self.examples)
+
+    def lengths(self, language: Language, limit: int) -> list[int]:
+        """The context that each of some evenly spaced samples needs: `limit + 1` if it is more.
+
+        For windows it is one number, the whole text's. What `train` would refuse is refused.
+        """
+        if self.kind == "windows":
+            text = str(self.examples[0])
+            step = 1 + len(text) // _MEASURED_CHARACTERS
+            starts = range(0, len(text), step * _PASSAGE)
+            some = "".join(text[start : start + _PASSAGE] for start in starts)
+            return [len(encode_text(some, language)) * len(text) // len(some)]
+        step = 1 + self.samples // _MEASURED_EXAMPLES
+        with blaming(self.path):
+            if self.kind == "conversations" or (self.kind == "answers" and language.has_template):
+                language.require_template()
+            try:
+                each = encode_examples(self.examples[::step], language, limit, datetime.now())
+                lengths = [limit + 1 if one.is_cut else len(one.tokens) - 1 for one in each]
+            except SampleError as error:
+                number = self.numbers[error.sample * step]
+                raise UserError(f"{self.unit} {number}: {error.problem}") from error
+            if max(lengths) < 1:
+                raise UserError("no sample has a text or an answer to learn")
+        return [length for length in lengths if length > 0]
+
+
+def survey_language(
+    path: str | PathLike[str],
+    label: str | None = None,
+    ignore: str | None = None,
+    options: Options | None = None,
+) -> LanguageSurvey:
+    """As `survey`, for a language model."""
+    path, options = Path(path), replace(options or Options(), label=label, ignore=ignore)
+    with blaming(path):
+        require_readable(path)
+        if path.is_dir() or path.suffix.lower() not in language_files.SUFFIXES:
+            raise UserError("a language model learns from a .txt, .jsonl, .csv or .tsv file")
+        if language_files.is_plain_text(path, options):
+            with open_text(path, options.encoding) as file:
+                if not (text := file.read()).strip():
+                    raise UserError("the file is empty")
+            return LanguageSurvey("windows", [text], path=path)
+        table = language_files.records(path, options, _named(options))
+        chosen, names = language_forms.choose(table, options), table.names
+        columns, label = chosen.named(names)
+        return LanguageSurvey(
+            chosen.kind,
+            language_forms.examples_of(table, chosen),
+            chosen.describe(names),
+            tuple(columns),
+            label,
+            tuple(name for i, name in enumerate(names) if i not in chosen.used),
+            path,
+            table.numbers,
+            table.unit,
+        )
+
+
 def survey(
     path: str | PathLike[str],
     label: str | None = None,
@@ -57,9 +149,12 @@ def survey(
             return _of_table(json_lines.records(path, options), options)
         if path.suffix.lower() not in text_tables.SUFFIXES:
             raise UserError("give a .csv, .tsv or .jsonl file, or a folder of images")
-        listings = filter(None, (label, options.columns))
-        known = [name for one in listings for name in (one, *one.split(","))]
-        return _of_table(text_tables.read(path, options, known), options)
+        return _of_table(text_tables.read(path, options, _named(options)), options)
+
+
+def _named(options: Options) -> list[str]:
+    listings = filter(None, (options.label, options.columns))
+    return [name for one in listings for name in (one, *one.split(","))]
 
 
 def _to_classify(options: Options, count: int = 2**31) -> Request:

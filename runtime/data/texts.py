@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
@@ -108,9 +108,13 @@ def _feed(slot: Slot, tokens: Tokens, signature: Signature) -> Feed:
 
 
 def _hashes(texts: Texts) -> np.ndarray:
-    """A sample is known by its words, whatever its label, letter case and spacing, or `context`."""
     whole = (text if isinstance(text, str) else "\0".join(text) for text in texts.inputs)
     if texts.partners is not None:
         whole = ("\0".join(pair) for pair in zip(whole, texts.partners, strict=True))
-    plain = (" ".join(text.casefold().split()).encode() for text in whole)
+    return hashes_of(whole)
+
+
+def hashes_of(texts: Iterable[str]) -> np.ndarray:
+    """A sample is known by its words, whatever its label, letter case and spacing, or `context`."""
+    plain = (" ".join(text.casefold().split()).encode(errors="surrogatepass") for text in texts)
     return np.frombuffer(b"".join(blake2b(text, digest_size=8).digest() for text in plain), "<u8")

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import tokenizers
 
 TOKENIZER = "source/tokenizer.json"
+LANGUAGE = "source/text.json"  # which only a language model has
 TYPE_IDS = "token_type_ids"
 
 Text = str | tuple[str, str]  # a pair is encoded together
@@ -40,14 +41,18 @@ class Tokens(NamedTuple):
 class Tokenizer:
     """Nothing is imported or parsed until it is needed."""
 
-    def __init__(self, content: bytes, threads: int | None = None) -> None:
-        self._content, self._threads = content, threads
+    def __init__(
+        self, content: bytes, threads: int | None = None, language: bytes | None = None
+    ) -> None:
+        self._content, self._threads, self.language = content, threads, language
         self._keeps_end = False
         self.has_warned = False  # of texts that it cut
 
     @staticmethod
     def among(files: Mapping[str, bytes], threads: int | None = None) -> Tokenizer | None:
-        return Tokenizer(files[TOKENIZER], threads) if TOKENIZER in files else None
+        if TOKENIZER not in files:
+            return None
+        return Tokenizer(files[TOKENIZER], threads, files.get(LANGUAGE))
 
     def encode(self, texts: Sequence[Text], most: int, with_types: bool = False) -> Tokens:
         """With the special tokens, and cut to `most` as Transformers' `truncation=True` cuts."""
@@ -68,7 +73,7 @@ class Tokenizer:
         return next((one["id"] for one in added if one["content"].lower() in _PADDING), None)
 
     @cached_property
-    def _library(self) -> tokenizers.Tokenizer:
+    def library(self) -> tokenizers.Tokenizer:
         try:
             import tokenizers
         except ModuleNotFoundError as error:
@@ -97,7 +102,7 @@ class Tokenizer:
             if size < _CHARACTERS_AT_ONCE and end < len(texts):
                 continue
             try:
-                yield self._library.encode_batch_fast(list(texts[first:end]))
+                yield self.library.encode_batch_fast(list(texts[first:end]))
             except (TypeError, UnicodeError):
                 _refuse_surrogates(texts)
                 raise
@@ -136,7 +141,14 @@ def _start_threads(library: tokenizers.Tokenizer, count: int) -> None:
 def _refuse_surrogates(texts: Sequence[Text]) -> None:
     for sample, text in enumerate(texts):
         try:
-            "".join(text).encode()
-        except UnicodeEncodeError as error:
-            half = error.object[error.start]
-            raise SampleError(sample, f"the text holds {half!r}, half of a character") from None
+            require_whole("".join(text))
+        except UserError as error:
+            raise SampleError(sample, str(error)) from None
+
+
+def require_whole(text: str) -> None:
+    """JSON can spell half of a surrogate pair, which the library cannot take."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"the text holds {text[error.start]!r}, half of a character") from None

@@ -16,6 +16,7 @@ from runtime.data.readers import (
     idx,
     images,
     json_lines,
+    language_files,
     numpy_files,
     text,
     text_rows,
@@ -82,6 +83,8 @@ def _reader(path: Path, request: Request) -> Reader:
         return numpy_files.read_folder if numpy_files.is_in(path, request) else images.read
     require_readable(path)
     suffix = path.suffix.lower()
+    if request.signature.language and suffix in language_files.SUFFIXES:
+        return language_files.read
     if request.signature.tokenizer and suffix in text_tables.SUFFIXES:
         return text_rows.read
     if suffix == ".txt":

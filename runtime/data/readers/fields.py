@@ -23,7 +23,11 @@ from runtime.errors import UserError
 
 
 def read(path: Path, request: Request) -> Samples:
-    table, signature = json_lines.records(path, request.options), request.signature
+    return samples(json_lines.records(path, request.options), request)
+
+
+def samples(table: Records, request: Request) -> Samples:
+    signature = request.signature
     nested = [column for column in range(table.heading.width) if table.is_nested(column)]
     has_lists = are_lists(table.names, nested, request)
     if signature.tokenizer and not has_lists:

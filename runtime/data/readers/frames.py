@@ -17,6 +17,7 @@ from runtime.data.dataset import Feeds
 from runtime.data.given import is_frame, texts
 from runtime.data.readers import columns as naming
 from runtime.data.readers import fields, text_columns
+from runtime.data.readers.finder import Finder
 from runtime.data.readers.heading import Heading, numbered, title
 from runtime.data.readers.records import Records
 from runtime.data.readers.table import read_feeds
@@ -50,7 +51,7 @@ def with_lists(
     request = replace(request, options=replace(request.options, label=label or None))
     if label is None:
         request = replace(request, purpose="predict")
-    with _advising_python():
+    with advising_python():
         return fields.by_name(table, nested, request)
 
 
@@ -77,8 +78,33 @@ def texts_alone(frame: Any, y: Any, request: Request) -> TextTable:
 
 def _read_texts(frame: Any, request: Request, unused: Sequence[Any] = ()) -> TextTable:
     heading = _heading(frame, request.reading.texts, unused)
-    with _advising_python():
+    with advising_python():
         return text_columns.read(_Frame(frame, heading.names), heading, request)
+
+
+def as_records(frame: Any) -> Records:
+    """Of a frame or a dict of columns, with each cell as it is. pandas' missing ones are empty."""
+    keys = list(frame.columns if is_frame(frame) else frame)
+    heading = Heading([tidy(str(key)) for key in keys], len(keys))
+    Finder(heading.names).refuse_repeats(range(len(keys)))
+    columns = [_cells(frame[key]) for key in keys]
+    if len(counts := sorted({len(cells) for cells in columns})) > 1:
+        raise UserError(f"the columns have from {counts[0]} to {counts[-1]} cells")
+    return Records(heading, columns, range(max(counts, default=0)), "sample")
+
+
+def with_column(table: Records, column: Any) -> tuple[Records, str]:
+    """The table with these cells under their own name, or else as `y`; and that name."""
+    name = tidy(str(getattr(column, "name", None) or "y"))
+    return as_records({**dict(zip(table.names, table.columns, strict=True)), name: column}), name
+
+
+def _cells(column: Any) -> list[Any]:
+    if isinstance(column, str) or not np.iterable(column):
+        return [column]
+    if hasattr(column, "isna"):
+        return ["" if gone else cell for cell, gone in zip(column, column.isna(), strict=True)]
+    return column.to_list() if hasattr(column, "to_list") else list(column)
 
 
 def _target_names(y: Any, request: Request) -> list[Any]:
@@ -106,7 +132,7 @@ def each_input(given: Mapping[str, Any], request: Request) -> tuple[dict[str, An
 
 def targets(frame: Any, request: Request) -> tuple[Feeds, Reading]:
     stored = [name for slot in request.targets for name in request.about(slot).stored.columns]
-    with _advising_python():
+    with advising_python():
         columns = naming.choose_targets(_heading(frame, stored, ()), request)
     return read_feeds(_Frame(frame, columns.names), columns, request)
 
@@ -117,13 +143,13 @@ def _read(frame: Any, request: Request, unused: Sequence[Any] = ()) -> tuple[Fee
         names = [reading.frames.get(slot.name, ()) for slot in request.signature.inputs]
         joined = tuple(name for own in names for name in own) if all(names) else ()
         request = replace(request, reading=replace(reading, header=joined, columns=joined))
-    with _advising_python():
+    with advising_python():
         columns = naming.choose(_heading(frame, request.reading.columns, unused), request)
         return read_feeds(_Frame(frame, columns.names), columns, request)
 
 
 @contextmanager
-def _advising_python() -> Iterator[None]:
+def advising_python() -> Iterator[None]:
     """Columns are chosen as for a file, whose advice names the command's options."""
     try:
         yield

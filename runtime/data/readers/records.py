@@ -40,7 +40,7 @@ class Records:
         if not mark:
             spelling.refuse_doubtful_points(written, self.separator)
         values = {i: np.array([_number(cell, mark) for cell in self.columns[i]]) for i in numbers}
-        return values | {i: np.array(self._words(i), object) for i in words}
+        return values | {i: np.array(self.words(i), object) for i in words}
 
     def first(self, column: int) -> str:
         return _word(self.columns[column][0]).strip()
@@ -75,7 +75,7 @@ class Records:
     def is_nested(self, column: int) -> bool:
         return any(isinstance(cell, list | dict) for cell in self.columns[column])
 
-    def _words(self, column: int) -> list[str]:
+    def words(self, column: int) -> list[str]:
         for sample, cell in enumerate(self.columns[column]):
             if isinstance(cell, list | dict):
                 raise self.mistake(sample, column, "one text or number")

@@ -6,6 +6,7 @@ import hashlib
 import unicodedata
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -13,12 +14,24 @@ from runtime.data.arrays import ArraySource
 from runtime.data.dataset import Dataset
 from runtime.data.holdout import has_passages_of, with_passages
 from runtime.data.readers.text_files import open_text
+from runtime.data.reading import Reading
 from runtime.data.request import Request, Samples
 from runtime.data.signature import Array, Slot
 from runtime.errors import UserError
 
 _VALID_FRACTION = 0.1
 _MARKING_CHARACTERS = 200
+
+
+class Stretch(NamedTuple):
+    """The characters of a text that a request is for."""
+
+    start: int
+    stop: int
+    title: str  # empty if they are all of it
+    digest: str  # of the whole text
+    reading: Reading
+    held_out: Literal["valid"] | None  # if the rest is to be validated on
 
 
 def read(path: Path, request: Request) -> Samples:
@@ -31,9 +44,16 @@ def read(path: Path, request: Request) -> Samples:
     tokens = reading.encode(text)
     for checked in (slot, *request.targets):
         checked.check_range(tokens[None])
-    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+    own = stretch(text, replace(request, reading=reading))
+    identity = f"{own.digest}:{own.start}:{own.stop}"
+    dataset = _windows(tokens[own.start : own.stop], slot, request, own.title, identity)
+    return Samples(dataset, own.reading, own.held_out, own.title, True)
 
-    start, stop = 0, len(tokens)
+
+def stretch(text: str, request: Request) -> Stretch:
+    """A training leaves out the end, and only that is scored later."""
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+    reading, start, stop = request.reading, 0, len(text)
     trained_on, _, cut = reading.corpus.partition(":")
     if request.purpose == "train":
         stop = _end_of_training(text, digest, request)
@@ -42,11 +62,10 @@ def read(path: Path, request: Request) -> Samples:
         reading = with_passages(reading, text[:stop])
     elif request.purpose == "eval" and trained_on == digest and int(cut) < stop:
         start = int(cut)
-    part = ""
-    if stop - start < len(tokens):
-        part = f"the {'last' if start else 'first'} {stop - start:,} characters"
-    dataset = _windows(tokens[start:stop], slot, request, part, f"{digest}:{start}:{stop}")
-    return Samples(dataset, reading, "valid" if stop < len(tokens) else None, part, True)
+    title = ""
+    if stop - start < len(text):
+        title = f"the {'last' if start else 'first'} {stop - start:,} characters"
+    return Stretch(start, stop, title, digest, reading, "valid" if stop < len(text) else None)
 
 
 def _end_of_training(text: str, digest: str, request: Request) -> int:
