@@ -113,7 +113,7 @@ def _prepare_export(parser: ArgumentParser) -> None:
     parser.add_argument("artifact", metavar="ARTIFACT", help="a built model's directory")
     parser.add_argument("--format", choices=FORMATS, default="onnx", help="(default: onnx)")
     parser.add_argument(
-        "-o", "--out", metavar="PATH", help="(default: <model name>.onnx, or <model name>-model)"
+        "-o", "--out", metavar="PATH", help="(default: NAME.onnx, NAME-model or NAME-adapter)"
     )
     parser.set_defaults(handler=_export)
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 
 from compiler.export.onnx_model import export_onnx, to_onnx
+from compiler.export.peft import export_peft
 from compiler.export.transformers import export_transformers
 from compiler.package.source import Location
 
 __all__ = ["export", "to_onnx"]
 
-_WRITERS = {"onnx": export_onnx, "transformers": export_transformers}
+_WRITERS = {"onnx": export_onnx, "transformers": export_transformers, "peft": export_peft}
 
 
 def export(artifact: Location, out: Location | None = None, format: str = "onnx") -> Path:
-    """Return the path written: by default <model name>.onnx, or the folder <model name>-model."""
+    """Return the path written: by default NAME.onnx, or the folder NAME-model or NAME-adapter."""
     return _WRITERS[format](artifact, out)

@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 from compiler.export.folder import write_folder
+from compiler.export.tuned import Tuned
 from compiler.families.design import Design
-from compiler.families.family import Family, family_of
-from compiler.families.files import CONFIG, WEIGHTS, Files, Held, Json, encode_json
+from compiler.families.family import Family
+from compiler.families.files import CONFIG, WEIGHTS, Files, Json, encode_json
 from compiler.families.heads import LOSSES, PAIR_KEYS, read_head
+from compiler.families.language import GENERATION
 from compiler.families.pooling import PROMPTS
-from compiler.families.recognising import Unlike, recognise
+from compiler.families.recognising import Unlike
 from compiler.families.tokenizer import TOKENIZER, TOKENIZER_SETTINGS
 from compiler.network import Network
-from compiler.package.pretrained import FOLDER, SPARE
-from compiler.package.source import Location, read_source
-from compiler.package.weight_files import read_safetensors
+from compiler.package.source import Location
 from runtime.artifact import Meta
-from runtime.artifact.reader import open_learned, read_file, reading
-from runtime.artifact.streams import Stream, Streamed, streams_of
 from runtime.data import Reading
-from runtime.data.scaling import Scale
-from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
 _log = logging.getLogger(__name__)
@@ -41,70 +34,37 @@ _PROBLEMS = {loss: problem for problem, loss in LOSSES.items()} | {
 
 
 def export_transformers(artifact: Location, out: Location | None) -> Path:
-    with reading(artifact) as meta:
-        learned = open_learned(artifact, meta)
-        kept = [name for name in meta["checksums"] if name.startswith(FOLDER)]
-        contents = {name.removeprefix(FOLDER): read_file(artifact, meta, name) for name in kept}
-        spare = read_safetensors(Path(artifact, FOLDER, SPARE)).streams if SPARE in contents else {}
-    refusal = f"cannot export {artifact} for Transformers"
-    if CONFIG not in contents:
-        raise UserError(
-            f"{refusal}: its spec has no `pretrained` section, so it is of no family\n"
-            "help: --format onnx takes any model"
-        )
-    source, network = Held(meta["source"]["name"], contents), read_source(artifact).elaborate()
-    family, data = family_of(source), Reading.of_learned(learned, meta)
+    tuned = Tuned(artifact, "Transformers")
+    source, network, family = tuned.source, tuned.network, tuned.family
     config = family.with_constants(source.json(CONFIG), network.constants)
     try:
-        design = recognise(network, family, family.read_constants(source, config))
-        if scaled := sorted(data.scales.keys() - {TARGET}):
-            raise Unlike(f"training has scaled its input `{scaled[0]}`")
+        design = tuned.design(config)
     except Unlike as difference:
-        raise UserError(
-            f"{refusal}, since it is no longer a {family.title}: {difference}\n"
-            "help: undo that edit, or use --format onnx, which takes any model"
+        raise tuned.refused(
+            f"it is no longer a {family.title}: {difference}",
+            "undo that edit, or use --format onnx, which takes any model",
         ) from None
 
-    tensors = streams_of(learned.for_prediction)
-    if TARGET in data.scales:
-        tensors |= _unscaled_head(tensors, family, data.scales[TARGET])
-    tensors = {**({} if design.outputs else spare), **_counters(network), **tensors}
-    config = _with_task(config, design, meta, data, source)
+    tensors = {**({} if design.outputs else tuned.spare), **tuned.counters(), **tuned.merged()}
+    config = _with_task(config, design, tuned.meta, tuned.data, source)
     files = {CONFIG: encode_json(config), **_companions(design, source, network)}
     path = Path(f"{network.name}-model" if out is None else out)
     weights = {family.saved_name(name): one for name, one in tensors.items()}
-    note = "; it replaced an earlier export" if write_folder(path, files, WEIGHTS, weights) else ""
+    note = " with its adapters merged" * bool(network.settings.adapter)
+    note += "; it replaced an earlier export" * write_folder(path, files, WEIGHTS, weights)
     _log.info("exported %s to %s, as a %s%s", network.name, path, config["architectures"][0], note)
     return path
-
-
-def _counters(network: Network) -> dict[str, Stream]:
-    """PyTorch's batch norm never reads its own, but would report it as missing."""
-    paths = (node.path for node in network.nodes if node.layer.name == "batch_norm")
-    return {f"{path}.num_batches_tracked": Stream.of(np.zeros(())) for path in paths}
-
-
-def _unscaled_head(
-    tensors: Mapping[str, Stream], family: Family, scale: Scale
-) -> dict[str, Stream]:
-    """So that it gives numbers in the target's own units."""
-    weight, bias = (f"{family.last_layer}.{own}" for own in ("weight", "bias"))
-    mean, std, arrays = np.array(scale.mean), np.array(scale.std), Streamed(tensors)
-    return {
-        weight: Stream.of(arrays[weight] * std[:, None]),
-        bias: Stream.of(arrays[bias] * std + mean),
-    }
 
 
 def _with_task(config: Json, design: Design, meta: Meta, data: Reading, source: Files) -> Json:
     family, dropped = design.family, (*_DROPPED, *(() if design.reads_pairs else PAIR_KEYS))
     config = {key: value for key, value in config.items() if key not in dropped}
-    config |= {"dtype": "float32", "architectures": [family.body_class]}
+    own = family.head_class if family.generates or design.outputs else family.body_class
+    config |= {"dtype": "float32", "architectures": [own]}
     if not design.outputs:
         return config
     names = _output_names(design.outputs, meta, data)
     return config | {
-        "architectures": [family.head_class],
         "problem_type": _problem(meta, data, source, family),
         "id2label": dict(enumerate(names)),
         "label2id": {name: number for number, name in enumerate(names)},
@@ -133,6 +93,9 @@ def _companions(design: Design, source: Files, network: Network) -> dict[str, by
     """The files that say how a text or a picture reaches the model, and how it is pooled."""
     if design.pictures:
         return design.pictures.files(design.constants["channels"])
+    if design.family.generates:
+        names = TOKENIZER, TOKENIZER_SETTINGS, GENERATION
+        return {name: source.read(name) for name in names if name in source.names}
     assert design.context
     files = {}
     if TOKENIZER in source.names:

@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from compiler.families.family import Family, family_of
 from compiler.families.files import CONFIG, Held, encode_json
 from compiler.families.heads import read_head
@@ -34,6 +36,7 @@ from runtime.executors.base import TARGET
 _log = logging.getLogger(__name__)
 
 FOLDER = "source/"
+BASE = "base.json"  # where the source is, and a digest of each tensor that was taken from it
 SPARE = "spare.safetensors"
 
 
@@ -49,6 +52,7 @@ class Origin:
         self._written = {"name": section.source, "revision": section.revision}
         self._keeper = next(filter(self._is_source_of, at_hand), None)
         self._imported: str | None = None
+        self._taken: dict[str, str] = {}  # digests, by the model's names
 
     def __str__(self) -> str:
         return self._section.source
@@ -87,6 +91,10 @@ class Origin:
             files |= tokenizer.files()
             if family.generates:
                 files[TEXT] = encode_json(describe_text(repository, tokenizer))
+        if self._imported:
+            name = repository.title if repository.revision else str(repository.folder.resolve())
+            base = {"name": name, "revision": repository.revision, "digests": self._taken}
+            files[BASE] = encode_json(base)
         if embeds and self._imported:
             spare = {name: one for name, one in self._tensors.items() if family.is_spare(name)}
             files |= {SPARE: b"".join(encode(spare))} if spare else {}
@@ -121,7 +129,8 @@ class Origin:
             if head and head.classes and head.loss != "mse" and not network.data.classes:
                 reading = Reading("unknown").with_names(TARGET, classes=head.classes)
                 learned = replace(learned, data=reading.to_json())
-        self._imported = _digest(learned)
+        digests = _digests(learned)
+        self._imported, self._taken = _joined(digests), {name: digests[name] for name in kept}
         return carry_progress(learned, describe(network), network, kept.keys())
 
     def _fitting(self, redrawn: Collection[str]) -> dict[str, Stream]:
@@ -203,12 +212,20 @@ def is_as_imported(saved: Saved) -> bool:
     """Then nothing is lost with it."""
     record = saved.meta.get("source")
     is_unstepped = record and record["imported"] and not saved.learned.counters.batches
-    return bool(record and is_unstepped and record["imported"] == _digest(saved.learned))
+    return bool(record and is_unstepped and record["imported"] == _joined(_digests(saved.learned)))
 
 
-def _digest(learned: Learned) -> str:
-    digest, streams = hashlib.sha256(), streams_of(learned.parameters)
-    idle = idle_adapters(streams)
-    for piece in encode({name: one for name, one in streams.items() if name not in idle}):
-        digest.update(piece)
+def digest_of(tensor: Stream) -> str:
+    digest = hashlib.sha256(repr(list(tensor.shape)).encode())
+    for block in tensor.blocks():
+        digest.update(np.ascontiguousarray(block, np.float32).data)
     return digest.hexdigest()
+
+
+def _digests(learned: Learned) -> dict[str, str]:
+    streams = streams_of(learned.parameters)
+    return {name: digest_of(streams[name]) for name in streams.keys() - idle_adapters(streams)}
+
+
+def _joined(digests: Mapping[str, str]) -> str:
+    return hashlib.sha256(encode_json(sorted(digests.items()))).hexdigest()
