@@ -14,6 +14,7 @@ import tvm
 from compiler.backends import backend_for
 from compiler.backends.capacity import within_capacity
 from compiler.kernels.tiling import panel_width
+from compiler.lower.head import wide_heads
 from compiler.lower.module import Lowered
 from compiler.network import Network
 from compiler.optimise.as_relax import scheduled_module
@@ -50,7 +51,8 @@ class Pipeline:
     @cached_property
     def lowered(self) -> Lowered:
         """Relax: the forward pass, its adjoint, and the optimizer."""
-        return Lowered(self.network, partial(panel_width, self.target))
+        heads = wide_heads(self.network, self.target)
+        return Lowered(self.network, partial(panel_width, self.target), heads)
 
     @cached_property
     def fused(self) -> Schedules:

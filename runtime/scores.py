@@ -12,7 +12,7 @@ import numpy as np
 from runtime.data.ragged import Ragged
 from runtime.data.signature import Array, Batch, Signature
 from runtime.data.terms import Output, Term
-from runtime.executors.base import OUTPUT
+from runtime.executors.base import OUTPUT, best_name
 
 ReadOutput = Callable[[str], Array]
 
@@ -86,10 +86,11 @@ def _compared(
 ) -> tuple[Array, Array]:
     """A term's output and its target, as rectangles."""
     assert term.output and term.target
-    values = read(term.output)
+    output = next(output for output in signature.outputs if output.name == term.output)
+    values = read(best_name(output.name) if output.gives_best else output.name)
     if term.target not in batch.ragged:
         return values, batch.feeds[term.target]
-    axes = next(output.shape for output in signature.outputs if output.name == term.output)
+    axes = (*output.shape[:-1], 1) if output.gives_best else output.shape
     outputs, targets = Ragged.of(values, axes, batch.sizes), batch.ragged[term.target]
     return outputs.by_position(), targets.by_position()
 
@@ -100,7 +101,7 @@ def _judge(output: Output, term: Term, values: Array, target: Array) -> tuple[in
         chosen = values > (0.5 if output.activation == "sigmoid" else 0.0)
         target = target > 0.5
     else:
-        chosen = values.argmax(term.batch_axis)
+        chosen = values if output.gives_best else values.argmax(term.batch_axis)
         target = target.reshape(values.shape).argmax(term.batch_axis) if term.is_soft else target
     # The two may differ by axes of size 1, which must not broadcast.
     hits = chosen.ravel() == target.ravel()

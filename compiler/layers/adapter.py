@@ -8,6 +8,7 @@ from compiler.layers.arguments import Configured, Count, Patterns, Positive, bel
 from compiler.layers.dense import Dense
 from compiler.layers.parameters import Constant, Parameter, Uniform
 from compiler.layers.site import Arranged, Site
+from compiler.primitives.base import Tensor
 from compiler.primitives.dropout import dropout
 from compiler.primitives.elementwise import add, affine
 from compiler.sizes import Shape
@@ -56,13 +57,20 @@ class Adapted(Dense):
         change = weights[UP] @ (self.adapter.scale * weights[DOWN])
         return weights["weight"] + (change.T if self.transposed else change)
 
+    def products(self, site: Site, x: Tensor) -> list[tuple[Tensor, Parameter, bool]]:
+        return [
+            *super().products(site, x),
+            (self._narrow(site, x), site.node.parameters[UP], False),
+        ]
+
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
-        source, adapter = sources[0].with_last(-1), self.adapter
-        x, parameters = source.tensor, site.node.parameters
+        source = sources[0].with_last(-1)
+        narrow, base = self._narrow(site, source.tensor), super().lower(site, source)
+        return base.holding(add(base.tensor, site.multiply(narrow, site.node.parameters[UP])))
+
+    def _narrow(self, site: Site, x: Tensor) -> Tensor:
+        adapter = self.adapter
         if site.is_training and adapter.dropout:
             x = dropout(x, adapter.dropout, site.random_keys)
-        narrow = site.multiply(x, parameters[DOWN])
-        if adapter.scale != 1:
-            narrow = affine(narrow, factor=adapter.scale)
-        base = super().lower(site, source)
-        return base.holding(add(base.tensor, site.multiply(narrow, parameters[UP])))
+        narrow = site.multiply(x, site.node.parameters[DOWN])
+        return narrow if adapter.scale == 1 else affine(narrow, factor=adapter.scale)

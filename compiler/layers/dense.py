@@ -33,6 +33,10 @@ class Dense(Layer):
         matrix = (width, self.out) if self.transposed else (self.out, width)
         return weight_and_bias(matrix, width, self.out if self.bias else None)
 
+    def products(self, site: Site, x: Tensor) -> list[tuple[Tensor, Parameter, bool]]:
+        """The arguments of each `Site.multiply`. With the bias, those add up to its result."""
+        return [(x, site.node.parameters["weight"], self.transposed)]
+
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         x = sources[0].with_last(-1)
         return x.holding(project(site, x.tensor, "weight", "bias", self.transposed))

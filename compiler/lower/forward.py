@@ -12,6 +12,7 @@ from tvm import relax
 from compiler.layers.pointwise import apply_pointwise
 from compiler.layers.site import Arranged, Site
 from compiler.lower.function import Trace
+from compiler.lower.head import WideHead
 from compiler.lower.merging import merge_formulas
 from compiler.lower.slicing import batch_slices, sliced_nodes
 from compiler.network import Network, Node, Source, ancestors
@@ -19,7 +20,7 @@ from compiler.primitives.base import TensorType
 from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.movement import Place, Slice, reshape
 from compiler.primitives.reduction import mean_to
-from runtime.executors.base import LOSS, input_name, output_name
+from runtime.executors.base import LOSS, best_name, input_name, output_name
 
 Values = dict[Source, Arranged]
 
@@ -27,6 +28,7 @@ Values = dict[Source, Arranged]
 class Mode(NamedTuple):
     is_training: bool
     has_loss: bool
+    heads: tuple[WideHead, ...] = ()  # that are lowered with their terms of the loss
 
 
 def trace_forward(trace: Trace, network: Network, mode: Mode) -> None:
@@ -35,7 +37,9 @@ def trace_forward(trace: Trace, network: Network, mode: Mode) -> None:
     values = forward.values()
     trace.tracer.layer = None
     for name, output in network.outputs.items():
-        trace.write(output_name(name), values[output].for_each(forward.batch).row_major().tensor)
+        if output not in forward.unstored:
+            value = values[output].for_each(forward.batch)
+            trace.write(output_name(name), value.row_major().tensor)
     if mode.has_loss and network.objective:
         for number in range(len(network.nodes), len(network.all_nodes)):
             forward.apply(number, values)
@@ -46,6 +50,8 @@ def trace_forward(trace: Trace, network: Network, mode: Mode) -> None:
 class _Forward:
     def __init__(self, trace: Trace, network: Network, mode: Mode) -> None:
         self.trace, self.network, self.mode = trace, network, mode
+        self._heads = {head.term: head for head in mode.heads}
+        self.unstored = {node for head in mode.heads for node in head.nodes}
         self.batch = network.samples.size
         outputs = set(network.outputs.values())
         self._results = outputs | ({network.objective.value} if network.objective else set())
@@ -82,13 +88,29 @@ class _Forward:
         merged = self._merged.get(node)
         if (node in self._merged and not merged) or (self._needed and node not in self._needed):
             return
-        if merged and merged.sources != node.sources:
+        if node in self.unstored:  # so the head's own source is what reaches its term
+            values[node] = values[node.sources[0]]
+            return
+        if node in self._heads:
+            values[node] = self._lower_head(node, values)
+        elif merged and merged.sources != node.sources:
             sources = [values[source] for source in merged.sources]
             values[node] = apply_pointwise(Elementwise(merged.expression), sources)
         else:
             site = Site(node, number, self.batch, self.mode.is_training, self.trace)
             values[node] = node.layer.lower(site, *self._sources(node, values))
         assert values[node].shape == node.shape, f"{node.layer.name} breaks its own shape rule"
+
+    def _lower_head(self, term: Node, values: Values) -> Arranged:
+        head, tracer = self._heads[term], self.trace.tracer
+        tracer.layer = number = self.network.nodes.index(head.nodes[0])
+        site = Site(head.nodes[0], number, self.batch, self.mode.is_training, self.trace)
+        loss, best = head.lower(site, *self._sources(term, values))
+        for name, output in self.network.outputs.items():
+            if output in head.nodes:
+                self.trace.write(output_name(best_name(name)), best.row_major().tensor)
+        tracer.layer = None
+        return loss
 
     def _sources(self, node: Node, values: Values) -> list[Arranged]:
         stays_shared = node.layer.is_shareable

@@ -10,6 +10,7 @@ from compiler.lower.checkpoints import take_checkpoints
 from compiler.lower.differentiate import differentiate
 from compiler.lower.forward import Mode, trace_forward
 from compiler.lower.function import Lowering
+from compiler.lower.head import WideHead
 from compiler.lower.narrowing import narrowed
 from compiler.lower.portable import portable_module
 from compiler.lower.update import trace_apply, trace_backward, trace_step, trained_layers
@@ -17,8 +18,10 @@ from compiler.network import Checkpoint, Network
 
 
 class Lowered:
-    def __init__(self, network: Network, panel_width: Callable[[int, int], int]) -> None:
-        self.network = network
+    def __init__(
+        self, network: Network, panel_width: Callable[[int, int], int], heads: tuple[WideHead, ...]
+    ) -> None:
+        self.network, self._heads = network, heads
         self.lowering = Lowering(panel_width)
 
     @cached_property
@@ -26,7 +29,10 @@ class Lowered:
         trains = bool(self.network.training)
         modes = {"predict": Mode(is_training=False, has_loss=False)}
         if trains:
-            modes |= {"evaluate": Mode(False, True), "forward": Mode(True, True)}
+            modes |= {
+                "evaluate": Mode(False, True, self._heads),
+                "forward": Mode(True, True, self._heads),
+            }
         trace = partial(trace_forward, network=self.network)
         self.lowering.survey(partial(trace, mode=Mode(False, trains)))
         return {

@@ -63,7 +63,8 @@ class Kernel:
     def element_writes(self) -> tuple[Value, ...]:
         """The writes that have one value for each element of the domain."""
         apart = {*self.column_reductions, *self.row_ops}
-        return tuple(value for value in self.writes if value.op not in apart)
+        own = (one for one in self.writes if one.op is not self.anchor or one.shape == self.domain)
+        return tuple(value for value in own if value.op not in apart)
 
     def sources(self, values: Iterable[Value]) -> Iterator[Value]:
         """What the kernel loads, or makes from nothing, to compute the values."""
@@ -77,7 +78,12 @@ class Kernel:
         """Whether `new` can take the memory of `old`: each element is read only in its place."""
         if old not in self.read_roots:
             return True
-        gathered = self.sources(self.anchor.operands) if self.anchor else ()
+        operands = [*self.anchor.operands] if self.anchor else []
+        for value in (
+            self.anchor.primitive.read_in_place(self.anchor.operands) if self.anchor else ()
+        ):
+            operands.remove(value)
+        gathered = self.sources(operands)
         return (
             new in self.element_writes
             and old.type == new.type

@@ -41,6 +41,13 @@ def describe_program(program: Program, library: str, is_kernel_by_kernel: bool) 
         "guard": program.guard,
         "mostly_zeros": _mostly_zeros(program),
     }
+    if program.only_predicted:
+        last = max(program.only_predicted, key=program.offsets.__getitem__)
+        start = program.offsets["arena"] + program.memory["arena"]
+        described["only_predicting"] = (
+            start,
+            program.offsets[last] + program.stored[last].type.bytes,
+        )
     number = 0
     for name, entry in program.entries.items():
         flops = sum(launch.kernel.flops for launch in entry.launches)

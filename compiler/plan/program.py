@@ -3,6 +3,7 @@
     controls, lengths | inputs, outputs, parameters, optimizer state | arena | gradients | threads
 
 Memory that a run never touches, such as the gradients when the optimizer is fused, costs nothing.
+Outputs that only `predict` writes lie just after the arena, and training gives their pages back.
 """
 
 from __future__ import annotations
@@ -93,6 +94,16 @@ class Program:
         }
 
     @cached_property
+    def only_predicted(self) -> list[str]:
+        """The outputs that training does without. In C's static memory, it holds them anyway."""
+        if "evaluate" not in self.entries or self.target.backend == "c":
+            return []
+        predicted, evaluated = (
+            self.entry_tensors[name].results for name in ("predict", "evaluate")
+        )
+        return [name for name in predicted if name not in evaluated]
+
+    @cached_property
     def header(self) -> list[str]:
         """The words that the runtime writes before each call."""
         controls = [f"control/{name}" for name in Controls._fields]
@@ -109,7 +120,9 @@ class Program:
         sizes = {name: tensor.type.bytes + self.guard for name, tensor in self.stored.items()}
         sizes["arena"] = max(entry.arena for entry in self.entries.values())
         end = len(offsets) * WORD_BYTES
-        for name in sorted(sizes, key=lambda name: name.startswith("gradient/")):
+        for name in sorted(
+            sizes, key=lambda name: (name.startswith("gradient/"), name in self.only_predicted)
+        ):
             if name not in offsets:
                 offsets[name] = round_up(end, alignment(self.target))
                 end = offsets[name] + sizes[name]
@@ -138,9 +151,8 @@ class Program:
     def memory(self) -> dict[str, int]:
         """The bytes that training holds, or predicting if the network cannot train."""
         keeps_gradients = "backward" in self.entries and "step" not in self.entries
-        in_use = [
-            entry for name, entry in self.entries.items() if name != "backward" or keeps_gradients
-        ]
+        is_unused = {"backward": not keeps_gradients, "predict": bool(self.only_predicted)}
+        in_use = [entry for name, entry in self.entries.items() if not is_unused.get(name)]
         parts = dict.fromkeys(("params", "optimizer", "inputs"), 0)
         parameters = self.network.parameters
         for name, tensor in self.stored.items():
@@ -149,7 +161,7 @@ class Program:
                 parts["params"] += size
             elif name.startswith(("optimizer/", "average/", "gradient/")):
                 parts["optimizer"] += size * (keeps_gradients or not name.startswith("gradient/"))
-            else:
+            elif name not in self.only_predicted:
                 parts["inputs"] += size
         parts["arena"] = max(entry.arena for entry in in_use)
         parts["scratch"] = self.target.threads * self.thread_bytes + self.overread

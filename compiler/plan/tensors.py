@@ -10,7 +10,14 @@ from compiler.network import Input, Network
 from compiler.optimise.kernel import Kernel
 from compiler.optimise.starts import lengths_tensors
 from compiler.primitives.base import TensorType
-from runtime.executors.base import LOSS, average_name, gradient_name, input_name, output_name
+from runtime.executors.base import (
+    LOSS,
+    average_name,
+    best_name,
+    gradient_name,
+    input_name,
+    output_name,
+)
 
 
 class EntryTensors(NamedTuple):
@@ -25,7 +32,8 @@ class EntryTensors(NamedTuple):
         """Feeds that no kernel reads are listed too, so a call's arguments follow from the spec."""
         names = (value.stored_as for kernel in kernels for value in kernel.writes)
         written = dict.fromkeys(filter(None, names))
-        results = tuple(filter(written.__contains__, (*map(output_name, network.outputs), LOSS)))
+        outputs = (output_name(one) for name in network.outputs for one in (name, best_name(name)))
+        results = tuple(filter(written.__contains__, (*outputs, LOSS)))
         feeds = fed(network) if LOSS in results else network.inputs if results else ()
         changes = tuple(name for name in written if name not in results)
         return EntryTensors(tuple(one.name for one in feeds), results, changes)

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 from compiler.sizes import Shape, Size, Varying, most_elements
 
@@ -69,6 +69,7 @@ class Tensor:
 
 
 Partials: TypeAlias = Sequence[Tensor | None]
+Operand = TypeVar("Operand")  # a tensor, or whatever stands for one in a later stage
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,10 @@ class Primitive(ABC):
 
     # Whether its elements differ by their position, even when its operands' do not.
     depends_on_place: ClassVar[bool] = False
+
+    def read_in_place(self, operands: Sequence[Operand]) -> Sequence[Operand]:
+        """Those whose elements its kernel has done with by the time that it writes their places."""
+        return ()
 
     def results(self, *operands: Tensor) -> tuple[Tensor, ...]:
         return operands[0].tracer.apply(self, operands)

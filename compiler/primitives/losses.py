@@ -1,11 +1,16 @@
-"""The losses over classes, from log-probabilities as [rows..., classes]."""
+"""The losses over classes, from log-probabilities as [rows..., classes] or from pooled scores."""
 
 from __future__ import annotations
 
+from functools import reduce
+
 from compiler.primitives.base import Tensor
-from compiler.primitives.elementwise import Coordinate, Formula, multiply
-from compiler.primitives.movement import reshape
-from compiler.primitives.reduction import Total
+from compiler.primitives.contraction import ConvolveTransposed
+from compiler.primitives.elementwise import Coordinate, Fill, Formula, add, multiply
+from compiler.primitives.head import Head, HeadOperands, class_or_first
+from compiler.primitives.movement import TakeRows, crop, reshape
+from compiler.primitives.normalization import softmax
+from compiler.primitives.reduction import RowSum, Total
 from compiler.scalar.expression import Scalar, where
 from compiler.sizes import largest
 
@@ -37,3 +42,63 @@ def negative_log_likelihood(
     divisor, miss = Total()(counts), smoothing / largest(logs.type.columns)
     terms = _pick(logs, rows, columns, ignored=ignored, hit=1 - smoothing + miss, miss=miss)
     return terms, divisor
+
+
+@Formula
+def _counted_label(label: Scalar, *, ignored: int, classes: int) -> Scalar:
+    return where(label.equals(ignored) | (label >= classes), -1, label)
+
+
+def counted_labels(labels: Tensor, ignored: int, classes: int) -> Tensor:
+    """Each is a class, or else negative."""
+    return _counted_label(labels, ignored=ignored, classes=classes)
+
+
+@Formula
+def _if_counted(label: Scalar, x: Scalar) -> Scalar:
+    return where(label < 0, 0, x)
+
+
+@Formula
+def _surprise(log: Scalar, weight: Scalar, *, share: float) -> Scalar:
+    return log * weight * -share
+
+
+@Formula
+def _with_smoothing(
+    loss: Scalar, score: Scalar, log: Scalar, weight: Scalar, total: Scalar, *, share: float
+) -> Scalar:
+    """Any class's score less its log-probability is the log-sum-exp of all."""
+    return ((score - log) * weight - total) * share + loss
+
+
+def pooled_cross_entropy(
+    pooled: Tensor,
+    head: Head,
+    operands: HeadOperands[Tensor],
+    smoothing: float,
+    weights: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss as [rows..., 1], and the divisor of the mean."""
+    rows = operands.labels.shape
+    labels, weight = reshape(operands.labels, [*rows, 1]), pooled.beside(Fill((), 1))
+    if weights:
+        weight = TakeRows()(reshape(weights, [head.classes, 1]), class_or_first(operands.labels))
+    log = crop(softmax(pooled, logarithm=True), len(rows), 0, 1)
+    loss = _surprise(log, weight, share=1 - smoothing)
+    if smoothing:
+        weights = weights or pooled.beside(Fill((head.classes,), 1))
+        score, total = crop(pooled, len(rows), 0, 1), _weighted_scores(head, operands, weights)
+        share = smoothing / head.classes
+        loss = _with_smoothing(loss, score, log, Total()(weights), total, share=share)
+    return _if_counted(labels, loss), Total()(_if_counted(labels, weight))
+
+
+def _weighted_scores(head: Head, operands: HeadOperands[Tensor], weights: Tensor) -> Tensor:
+    """Each row's sum of them. Scores are linear, so the classes are summed first, once for all."""
+    by_class, terms = reshape(weights, [1, head.classes]), []
+    for filter, x, own in zip(head.filters, operands.inputs, operands.weights, strict=True):
+        terms.append(RowSum()(multiply(x, ConvolveTransposed(filter, (1,))(by_class, own))))
+    if operands.bias:
+        terms.append(Total()(multiply(operands.bias, weights)))
+    return reduce(add, terms)

@@ -38,7 +38,7 @@ from compiler.primitives.normalization import softmax
 from compiler.primitives.reduction import RowSum, Total, mean_to, sum_to
 from compiler.scalar.expression import Scalar, variable, where
 from compiler.scalar.functions import clamp, rsqrt, softplus
-from compiler.sizes import Shape
+from compiler.sizes import Shape, Size
 
 Target = tuple[Literal["float32", "int32"], Shape]
 
@@ -115,12 +115,15 @@ class Term(Layer):
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         output, target = sources
-        _, shape = self.loss.target(output.shape, self.target_type)
-        if target.shape != shape:
-            rows = target.row_major().tensor
-            target = Arranged.plain(reshape(rows, [rows.shape[0], *shape]))
         loss = self.loss.on_scores() if self.reads_scores else self.loss
-        return loss.lower(self, site, output, target)
+        return loss.lower(self, site, output, self.fitted(output.shape, target))
+
+    def fitted(self, output: Shape, target: Arranged) -> Arranged:
+        _, shape = self.loss.target(output, self.target_type)
+        if target.shape == shape:
+            return target
+        rows = target.row_major().tensor
+        return Arranged.plain(reshape(rows, [rows.shape[0], *shape]))
 
 
 def _read_class_weights(value: Value) -> Value:
@@ -160,22 +163,31 @@ class ClassLoss(Loss):
     def classes(self, output: Shape) -> int:
         return fixed_size(self.name, output, axis_within(output, self.axis))
 
-    def _weights(self, term: Term, site: Site, logs: Arranged) -> Tensor | None:
+    def class_weights(self, term: Term, site: Site, classes: Size) -> Tensor | None:
         if term.class_weights:
-            return site.storage.given(term.class_weights, logs.tensor.shape[-1:])
+            return site.storage.given(term.class_weights, (classes,))
         return site.storage.constant(self.weight) if isinstance(self.weight, tuple) else None
 
     def _of_classes(
         self, term: Term, site: Site, logs: Arranged, target: Arranged, smoothing: float = 0
     ) -> Arranged:
         """The classes are on the last axis of the logarithms' tensor."""
-        labels = target.in_order([own - (own > logs.order[-1]) for own in logs.order[:-1]]).tensor
+        labels = self.labels(logs, target)
+        weights = self.class_weights(term, site, logs.tensor.type.columns)
         parts, divisor = negative_log_likelihood(
-            logs.tensor, labels, self.ignore_index, smoothing, self._weights(term, site, logs)
+            logs.tensor, labels, self.ignore_index, smoothing, weights
         )
+        return self.combined(term, site, logs.holding(parts), divisor)
+
+    def labels(self, rows: Arranged, target: Arranged) -> Tensor:
+        """One for each of those rows."""
+        return target.in_order([own - (own > rows.order[-1]) for own in rows.order[:-1]]).tensor
+
+    def combined(self, term: Term, site: Site, parts: Arranged, divisor: Tensor) -> Arranged:
+        """Each row of the parts adds up to its loss."""
         if not self.is_mean:
-            return logs.holding(parts).reduced(logs.order[-1:], sum_to)
-        total = Total()(parts)
+            return parts.reduced(parts.order[-1:], sum_to)
+        total = Total()(parts.tensor)
         if term.divisor:
             divisor = _given_or_own(site.storage.given(term.divisor, ()), divisor)
         return _for_all_samples(divide(total, divisor))
@@ -198,7 +210,7 @@ class CrossEntropy(ClassLoss):
             return self._of_classes(term, site, logs, target, smoothing)
         even = smoothing / self.classes(output.shape)
         shares = affine(target.in_order(logs.order).tensor, factor=smoothing - 1, offset=-even)
-        if weights := self._weights(term, site, logs):
+        if weights := self.class_weights(term, site, logs.tensor.type.columns):
             shares = multiply(shares, weights)
         if not self.is_mean:
             return logs.holding(multiply(logs.tensor, shares)).reduced(logs.order[-1:], sum_to)

@@ -51,10 +51,11 @@ class Signature:
 
     @staticmethod
     def from_meta(meta: Mapping[str, Any], tokenizer: Tokenizer | None = None) -> Signature:
+        tensors = meta.get("program", {}).get("tensors", ())
         predicting = Signature(
             tuple(map(Slot.from_meta, meta["inputs"])),
             (),
-            tuple(map(Output.from_meta, meta["outputs"])),
+            tuple(Output.from_meta(one, tensors) for one in meta["outputs"]),
             {name: (span["min"], span["max"]) for name, span in meta["lengths"].items()},
             meta["batch"],
             tuple(one["layer"] for one in meta["layers"]),

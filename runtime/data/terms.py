@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from runtime.data.slots import Axis
-from runtime.executors.base import OUTPUT
+from runtime.executors.base import OUTPUT, best_name, output_name
 
 CLASS_LOSSES = ("cross_entropy", "nll")
 REGRESSION_LOSSES = ("mse", "l1", "huber")
@@ -22,16 +22,20 @@ class Output:
     origin: str = ""  # the same for outputs of two specs that give one value from the same weights
     heads: tuple[str, ...] = ()  # the paths of its last layers with parameters
     ending: tuple[str, ...] = ()  # the kinds of its last layers, from the end
+    gives_best: bool = False  # entries with a loss give each row's best class in its place
 
     @staticmethod
-    def from_meta(described: Mapping[str, Any]) -> Output:
+    def from_meta(described: Mapping[str, Any], tensors: Collection[str] = ()) -> Output:
+        """`tensors` are the program's."""
+        name = described.get("name", OUTPUT)
         return Output(
-            described.get("name", OUTPUT),
+            name,
             tuple(described["shape"]),
             described.get("activation"),
             described.get("origin", ""),
             tuple(described.get("heads", ())),
             tuple(described.get("ending", ())),
+            output_name(best_name(name)) in tensors,
         )
 
 

@@ -30,6 +30,11 @@ def output_name(name: str) -> str:
     return name if name == OUTPUT else f"output/{name}"
 
 
+def best_name(output: str) -> str:
+    """Entries with a loss give this in place of a wide head's scores: each row's best class."""
+    return f"{output}/best"
+
+
 def lengths_name(length: str) -> str:
     """Each sample's value of a length. They start as 0, which stands for the call's longest."""
     return f"lengths/{length}"

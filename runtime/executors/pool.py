@@ -42,6 +42,13 @@ class Pool:
             with suppress(OSError):  # a kernel may be built without them
                 self.memory.madvise(advice, offset - offset % mmap.PAGESIZE, size)
 
+    def release(self, start: int, stop: int) -> None:
+        """Give back the whole pages between two offsets, which then read as zeros."""
+        first, last = -(-start // mmap.PAGESIZE), stop // mmap.PAGESIZE
+        if first < last:
+            size = (last - first) * mmap.PAGESIZE
+            self.memory.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, size)
+
     def run(self, entry: int, threads: int) -> None:
         if threads > 1 and self._process != os.getpid():
             self._start()

@@ -61,6 +61,7 @@ class StaticExecutor(PlannedExecutor):
         is_large = meta["memory"]["arena"] >= LEAST_BYTES_FOR_HUGE_PAGES
         self._awaits_long_batch = is_large and len(self._lengths) > 1
         self.pool.choose_pages(*self._arena, are_huge=not self._awaits_long_batch)
+        self._only_predicting, self._has_predicted = program.get("only_predicting"), False
 
     def _feed_pixels(self, name: str, pixels: NDArray[Any], view: NDArray[Any]) -> None:
         """Copy the bytes to the end of the floats' own memory, and widen them there."""
@@ -72,6 +73,10 @@ class StaticExecutor(PlannedExecutor):
         if self._awaits_long_batch and self._is_half_full():
             self._awaits_long_batch = False
             self.pool.choose_pages(*self._arena, are_huge=True)
+        if self._only_predicting:
+            if self._has_predicted and entry != "predict":
+                self.pool.release(*self._only_predicting)
+            self._has_predicted = entry == "predict"
         number, fixed_threads, threads_per_sample = self._entries[entry]
         wanted = int(fixed_threads + threads_per_sample * lengths[0])
         self._call(entry, number, min(wanted, self.pool.threads) if wanted > 1 else 1)

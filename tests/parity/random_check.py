@@ -46,6 +46,8 @@ def check(
         stack.enter_context(redirect_stderr(StringIO()))  # for notes, and the executor's timings
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setattr("compiler.kernels.cpu.team._LEAST_SHARED_FLOPS", pick(_LEAST_SHARED_FLOPS))
+        if seed % 5:
+            take_every_head_as_wide(patch)
         patch.setattr(native.Native, "build", recording_build)
         if is_quick:
             _build_less(patch)
@@ -58,6 +60,13 @@ def check(
             _watch_for_split_work(model._engine.executor, programs[0], covered)
         assert_model_matches(model, network, seed)
     return covered
+
+
+def take_every_head_as_wide(patch: pytest.MonkeyPatch) -> None:
+    """However few its classes and rows, so that its scores are pooled, in several parts."""
+    for limit in ("_LEAST_SCORES", "_LEAST_ROWS", "_ROWS_FOR_TRAINED_INPUT"):
+        patch.setattr(f"compiler.lower.head.{limit}", 0)
+    patch.setattr("compiler.lower.head._CLASSES_FOR_INPUT", 1e-6)
 
 
 def _build_less(patch: pytest.MonkeyPatch) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from compiler.kernels.cpu.attention import attend, attend_back
 from compiler.kernels.cpu.convolve import convolve
 from compiler.kernels.cpu.epilogue import combine_reductions
+from compiler.kernels.cpu.head import pool_scores
+from compiler.kernels.cpu.head_back import pool_scores_back
 from compiler.kernels.cpu.matmul import batched_product
 from compiler.kernels.cpu.recurrence import recur
 from compiler.kernels.cpu.sort import sort_by_digit
@@ -20,6 +22,7 @@ from compiler.kernels.starts import write_starts
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.contraction import ProductSum
+from compiler.primitives.head import PoolScores, PoolScoresBack
 from compiler.primitives.sorted_rows import AddSortedRows, SortByDigit
 from compiler.targets import Target
 
@@ -39,7 +42,13 @@ _GENERATORS = Generators(
     sum_axes=sweep,
     starts=_starts,
     sweep=sweep,
-    own={ProductSum: convolve, SortByDigit: sort_by_digit, AddSortedRows: add_sorted_rows},
+    own={
+        ProductSum: convolve,
+        SortByDigit: sort_by_digit,
+        AddSortedRows: add_sorted_rows,
+        PoolScores: pool_scores,
+        PoolScoresBack: pool_scores_back,
+    },
 )
 
 
