@@ -16,8 +16,7 @@ import numpy as np
 
 from runtime.data import Batch, Given, Options, Reading, open_evaluation, open_training
 from runtime.data.conversion import Conversion
-from runtime.data.given import as_arrays, targets_for
-from runtime.data.given_texts import are_texts
+from runtime.data.given import are_two_samples, as_arrays, targets_for
 from runtime.data.report import report
 from runtime.data.request import Request
 from runtime.data.slots import Array, as_array
@@ -190,8 +189,7 @@ class Model:
 
     def _validation(self, valid: Any) -> Given:
         is_pair = isinstance(valid, tuple | list) and len(valid) == 2
-        # Two samples are no pair (x, y).
-        is_pair &= not (isinstance(valid, list) and self._signature.partner and are_texts(valid))
+        is_pair &= not are_two_samples(valid, self._signature)
         if is_pair and (self._signature.targets or valid[1] is None or isinstance(valid, tuple)):
             return Given.for_loss(valid[0], valid[1], self._signature)
         x = valid[0] if isinstance(valid, tuple) and len(valid) == 1 else valid

@@ -48,6 +48,15 @@ def targets_for(x: Any, signature: Signature) -> Any:
     return None
 
 
+def are_two_samples(given: Any, signature: Signature) -> bool:
+    """And so no pair (x, y)."""
+    if not isinstance(given, list):
+        return False
+    if signature.language:
+        return all(isinstance(one, str | Mapping) or is_conversation(one) for one in given)
+    return bool(signature.partner) and are_texts(given)
+
+
 def read_given(given: Given, request: Request) -> Samples:
     if _holds_words(given.x, request.signature):
         from runtime.data import given_language
