@@ -103,13 +103,17 @@ def of_examples(examples: Sequence[Example], request: Request, place: Place, tit
     return Samples(dataset, reading)
 
 
-def of_text(text: str, signature: Signature, title: str) -> Dataset:
-    """Windows end to end, so that each token but the first is a target once."""
+def of_text(text: str, signature: Signature, part: str) -> Dataset:
+    """Windows end to end, so that each token but the first is a target once.
+
+    `part` names the text, unless it is a whole file.
+    """
     language, (slot, target, context) = signature.language, _slots(signature)
     assert language
     tokens = encode_text(text, language)
     if len(tokens) < 2:
-        raise UserError(f"there is too little text in {title}: it takes two tokens to learn one")
+        advice = f", in {part}; use a longer text, or --valid-fraction 0" if part else ""
+        raise UserError(f"there are fewer than two tokens{advice}")
     starts = np.arange(0, len(tokens) - 1, context)
     sizes = np.minimum(len(tokens) - 1 - starts, context).astype(np.int32)
     source = TokenSource(tokens, starts, sizes, slot, target, "the text in windows", "the text")
@@ -161,10 +165,13 @@ def _notes(
     special = [language.special_token_in(words_of(example)) for example in examples]
     is_blank = [isinstance(one, Answered) and not one.answer.strip() for one in examples]
     at_context = f"at the model's context of {context:,} tokens"
-    lacking = "text" if isinstance(examples[0], str) else "answer"
+    is_plain = isinstance(examples[0], str)
+    lacking, unlike = (
+        ("text", ", where a .txt file would go on in windows") if is_plain else ("answer", "")
+    )
     token = next(filter(None, special), "")
     for are_such, what in (
-        (is_cut & is_kept, f"cut {at_context}"),
+        (is_cut & is_kept, f"cut {at_context}{unlike}"),
         (is_cut & ~is_kept, f"left out, with the answer wholly cut off {at_context}"),
         (~is_cut & ~is_kept, f"left out, with no {lacking}"),
         (np.array(is_blank), "answered with nothing"),

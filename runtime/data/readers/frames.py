@@ -155,6 +155,7 @@ def advising_python() -> Iterator[None]:
         yield
     except UserError as mistake:
         message = re.sub(r"--label (\w+)=(.+)", r'y={"\1": "\2"}', str(mistake))
+        message = re.sub(r"as in --label ([^;]+);", r'as in y="\1";', message)
         message = message.replace("--label", "y").replace("--ignore", "the frame's `drop`")
         message = message.replace("--columns", "frame[[...]], or the spec's `columns`")
         raise UserError(message) from None

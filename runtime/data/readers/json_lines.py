@@ -1,10 +1,14 @@
-"""JSON Lines: an object for each sample, whose fields are a table's columns."""
+"""JSON Lines: an object for each sample, whose fields are a table's columns.
+
+A .json file may also hold them in one list.
+"""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from runtime.data.classes import tidy
 from runtime.data.options import Options
@@ -15,22 +19,24 @@ from runtime.errors import UserError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 _MOST_FIELDS = 1_000
+_WANTED = 'JSON Lines has one object on each line, such as {"text": "Hello", "label": 1}'
 
 
 def records(path: Path, options: Options) -> Records:
     columns: dict[str, list[Any]] = {}
     numbers: list[int] = []
     with open_text(path, options.encoding) as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            fields = _object(line, number)
+        is_list = path.suffix.lower() == ".json" and _starts_a_list(file)
+        unit = "item" if is_list else "line"
+        for number, fields in _items(file) if is_list else _lines(file):
+            if not isinstance(fields, dict):
+                raise UserError(f"{unit} {number} is not an object; {_WANTED}")
             for name in fields:
                 if name not in columns:
                     columns[name] = [None] * len(numbers)
             if len(columns) > _MOST_FIELDS:
                 raise UserError(
-                    f"line {number} brings the fields to more than {_MOST_FIELDS:,}; "
+                    f"{unit} {number} brings the fields to more than {_MOST_FIELDS:,}; "
                     "give a sample's numbers as a list in one field"
                 )
             for name, column in columns.items():
@@ -39,16 +45,26 @@ def records(path: Path, options: Options) -> Records:
     if not columns:
         raise UserError("the file has no samples")
     heading = Heading(list(map(tidy, columns)), len(columns))
-    return Records(heading, list(columns.values()), numbers, "line", decimal=options.decimal)
+    return Records(heading, list(columns.values()), numbers, unit, decimal=options.decimal)
 
 
-def _object(line: str, number: int) -> dict[str, Any]:
-    wanted = 'JSON Lines has one object on each line, such as {"text": "Hello", "label": 1}'
+def _starts_a_list(file: TextIO) -> bool:
+    first = file.read(1024).lstrip()[:1]
+    file.seek(0)
+    return first == "["
+
+
+def _items(file: TextIO) -> Iterator[tuple[int, Any]]:
+    return enumerate(_parsed(file.read(), 1), 1)
+
+
+def _lines(file: TextIO) -> Iterator[tuple[int, Any]]:
+    return ((number, _parsed(line, number)) for number, line in enumerate(file, 1) if line.strip())
+
+
+def _parsed(text: str, first_line: int) -> Any:
     try:
-        fields = json.loads(line)
+        return json.loads(text.rstrip())
     except (RecursionError, ValueError) as error:
-        cause = getattr(error, "msg", error)
-        raise UserError(f"line {number} is not JSON ({cause}); {wanted}") from error
-    if not isinstance(fields, dict):
-        raise UserError(f"line {number} is not an object; {wanted}")
-    return fields
+        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise UserError(f"line {line} is not JSON ({cause}); {_WANTED}") from error

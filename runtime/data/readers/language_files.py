@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +28,9 @@ SUFFIXES = (*text_tables.SUFFIXES, *json_lines.SUFFIXES)
 
 
 def read(path: Path, request: Request) -> Samples:
-    table = None
-    if not is_plain_text(path, request.options):
-        table = records(path, request.options, text_columns.known_names(request))
+    table, known = None, text_columns.known_names(request)
+    if not is_plain_text(path, request.options, known):
+        table = records(path, request.options, known)
         if _holds_tokens(table, request):
             return _of_tokens(table, request)
     if request.purpose == "predict":
@@ -41,13 +42,15 @@ def read(path: Path, request: Request) -> Samples:
     return _of_text(path, request) if table is None else language_tables.read(table, request)
 
 
-def is_plain_text(path: Path, options: Options) -> bool:
-    """A .txt file is a table only if an option says so."""
+def is_plain_text(path: Path, options: Options, known: Sequence[str] = ()) -> bool:
+    """A .txt file is a table if an option says so, or a header with one of the `known` names."""
     is_table = options.separator or options.columns or options.label or options.header
-    return path.suffix.lower() == ".txt" and not is_table
+    if path.suffix.lower() != ".txt" or is_table:
+        return False
+    return not (known and text_tables.starts_with_names(path, options, known))
 
 
-def records(path: Path, options: Options, known: list[str]) -> Records:
+def records(path: Path, options: Options, known: Sequence[str]) -> Records:
     if path.suffix.lower() in json_lines.SUFFIXES:
         return json_lines.records(path, options)
     return text_tables.read(path, options, [*known, *USUAL_NAMES])
@@ -57,7 +60,7 @@ def _of_text(path: Path, request: Request) -> Samples:
     with open_text(path, request.options.encoding) as file:
         whole = file.read()
     own = text.stretch(whole, request)
-    dataset = samples.of_text(whole[own.start : own.stop], request.signature, own.title or "it")
+    dataset = samples.of_text(whole[own.start : own.stop], request.signature, own.title)
     return Samples(dataset, own.reading, own.held_out, own.title, True)
 
 
@@ -71,9 +74,8 @@ def _of_tokens(table: Records, request: Request) -> Samples:
     found = fields.samples(table, request)
     inputs, *others = map(flat, next(found.dataset.runs()).values())
     for slot, targets in zip(request.targets, others, strict=True):
-        if np.array_equal(
-            np.where(targets == slot.ignored, inputs[: len(targets)], targets), inputs
-        ):
+        kept = np.flatnonzero(targets != slot.ignored)
+        if len(kept) and len(targets) == len(inputs) and (targets[kept] == inputs[kept]).all():
             raise UserError(
                 "the targets are the tokens themselves, as Transformers' labels are; here each "
                 "must be the token that follows: give tokens[:-1] and labels[1:]"
