@@ -27,8 +27,10 @@ from compiler.optimise.recompute import recompute, runs_of
 from compiler.optimise.shrink_saved import shrink_saved
 from compiler.optimise.sort_rows import sort_rows
 from compiler.optimise.starts import with_starts
+from compiler.optimise.waves import in_waves
 from compiler.plan.budget import fit_budget, require_prediction_within
 from compiler.plan.describe import describe_optimizer_state, describe_step
+from compiler.plan.generation import describe_generation
 from compiler.plan.program import Entry, Program, Routines
 from compiler.targets import Target
 
@@ -40,6 +42,7 @@ class Compiled:
     optimizer_state: dict[str, tuple[int, ...]]
     memory: dict[str, int]
     report: dict[str, Any]
+    generation: dict[str, Any] | None
 
 
 class Pipeline:
@@ -52,7 +55,9 @@ class Pipeline:
     def lowered(self) -> Lowered:
         """Relax: the forward pass, its adjoint, and the optimizer."""
         heads = wide_heads(self.network, self.target)
-        return Lowered(self.network, partial(panel_width, self.target), heads)
+        return Lowered(
+            self.network, partial(panel_width, self.target), heads, self.backend.has_caches
+        )
 
     @cached_property
     def fused(self) -> Schedules:
@@ -62,6 +67,8 @@ class Pipeline:
             name: fuse(join_products(sort_rows(graph, self.target), self.target))
             for name, graph in graphs.items()
         }
+        if "decode" in fused:
+            fused["decode"] = in_waves(fused["decode"])
         return with_starts(fused, self.network.samples, self.network.per_sample_lengths)
 
     @cached_property
@@ -128,7 +135,12 @@ def compile_network(
         files[f"ir/{title}.txt"] = module.script().encode()
         files[f"ir/{title}.json"] = tvm.ir.save_json(module).encode()
     return Compiled(
-        files, described, describe_optimizer_state(program), program.memory, describe_step(program)
+        files,
+        described,
+        describe_optimizer_state(program),
+        program.memory,
+        describe_step(program),
+        describe_generation(program, pipeline.lowered.decoding),
     )
 
 

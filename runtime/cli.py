@@ -76,7 +76,7 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
         "train": add("train", "train", "train a model, saving into its artifact"),
         "eval": add("eval", "evaluate", "measure a model's loss and accuracy"),
         "predict": add("predict", "predict", "write a model's outputs"),
-        "sample": add("sample", "sample", "write text with a character model"),
+        "sample": add("sample", "sample", "write text with a language model or a character model"),
         "plot": add("plot", "plot", "draw the training curves"),
         "revert": add("revert", "revert", "go back to the state before the last run or rebuild"),
     }
@@ -130,17 +130,27 @@ def _add_training_arguments(parser: ArgumentParser) -> None:
 
 
 def _add_sampling_arguments(parser: ArgumentParser) -> None:
+    from runtime.sampling import LENGTH, TEMPERATURE
+
     add = parser.add_argument
     add("--prompt", default="", metavar="TEXT", help="the text to continue")
-    add("--length", type=int, default=500, metavar="N", help="characters to add (default: 500)")
+    add("--chat", action="store_true", help="answer the prompt, as a user's turn in a chat")
+    add(
+        "--length",
+        type=int,
+        default=LENGTH,
+        metavar="N",
+        help=f"the most tokens or characters to add (default: {LENGTH})",
+    )
     add(
         "--temperature",
         type=float,
-        default=0.8,
+        default=TEMPERATURE,
         metavar="T",
-        help="0 takes the likeliest character; higher is more varied (default: 0.8)",
+        help=f"0 takes the likeliest token; higher is more varied (default: {TEMPERATURE})",
     )
-    add("--top-k", type=int, metavar="K", help="choose among the K likeliest characters only")
+    add("--top-k", type=int, metavar="K", help="choose among the K likeliest tokens only")
+    add("--top-p", type=float, metavar="P", help="and among the likeliest that together reach P")
     add("--seed", type=int, metavar="N", help="to get the same text again")
 
 

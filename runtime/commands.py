@@ -8,11 +8,11 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import fields
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from runtime import data, sampling
+from runtime import data
 from runtime.artifact import ArtifactWriter, Learned, Meta
 from runtime.artifact.reader import open_learned, require_artifact
 from runtime.artifact.reader import reading as reading_artifact
@@ -23,8 +23,10 @@ from runtime.data.tokens import Tokenizer
 from runtime.engine import Engine
 from runtime.errors import UserError, require_amount, require_count
 from runtime.files import save_figure
+from runtime.generating import generate
 from runtime.parallel import Ranks, launched_ranks
 from runtime.parallel.engine import engine_for
+from runtime.sampling import Sampling
 from runtime.scores import as_json, format_scores
 from runtime.settings import Settings
 from runtime.store import Save, Store, open_engine
@@ -156,16 +158,13 @@ def predict(arguments: Namespace, engine: Engine, _: Store) -> None:
 
 
 @_with_model
-def sample(arguments: Namespace, engine: Engine, _: Store) -> None:
-    length = require_count("--length", arguments.length)
-    temperature = require_amount("--temperature", arguments.temperature)
-    top_k = None if arguments.top_k is None else require_count("--top-k", arguments.top_k)
-    characters = sampling.sample(
-        engine, data.Reading.of(engine), arguments.prompt, temperature, top_k, arguments.seed
-    )
-    print(arguments.prompt, end="")
-    for character in islice(characters, length):
-        print(character, end="", flush=True)
+def sample(arguments: Namespace, engine: Engine, store: Store) -> None:
+    options = (arguments.length, arguments.temperature, arguments.top_k, arguments.top_p)
+    sampling = Sampling.checked(*options, arguments.seed, as_options=True)
+    pieces = generate(engine, store.meta, arguments.prompt, sampling, arguments.chat)
+    encoding = sys.stdout.encoding or "utf-8"
+    for piece in chain([] if arguments.chat else [arguments.prompt], pieces):
+        print(str(piece).encode(encoding, "replace").decode(encoding), end="", flush=True)
     print()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
@@ -23,7 +23,9 @@ from runtime.data.slots import Array, as_array
 from runtime.data.texts import warn_of
 from runtime.errors import UserError, require_amount
 from runtime.executors.base import OUTPUT, Executor
+from runtime.generating import generate, is_text
 from runtime.predicting import predict
+from runtime.sampling import LENGTH, TEMPERATURE, Sampling
 from runtime.scores import loss_in_target_units
 from runtime.store import open_engine
 
@@ -77,6 +79,38 @@ class Model:
             except UserError as mistake:
                 raise self._signature.for_prediction(mistake) from None
         return outputs.get(OUTPUT, outputs)
+
+    def generate(self, prompt: Any = "", *arguments: Any, **options: Any) -> Any:
+        """All that `stream` gives: the new text, or for a prompt of token ids a list of ids."""
+        with self._lock:
+            pieces = self.stream(prompt, *arguments, **options)
+            return "".join(pieces) if is_text(prompt) else list(pieces)
+
+    def stream(
+        self,
+        prompt: Any = "",
+        length: int = LENGTH,
+        temperature: float = TEMPERATURE,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        chat: bool = False,
+        seed: int | None = None,
+        end_tokens: Iterable[int] | None = None,
+    ) -> Iterator[Any]:
+        """What follows a text, a list of messages or token ids, as it comes.
+
+        It ends after `length` tokens, or at one of `end_tokens`, which default to the model's.
+        """
+        sampling = Sampling.checked(length, temperature, top_k, top_p, seed)
+        with self._lock:
+            pieces = generate(self._engine, self._store.meta, prompt, sampling, chat, end_tokens)
+
+        def take_turn() -> object:
+            with self._lock:
+                return next(pieces, None)
+
+        return iter(take_turn, None)
 
     def evaluate(self, x: Any, y: Any = None) -> dict[str, float]:
         """The mean `loss` in evaluation mode, and for classes and `bce` the `accuracy`."""

@@ -1,73 +1,97 @@
-"""Text from a trained character model."""
+"""Draws a token from its scores, in a few passes over them and without sorting them all."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from dataclasses import dataclass
+from math import isfinite
+from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
-from runtime.data import Reading
-from runtime.data.signature import Array, Signature
-from runtime.data.terms import Output
-from runtime.engine import Engine
-from runtime.errors import UserError
+from runtime.data.slots import Array
+from runtime.errors import NonFiniteError, UserError, require_amount, require_count
+
+LENGTH, TEMPERATURE = 500, 0.8  # by default
+_BLOCK = 256  # a token is drawn from one block, and that from all
 
 
-def sample(
-    engine: Engine,
-    reading: Reading,
-    prompt: str,
-    temperature: float,
-    top_k: int | None,
-    seed: int | None,
-) -> Iterator[str]:
-    """The characters that follow `prompt`, without end. Mistakes are found before it returns."""
-    vocabulary = reading.vocabulary
-    if not vocabulary:
-        raise UserError("this model has no vocabulary: train it on a .txt file first")
-    signature = engine.signature
-    (slot,) = signature.inputs
-    (axis,) = slot.shape
-    scores, class_axis = _next_scores(reading.as_trained(signature))
-    (longest,) = slot.sized(signature.longest)
-    shortest = signature.lengths[axis][0] if isinstance(axis, str) else longest
+@dataclass(frozen=True)
+class Sampling:
+    length: int
+    temperature: float
+    top_k: int | None
+    top_p: float
+    random: np.random.Generator
 
-    # Text that the model needs before the prompt is blank, as at the start of a paragraph.
-    blank = next((vocabulary.index(space) for space in "\n " if space in vocabulary), 0)
-    tokens = reading.encode(prompt, "the prompt").tolist()
-    tokens = [blank] * (shortest - len(tokens)) + tokens
-    random = np.random.default_rng(None if seed is None else seed % 2**64)
+    @staticmethod
+    def checked(
+        length: Any, temperature: Any, top_k: Any, top_p: Any, seed: Any, as_options: bool = False
+    ) -> Sampling:
+        def title(name: str) -> str:
+            return f"--{name.replace('_', '-')}" if as_options else name
 
-    def characters(context: list[int]) -> Iterator[str]:
-        while True:
-            context = context[-longest:]
-            output = next(iter(engine.predict(signature.check(np.array([context])))[scores.name]))
-            by_position = np.moveaxis(output, class_axis, -1)
-            logits = by_position.reshape(-1, by_position.shape[-1])[-1, : len(vocabulary)]
-            if scores.activation == "softmax":
-                with np.errstate(divide="ignore"):
-                    logits = np.log(logits)
-            context.append(draw(logits, temperature, top_k, random))
-            yield vocabulary[context[-1]]
+        if top_p is not None and not (isinstance(top_p, Real) and 0 < float(top_p) <= 1):
+            raise UserError(f"{title('top_p')} must be above 0 and at most 1, not {top_p!r}")
+        if seed is not None and not isinstance(seed, Integral):
+            raise UserError(f"{title('seed')} must be a whole number, not {seed!r}")
+        return Sampling(
+            require_count(title("length"), length),
+            require_amount(title("temperature"), temperature),
+            None if top_k is None else require_count(title("top_k"), top_k),
+            1.0 if top_p is None else float(top_p),
+            np.random.default_rng(None if seed is None else int(seed) % 2**64),
+        )
 
-    return characters(tokens)
+    def draw(self, scores: Array) -> int:
+        """From softmax(scores / temperature), cut to the top k and then to the top p of those."""
+        best = int(scores.argmax())
+        if not isfinite(peak := scores[best]):
+            raise NonFiniteError(f"the model gives the next token a score of {peak}")
+        if self.temperature == 0:
+            return best
+        if not self.top_k or self.top_k >= len(scores):
+            return self._from_nucleus(self._weights(scores, peak))
+        likeliest = _top(scores, self.top_k)
+        return int(likeliest[self._from_nucleus(self._weights(scores[likeliest], peak))])
+
+    def _weights(self, scores: Array, peak: float) -> Array:
+        limits = np.finfo(np.float32)
+        divisor = min(max(self.temperature, float(limits.tiny)), float(limits.max))
+        weights: Array = scores - peak
+        with np.errstate(over="ignore"):
+            weights /= divisor
+        return np.exp(weights, out=weights)
+
+    def _from_nucleus(self, weights: Array) -> int:
+        """A token is in it if the likelier ones weigh less than `top_p`.
+
+        One that is drawn and is not rules out all that are no likelier, so few draws are needed.
+        """
+        token = self._choose(weights)
+        limit = self.top_p * float(weights.sum()) if self.top_p < 1 else None
+        while limit is not None:
+            weights = weights * (weights > weights[token])
+            if float(weights.sum()) < limit:
+                break
+            token = self._choose(weights)
+        return token
+
+    def _choose(self, weights: Array) -> int:
+        """In proportion to its weight."""
+        if len(weights) > _BLOCK:
+            sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+            first = self._choose(sums) * _BLOCK
+            return first + self._choose(weights[first : first + _BLOCK])
+        # The Gumbel-max trick, with the noise dealt from the likeliest down.
+        order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
+        noise = self.random.gumbel(size=len(weights))[: len(order)]
+        return int(order[(np.log(weights[order]) + noise).argmax()])
 
 
-def _next_scores(signature: Signature) -> tuple[Output, int]:
-    """The output that scores the next character, and its axis of classes."""
-    for output, term in signature.choices:
-        return output, term.axis
-    # The loss may read a part of it, as in cross_entropy(scores[:-1], tokens[1:]).
-    tokens = (signature.inputs[0].limit,)
-    fitting = [one for one in signature.outputs if one.shape[-1:] == tokens] or signature.outputs
-    if len(fitting) > 1:
-        raise UserError("the loss does not say which of the outputs scores the next character")
-    return fitting[0], -1
-
-
-def draw(logits: Array, temperature: float, top_k: int | None, random: np.random.Generator) -> int:
-    """A token from softmax(logits / temperature), among the `top_k` likeliest."""
-    likeliest = np.argsort(-logits, kind="stable")[:top_k]
-    # The Gumbel-max trick, which neither overflows nor divides by a temperature of 0.
-    noisy = logits[likeliest] + temperature * random.gumbel(size=len(likeliest))
-    return int(likeliest[noisy.argmax()])
+def _top(scores: Array, count: int) -> Array:
+    """The tokens with the highest scores. Of equal ones, the first."""
+    least = np.partition(scores, -count)[-count]
+    tokens = np.flatnonzero(scores >= least)
+    ties = np.flatnonzero(scores[tokens] == least)
+    return np.delete(tokens, ties[len(ties) - (len(tokens) - count) :])

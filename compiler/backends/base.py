@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from compiler.kernels.frame import Routine
 from compiler.optimise.graph import Value
@@ -24,6 +24,8 @@ class Backend(ABC):
     """Supplies loop structure and packaging. Arithmetic, fusion and the plan are shared."""
 
     target: Target
+
+    has_caches: ClassVar[bool] = False  # it can run the entry that decodes
 
     @property
     def guard(self) -> int:

@@ -21,6 +21,7 @@ from compiler.targets.llvm import llvm_target
 
 
 class Native(Backend):
+    has_caches = True
     is_kernel_by_kernel: ClassVar[bool] = False
 
     def generate(self, kernel: Kernel, slots: Mapping[Value, int]) -> Routine:

@@ -21,6 +21,7 @@ from compiler.targets.llvm import llvm_target
 
 
 class VirtualMachine(Native):
+    has_caches = False
     is_kernel_by_kernel = True
 
     def build(self, program: Program, description: Mapping[str, Any]) -> Code:

@@ -8,6 +8,7 @@ from typing import Any
 from tvm import ir, tirx
 from tvm_ffi import structural_equal, structural_hash
 
+from compiler.codegen.hazards import Footprint
 from compiler.kernels.frame import Argument, Routine, Subroutine
 from compiler.plan.launches import Launch
 from compiler.plan.program import THREAD_HEADER_BYTES, Program
@@ -71,14 +72,16 @@ def call_launches(
             return byte_offset(memory, program.address(launch, int(argument.key)))
         return byte_offset(scratch, argument.key) if argument.kind == "scratch" else fixed[argument]
 
-    previous: Subroutine | None = None
+    unfinished: list[Footprint] = []  # since the last barrier
     for launch, routine in launches:
-        for subroutine in routine.subroutines:
-            if previous and not (previous.is_solo and subroutine.is_solo):
+        for number, subroutine in enumerate(routine.subroutines):
+            own = Footprint.of(program, launch, routine, number)
+            if any(map(own.must_follow, unfinished)):
                 barrier()
+                unfinished = []
+            unfinished.append(own)
             for _ in when(equal(thread, 0) if subroutine.is_solo else True):
                 call(
                     symbols.names[subroutine],
                     *(resolve(launch, argument) for argument in subroutine.arguments),
                 )
-            previous = subroutine

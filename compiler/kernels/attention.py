@@ -44,6 +44,9 @@ class Heads:
         """The methods that emit code are for this sample, from here on."""
         self.sample = sample
         self.queries, self.keys = (let(sample.size(length)) for length in self.lengths)
+        self.offset = let(sample.size(self.attention.first_query), "offset")
+        if self.attention.caches:  # only so much of them is filled
+            self.keys = let(self.offset + self.queries, "keys")
 
     def parts(self, tensors: Sequence[Value]) -> list[Part]:
         """Of q, k and v among the operands, or of their adjoints among the results."""
@@ -61,13 +64,15 @@ class Heads:
         if not self.attention.causal:
             return Interval(0, self.keys)
         earliest: Index = 0
+        first = first + self.offset
         if window := self.attention.window:
             earliest = divide(maximum(first - (window - 1), 0), multiple)[0] * multiple
         return Interval(let(earliest), let(minimum(first + count, self.keys)))
 
     def most_seen(self, count: int, multiple: int) -> int:
         """The greatest length of `keys_seen`."""
-        most = min(self.most_keys, self.most_queries) if self.attention.causal else self.most_keys
+        is_triangle = self.attention.causal and not self.attention.caches
+        most = min(self.most_keys, self.most_queries) if is_triangle else self.most_keys
         window = self.attention.window
         return min(most, window + count + multiple - 2) if window else most
 

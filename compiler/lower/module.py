@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from compiler.lower.checkpoints import take_checkpoints
+from compiler.lower.decoding.derivation import Derivation, scores_tokens
 from compiler.lower.differentiate import differentiate
 from compiler.lower.forward import Mode, trace_forward
 from compiler.lower.function import Lowering
@@ -19,9 +20,14 @@ from compiler.network import Checkpoint, Network
 
 class Lowered:
     def __init__(
-        self, network: Network, panel_width: Callable[[int, int], int], heads: tuple[WideHead, ...]
+        self,
+        network: Network,
+        panel_width: Callable[[int, int], int],
+        heads: tuple[WideHead, ...],
+        has_caches: bool,
     ) -> None:
-        self.network, self._heads = network, heads
+        """`has_caches` says whether the back end can run an entry that keeps them."""
+        self.network, self._heads, self.has_caches = network, heads, has_caches
         self.lowering = Lowering(panel_width)
 
     @cached_property
@@ -65,11 +71,19 @@ class Lowered:
         return {name: self.lowering.function(name, body) for name, body in bodies.items()}
 
     @cached_property
+    def decoding(self) -> Derivation | None:
+        """It must come after `forward`, which chooses the layouts."""
+        return Derivation(self.lowering, self.network) if scores_tokens(self.network) else None
+
+    @cached_property
     def entries(self) -> dict[str, Any]:
         """The functions that the runtime calls."""
         names = (name for name in self.forward if name != "forward")
         inference = {name: narrowed(self.lowering.dialect, self.forward[name]) for name in names}
-        return inference | self.training
+        entries = inference | self.training
+        if self.has_caches and self.decoding and self.decoding.outputs:
+            entries["decode"] = self.lowering.function("decode", self.decoding.trace)
+        return entries
 
     @property
     def forward_module(self) -> Any:

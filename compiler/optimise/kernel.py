@@ -78,6 +78,9 @@ class Kernel:
         """Whether `new` can take the memory of `old`: each element is read only in its place."""
         if old not in self.read_roots:
             return True
+        if self.anchor and (caches := self.anchor.primitive.caches):
+            pairs = zip(self.anchor.operands[-caches:], self.anchor.results[-caches:], strict=True)
+            return (old, new) in pairs
         operands = [*self.anchor.operands] if self.anchor else []
         for value in (
             self.anchor.primitive.read_in_place(self.anchor.operands) if self.anchor else ()

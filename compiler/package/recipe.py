@@ -58,6 +58,7 @@ class Recipe:
             "optimizer_state": compiled.optimizer_state,
             "memory": compiled.memory,
             "report": compiled.report,
+            "generation": compiled.generation,
             "program": compiled.program,
         }
         return meta, {SPEC: self.source.text.encode(), **compiled.files}

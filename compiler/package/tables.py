@@ -34,8 +34,22 @@ def cost_table(meta: Mapping[str, Any]) -> str:
             _parameter_summary(meta),
             f"target {meta['target']['name']}, batch {meta['batch']}: {show_flops(flops)}",
             f"memory {show_bytes(meta['memory']['total'])}: {', '.join(parts)}",
+            *_generation_summary(meta),
         ]
     )
+
+
+def _generation_summary(meta: Mapping[str, Any]) -> Iterator[str]:
+    if not (generation := meta.get("generation")):
+        return
+    if generation["most_tokens"]:
+        caches = show_bytes(sum(stop - start for start, stop in generation["spans"]))
+        yield f"generation: cached, in up to {caches} more while it lasts"
+    else:
+        target, executor = meta["target"]["name"], meta["executor"]
+        lacking = "the vm executor" if executor == "vm" else f"target {target}"
+        reason = f"{lacking} keeps no caches" if generation["causal"] else generation["obstacle"]
+        yield f"generation: the whole context is computed for each token, since {reason}"
 
 
 def _statements(meta: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], range]]:

@@ -1,6 +1,6 @@
 """A whole artifact's plan: every entry's calls, and where each tensor lies in one block of memory.
 
-    controls, lengths | inputs, outputs, parameters, optimizer state | arena | gradients | threads
+    header | inputs, outputs, parameters, optimizer state | arena | caches | gradients | threads
 
 Memory that a run never touches, such as the gradients when the optimizer is fused, costs nothing.
 Outputs that only `predict` writes lie just after the arena, and training gives their pages back.
@@ -8,7 +8,7 @@ Outputs that only `predict` writes lie just after the arena, and training gives 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -22,7 +22,7 @@ from compiler.plan.launches import Launch, arena_buffers, assign_buffers
 from compiler.plan.tensors import EntryTensors, with_unread
 from compiler.targets import Target
 from compiler.tir.builder import round_up
-from runtime.executors.base import Controls
+from runtime.executors.base import COUNT, POSITION, Controls, is_for_decoding
 
 WORD_BYTES = 4
 THREAD_HEADER_BYTES = 256  # where threads signal one another, ahead of each one's scratch
@@ -62,6 +62,11 @@ class Entry:
     @property
     def scratch(self) -> int:
         return max((routine.scratch for routine in self.routines), default=0)
+
+
+def _thread_bytes(entries: Iterable[Entry]) -> int:
+    scratch = max(entry.scratch for entry in entries)
+    return THREAD_HEADER_BYTES + round_up(scratch, THREAD_HEADER_BYTES)
 
 
 def alignment(target: Target) -> int:
@@ -111,7 +116,11 @@ class Program:
 
     @property
     def lengths(self) -> list[str]:
-        return ["batch", *self.network.least_lengths]
+        return [
+            "batch",
+            *self.network.least_lengths,
+            *[POSITION, COUNT] * ("decode" in self.entries),
+        ]
 
     @cached_property
     def offsets(self) -> dict[str, int]:
@@ -121,7 +130,12 @@ class Program:
         sizes["arena"] = max(entry.arena for entry in self.entries.values())
         end = len(offsets) * WORD_BYTES
         for name in sorted(
-            sizes, key=lambda name: (name.startswith("gradient/"), name in self.only_predicted)
+            sizes,
+            key=lambda name: (
+                name.startswith("gradient/"),
+                is_for_decoding(name),
+                name in self.only_predicted,
+            ),
         ):
             if name not in offsets:
                 offsets[name] = round_up(end, alignment(self.target))
@@ -137,8 +151,7 @@ class Program:
 
     @cached_property
     def thread_bytes(self) -> int:
-        scratch = max(entry.scratch for entry in self.entries.values())
-        return THREAD_HEADER_BYTES + round_up(scratch, THREAD_HEADER_BYTES)
+        return _thread_bytes(self.entries.values())
 
     @property
     def overread(self) -> int:
@@ -151,8 +164,9 @@ class Program:
     def memory(self) -> dict[str, int]:
         """The bytes that training holds, or predicting if the network cannot train."""
         keeps_gradients = "backward" in self.entries and "step" not in self.entries
+        entries = {name: entry for name, entry in self.entries.items() if name != "decode"}
         is_unused = {"backward": not keeps_gradients, "predict": bool(self.only_predicted)}
-        in_use = [entry for name, entry in self.entries.items() if not is_unused.get(name)]
+        in_use = [entry for name, entry in entries.items() if not is_unused.get(name)]
         parts = dict.fromkeys(("params", "optimizer", "inputs"), 0)
         parameters = self.network.parameters
         for name, tensor in self.stored.items():
@@ -161,8 +175,8 @@ class Program:
                 parts["params"] += size
             elif name.startswith(("optimizer/", "average/", "gradient/")):
                 parts["optimizer"] += size * (keeps_gradients or not name.startswith("gradient/"))
-            elif name not in self.only_predicted:
+            elif name not in self.only_predicted and not is_for_decoding(name):
                 parts["inputs"] += size
         parts["arena"] = max(entry.arena for entry in in_use)
-        parts["scratch"] = self.target.threads * self.thread_bytes + self.overread
+        parts["scratch"] = self.target.threads * _thread_bytes(entries.values()) + self.overread
         return parts | {"total": sum(parts.values())}

@@ -12,10 +12,13 @@ from compiler.optimise.starts import lengths_tensors
 from compiler.primitives.base import TensorType
 from runtime.executors.base import (
     LOSS,
+    NEW_TOKENS,
     average_name,
     best_name,
     gradient_name,
     input_name,
+    is_for_decoding,
+    next_scores_name,
     output_name,
 )
 
@@ -32,10 +35,13 @@ class EntryTensors(NamedTuple):
         """Feeds that no kernel reads are listed too, so a call's arguments follow from the spec."""
         names = (value.stored_as for kernel in kernels for value in kernel.writes)
         written = dict.fromkeys(filter(None, names))
-        outputs = (output_name(one) for name in network.outputs for one in (name, best_name(name)))
+        forms = (str, best_name, next_scores_name)
+        outputs = (output_name(form(name)) for name in network.outputs for form in forms)
         results = tuple(filter(written.__contains__, (*outputs, LOSS)))
         feeds = fed(network) if LOSS in results else network.inputs if results else ()
         changes = tuple(name for name in written if name not in results)
+        if any(map(is_for_decoding, results)):
+            return EntryTensors((NEW_TOKENS,), results, changes)
         return EntryTensors(tuple(one.name for one in feeds), results, changes)
 
 

@@ -53,9 +53,14 @@ class Attention(Primitive):
         keys = self.heads * self.head_size
         return Columns(0), Columns(0, keys), Columns(0, keys + self.kv_heads * self.head_size)
 
+    @property
+    def first_query(self) -> Size:
+        """Its position among the keys."""
+        return 0
+
     def lengths(self, tensors: Sequence[TensorType]) -> tuple[Size, Size]:
         """T and S."""
-        return tensors[0].shape[1], tensors[self.tensors - 1].shape[1]
+        return tensors[0].shape[1], tensors[self.columns[1].tensor].shape[1]
 
     def _products(self, tensors: Sequence[TensorType]) -> int:
         """The multiplications of q by k."""

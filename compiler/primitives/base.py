@@ -109,6 +109,9 @@ class Primitive(ABC):
     # Whether its kernel can hand each result on to elementwise work, instead of storing it.
     takes_epilogue: ClassVar[bool] = False
 
+    # How many of its last operands it changes in part, to give them back as its last results.
+    caches: ClassVar[int] = 0
+
     # Whether its elements differ by their position, even when its operands' do not.
     depends_on_place: ClassVar[bool] = False
 

@@ -14,12 +14,17 @@ if TYPE_CHECKING:
 # step      inputs and targets -> outputs and loss; updates statistics, parameters, optimizer state
 # backward  like step, but adds `loss_weight` times each gradient to "gradient/<name>" instead
 # apply     updates parameters and optimizer state from the "gradient/" tensors, and zeroes them
+# decode    a text's next tokens -> each causal output's last position; extends the caches
 Entry: TypeAlias = str
 
 TARGET = "<target>"  # the name under which targets are fed; no input can have it
 OUTPUT = "<output>"
 LOSS = "<loss>"
 RUN_LENGTH = "given/run_length"  # in updates, for a schedule that has no `steps` of its own
+
+# What only `decode` uses: its feed, and the lengths that say where and how long that is.
+_DECODING = "<decode>"
+NEW_TOKENS, POSITION, COUNT = (f"{_DECODING}/{name}" for name in ("tokens", "position", "count"))
 
 
 def input_name(name: str) -> str:
@@ -33,6 +38,19 @@ def output_name(name: str) -> str:
 def best_name(output: str) -> str:
     """Entries with a loss give this in place of a wide head's scores: each row's best class."""
     return f"{output}/best"
+
+
+def next_scores_name(output: str) -> str:
+    """The output of `decode` that is the last position of another."""
+    return f"{_DECODING}/{output}"
+
+
+def cache_name(number: int) -> str:
+    return f"{_DECODING}/cache/{number}"
+
+
+def is_for_decoding(tensor: str) -> bool:
+    return _DECODING in tensor
 
 
 def lengths_name(length: str) -> str:
@@ -64,6 +82,9 @@ class Controls(NamedTuple):
 
 class Executor(Protocol):
     """Holds a model's state and runs its entries. It trusts its caller to check every argument."""
+
+    # Whoever runs `decode` signs here. Any other entry, or a write, clears this and the caches.
+    cache_owner: object
 
     def run(
         self,

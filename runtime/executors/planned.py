@@ -29,6 +29,8 @@ _BRIGHTEST = np.float32(255)
 
 
 class PlannedExecutor(ABC):
+    cache_owner: object = None
+
     def __init__(
         self,
         meta: Mapping[str, Any],

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from runtime.artifact.streams import block_shapes
 from runtime.errors import UserError
-from runtime.executors.base import Entry, input_name
+from runtime.executors.base import COUNT, Entry, input_name
 from runtime.executors.format_1 import described_program
 from runtime.executors.host import require_cpu, usable_cores
 from runtime.executors.layout import gradient_span, pack, unpack
@@ -49,6 +49,11 @@ class StaticExecutor(PlannedExecutor):
             threads_by_samples = (
                 (0, threads_for_batch / meta["batch"]) if entry["feeds"] else (threads_for_batch, 0)
             )
+            if name == "decode":  # its samples are tokens
+                threads_by_samples = 0, threads_for_batch / meta["generation"]["most_tokens"]
+                self._only_decoding = meta["generation"]["spans"]
+                for start, stop in self._only_decoding:  # a short text fills little of them
+                    self.pool.choose_pages(start, stop - start, are_huge=False)
             self._entries[name] = entry["number"], *threads_by_samples
         for name, tensor in program["tensors"].items():
             if "values" in tensor:
@@ -78,8 +83,19 @@ class StaticExecutor(PlannedExecutor):
                 self.pool.release(*self._only_predicting)
             self._has_predicted = entry == "predict"
         number, fixed_threads, threads_per_sample = self._entries[entry]
-        wanted = int(fixed_threads + threads_per_sample * lengths[0])
+        samples = lengths[0]
+        if entry == "decode":
+            samples = self._named_sizes[COUNT]
+        elif self.cache_owner:
+            self._drop_caches()
+        wanted = int(fixed_threads + threads_per_sample * samples)
         self._call(entry, number, min(wanted, self.pool.threads) if wanted > 1 else 1)
+
+    def _drop_caches(self) -> None:
+        if self.cache_owner:
+            self.cache_owner = None
+            for span in self._only_decoding:
+                self.pool.release(*span)
 
     def _is_half_full(self) -> bool:
         fed, room = (sum(one.size for one in it.values()) for it in (self._feeds, self._inputs))
@@ -92,6 +108,7 @@ class StaticExecutor(PlannedExecutor):
         return unpack(self._view(name), self.program["tensors"][name], self._shapes[name])
 
     def write(self, name: str, array: NDArray[Any]) -> None:
+        self._drop_caches()
         pack(array, self.program["tensors"][name], self._view(name))
 
     def blocks(self, name: str) -> Iterator[NDArray[Any]]:
@@ -101,6 +118,7 @@ class StaticExecutor(PlannedExecutor):
             row += prod(shape[:1])
 
     def fill(self, name: str, blocks: Iterator[NDArray[Any]]) -> None:
+        self._drop_caches()
         row = 0
         for block in blocks:
             if name in self._mostly_zeros:

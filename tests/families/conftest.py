@@ -19,5 +19,7 @@ def in_temporary_directory(tmp_path, monkeypatch, caplog):
 def uncompiled(monkeypatch):
     """Builds give artifacts with everything but code, which takes no time."""
     memory = dict.fromkeys(["params", "optimizer", "arena", "total"], 0)
-    nothing = SimpleNamespace(optimizer_state={}, memory=memory, report={}, program={}, files={})
+    nothing = SimpleNamespace(
+        optimizer_state={}, memory=memory, report={}, program={}, files={}, generation=None
+    )
     monkeypatch.setattr(compiler.pipeline, "compile_network", lambda *_: nothing)

@@ -45,11 +45,15 @@ def test_a_family(kind):
         model.set_params({n: random.normal(0, 0.1, model.get_params()[n].shape) for n in trained})
         model.save()
         ours, gradients = np.concatenate(model.predict(samples)), model.gradients(samples, targets)
+        assert model.meta["generation"]["most_tokens"]
+        generated = model.generate(samples[0], length=9, temperature=0)
     assert not np.allclose(ours, untrained, atol=1e-2)
 
     assert main(["export", "build/m", "--format", "peft"]) == 0
     reference = peft.PeftModel.from_pretrained(base, "m-adapter", is_trainable=True).eval()
     assert_close(ours, theirs := logits(reference, samples))
+    greedy = reference.generate(torch.tensor(samples[0])[None].long(), max_new_tokens=9)
+    assert generated == greedy[0, len(samples[0]) :].tolist()
     functional.cross_entropy(theirs, torch.tensor(np.concatenate(targets)).long()).backward()
     expected = {
         name.removeprefix("base_model.model.").replace(".default", ""): one.grad

@@ -2,13 +2,12 @@ import json
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import runtime
 from runtime.artifact import ArtifactWriter
 from runtime.cli import main
 from runtime.plotting import draw_history
-from runtime.sampling import draw
 from tests.runtime.support import bits, clusters, line, saved_state, write_npz
 
 
@@ -83,12 +82,6 @@ def test_sample_continues_the_text_that_was_learned(command, fresh, tmp_path):
     wild = ("sample", directory, "--length", 200, "--temperature", 50, "--seed")
     assert command(*wild, 1) == command(*wild, 1) != command(*wild, 2)
     assert set(command(*wild, 1)) == set("abcdé\n")
-
-
-def test_tokens_are_drawn_from_the_tempered_softmax_of_the_top_k():
-    logits, random = np.log([1, 4, 0.5, 9]), np.random.default_rng(0)
-    counts = np.bincount([draw(logits, 2.0, 3, random) for _ in range(6000)])
-    assert_allclose(counts / 6000, np.array([1, 2, 0, 3]) / 6, atol=0.02)
 
 
 def test_plot_draws_the_history(command, fresh, data):

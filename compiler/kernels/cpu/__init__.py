@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from compiler.kernels.cpu.attention import attend, attend_back
+from compiler.kernels.cpu.cached_attention import attend_cached
 from compiler.kernels.cpu.convolve import convolve
 from compiler.kernels.cpu.epilogue import combine_reductions
 from compiler.kernels.cpu.head import pool_scores
@@ -21,6 +22,7 @@ from compiler.kernels.generators import Generators
 from compiler.kernels.starts import write_starts
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
+from compiler.primitives.cached import AttendCached, RecurCached
 from compiler.primitives.contraction import ProductSum
 from compiler.primitives.head import PoolScores, PoolScoresBack
 from compiler.primitives.sorted_rows import AddSortedRows, SortByDigit
@@ -48,6 +50,8 @@ _GENERATORS = Generators(
         AddSortedRows: add_sorted_rows,
         PoolScores: pool_scores,
         PoolScoresBack: pool_scores_back,
+        AttendCached: attend_cached,
+        RecurCached: recur,
     },
 )
 

@@ -166,20 +166,24 @@ class _Blocks(Heads):
 
 
 def attend(team: Team) -> None:
-    """Threads share blocks of queries, so even one head of one sample keeps several busy."""
     with team.subroutine() as worker:
-        blocks = _Blocks(worker)
-        drops = blocks.attention.dropout > 0
-        units = blocks.units(blocks.block)
-        for run in units.runs(worker.share(units.count), blocks.most_queries):
-            blocks.turn_to(run.sample)
-            keys, values = (blocks.matrix(part, run.image) for part in (blocks.k, blocks.v))
-            keys_across = blocks.transposed("keys", keys)
-            values = blocks.close_rows("value_rows", values)
-            blocks.prefetch_next(run.image, blocks.q, blocks.k, blocks.v)
-            for block in blocks.each(run.image, run.first, run.count):
-                weights = blocks.probabilities(block, keys_across, drops)
-                blocks.mix(block, weights, values, Part(blocks.results[0]))
+        attend_in_blocks(worker)
+
+
+def attend_in_blocks(worker: Worker) -> None:
+    """Threads share blocks of queries, so even one head of one sample keeps several busy."""
+    blocks = _Blocks(worker)
+    drops = blocks.attention.dropout > 0
+    units = blocks.units(blocks.block)
+    for run in units.runs(worker.share(units.count), blocks.most_queries):
+        blocks.turn_to(run.sample)
+        keys, values = (blocks.matrix(part, run.image) for part in (blocks.k, blocks.v))
+        keys_across = blocks.transposed("keys", keys)
+        values = blocks.close_rows("value_rows", values)
+        blocks.prefetch_next(run.image, blocks.q, blocks.k, blocks.v)
+        for block in blocks.each(run.image, run.first, run.count):
+            weights = blocks.probabilities(block, keys_across, drops)
+            blocks.mix(block, weights, values, Part(blocks.results[0]))
 
 
 def attend_back(team: Team) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from compiler.kernels.cpu.matrix import Matrix, copy_rows
 from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.cpu.tile import Form, Rows, lone_or_many, multiply
 from compiler.kernels.cpu.weights import Panels
@@ -42,6 +43,10 @@ class _Steps:
         self.carry = worker.scratch("carry", self.block * cells.units)
         if self.is_ragged:
             self.order = worker.scratch("order", self.block, "int32")
+        self.cached = []  # what a lone sample carries from call to call, and where it waits
+        if cells.recurrence.caches:
+            cache = worker.pointer(cells.anchor.operands[-1])
+            self.cached = [(self.state, cache), (self.carry, cache + cells.units)]
 
     def run(self) -> None:
         worker, cells = self.worker, self.cells
@@ -51,11 +56,17 @@ class _Steps:
             self.carry.clear(count * cells.units, worker.lanes)
             for _ in when(self.is_ragged):
                 self._put_longest_first(first, count)
+            earlier = worker.size(worker.team.primitive.position) if self.cached else 0
+            for _ in when(earlier > 0):
+                for own, cached in self.cached:
+                    copy_rows(Matrix(cached, 0), Matrix(own, 0), 1, cells.units, worker.lanes)
             for step, unfinished in self._steps(first, count):
-                for _ in when(step > 0):
+                for _ in when(earlier + step > 0):
                     self._multiply(unfinished)
                 for place in loop(unfinished, "sample"):
                     self._run_cells(place, cells.row(self._sample(first, place), step))
+            for own, cached in self.cached:
+                copy_rows(Matrix(own, 0), Matrix(cached, 0), 1, cells.units, worker.lanes)
 
     def _share(self) -> Interval:
         """Of the samples. Ragged, each goes with the share of all steps that has its first."""
