@@ -191,6 +191,12 @@ def _recipe(arguments: Namespace) -> Recipe:
     )
 
 
+def _recipe_as_built(arguments: Namespace) -> Recipe:
+    from compiler.package.building import as_built
+
+    return as_built(_recipe(arguments))
+
+
 def _new(arguments: Namespace) -> None:
     compiler.new(**{name: one for name, one in vars(arguments).items() if name != "handler"})
 
@@ -204,7 +210,7 @@ def _build(arguments: Namespace) -> None:
     elif arguments.emit == "ast":
         print(_source(arguments).syntax_tree())
     else:
-        print(_recipe(arguments).emit(arguments.emit))
+        print(_recipe_as_built(arguments).emit(arguments.emit))
 
 
 def _check(arguments: Namespace) -> None:
@@ -222,7 +228,7 @@ def _inspect(arguments: Namespace) -> None:
     if Path(arguments.spec).is_dir() and not _given_options(arguments):
         meta = read_artifact(arguments.spec).meta
     else:
-        meta, _ = _recipe(arguments).compile()
+        meta, _ = _recipe_as_built(arguments).compile()
     if arguments.plot:
         save_chart(meta, arguments.plot)
     print(cost_table(meta), chart_text(meta), sep="\n\n")

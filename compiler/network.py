@@ -10,12 +10,16 @@ from typing import Literal, TypeAlias
 from compiler.diagnostics import Span
 from compiler.layers.arguments import Value
 from compiler.layers.base import Layer
+from compiler.layers.embedding import PositionEmbedding
 from compiler.layers.parameters import Parameter
+from compiler.layers.products import Product
+from compiler.layers.values import Param
 from compiler.sizes import Length, Shape, lengths_in
 from compiler.training.losses import Term
 from compiler.training.sections import Data, Pretrained
 from compiler.training.settings import Settings, Training
 from runtime.executors.base import RUN_LENGTH
+from runtime.executors.words import Storage
 
 Dtype: TypeAlias = Literal["float32", "int32"]
 
@@ -65,6 +69,16 @@ class Node:
         """In training."""
         return any(one.is_statistic and one.is_updated for one in self.parameters.values())
 
+    @property
+    def matrices(self) -> list[Parameter]:
+        """The parameters that it multiplies by, or looks rows up in."""
+        if isinstance(self.layer, Product):
+            nodes = (one for one in self.sources if isinstance(one, Node) and len(one.shape) == 2)
+            return [one.parameters[""] for one in nodes if isinstance(one.layer, Param)]
+        if isinstance(self.layer, Param | PositionEmbedding):
+            return []
+        return [one for one in self.parameters.values() if len(one.shape) > 1]
+
 
 Source: TypeAlias = Input | Node
 
@@ -103,6 +117,8 @@ class Network:
     constants: Mapping[str, Value | None] = field(default_factory=dict)
     pretrained: Pretrained | None = None
     data: Data = field(default_factory=Data)
+    # The frozen matrices that lose nothing in bfloat16. A build finds them among its weights.
+    exact_in_bfloat16: frozenset[str] = frozenset()
 
     @property
     def training(self) -> Training | None:
@@ -153,6 +169,19 @@ class Network:
     @cached_property
     def trained(self) -> frozenset[str]:
         return frozenset(name for name, one in self.parameters.items() if one.is_trained)
+
+    @cached_property
+    def frozen_matrices(self) -> list[str]:
+        """What the setting `frozen` applies to. Never an adapter, trained or not."""
+        matrices = (one for node in self.all_nodes for one in node.matrices if not one.is_adapter)
+        return list(dict.fromkeys(one.name for one in matrices if not one.is_trained))
+
+    @cached_property
+    def storage(self) -> dict[str, Storage]:
+        """Of the parameters that are not float32."""
+        if asked := self.settings.frozen:
+            return {} if asked == "f32" else dict.fromkeys(self.frozen_matrices, asked)
+        return {name: "bf16" for name in self.frozen_matrices if name in self.exact_in_bfloat16}
 
     @property
     def averaged(self) -> tuple[str, ...]:

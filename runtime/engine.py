@@ -47,7 +47,7 @@ class Engine:
         tokenizer: Tokenizer | None = None,
     ) -> None:
         """Large copies of the state are set aside in `directory`."""
-        self._state, self.directory = State(executor, meta), directory
+        self._state, self.directory = State(executor, meta, directory), directory
         self.signature = Signature.from_meta(meta, tokenizer)
         self.shapes = {one["name"]: tuple(one["shape"]) for one in meta["parameters"]}
         self._trained = [one["name"] for one in meta["parameters"] if one["trained"]]

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from runtime.artifact import Meta
+from runtime.artifact.encoding import encodings_of
 from runtime.artifact.learned import frozen_parameters
-from runtime.artifact.streams import Blocks, Shape, Stream, Streamed, block_shapes
+from runtime.artifact.streams import Blocks, Shape, Stream, Streamed, block_shapes, join
+from runtime.artifact.tensor_file import spill
 from runtime.data.slots import Array
+from runtime.errors import UserError
 from runtime.executors.base import Executor, average_name
 from runtime.executors.layout import pytorch_shapes
 
@@ -19,10 +23,14 @@ class State:
     """A tensor keeps its stream until it changes. So a save skips what is saved already.
 
     What only training reads is loaded when training starts, so predicting never pays for it.
+
+    Of a weight in a narrow storage, memory has only the words. Its stream has the full precision,
+    and so always lies in a file.
     """
 
-    def __init__(self, executor: Executor, meta: Meta) -> None:
-        self.executor = executor
+    def __init__(self, executor: Executor, meta: Meta, directory: Path) -> None:
+        self.executor, self._directory = executor, directory
+        self._encodings, self._may_round = encodings_of(meta), bool(meta.get("frozen"))
         self._shapes = pytorch_shapes(meta)
         averaged = set(meta.get("averages", ()))
         names = (one["name"] for one in meta["parameters"])
@@ -44,13 +52,25 @@ class State:
 
     def write(self, streams: Mapping[str, Stream]) -> None:
         """Set parameters from a source that may change afterwards."""
-        for name, stream in streams.items():
+        if self._encodings:  # what `read` gave must not take the place of the full precision
+            unchanged = {
+                n for n in self._frozen & streams.keys() if streams[n].equals(self._held(n))
+            }
+            streams = {name: one for name, one in streams.items() if name not in unchanged}
+        narrow = {name: one for name, one in streams.items() if name in self._encodings}
+        for name, stream in narrow.items():
+            self._require_storable(name, stream)
+        spill(narrow, self._directory)
+        self.set(narrow)
+        for name in streams.keys() - narrow.keys():
             self._values.pop(name, None)
             self._unloaded.discard(name)
-            self.executor.fill(name, stream.blocks())
+            self.executor.fill(name, streams[name].blocks())
 
     def read(self, name: str) -> Array:
         self._load(self._unloaded & {name})
+        if name in self._encodings:
+            return join(self._held(name).blocks(), self._shapes[name])
         return self.executor.read(name)
 
     def abandon(self, stand_in: Executor) -> None:
@@ -73,14 +93,36 @@ class State:
 
     def _stream(self, name: str) -> Stream | None:
         known = self._values.get(name)
+        if name in self._encodings:
+            return known
         is_spoiled = known and known.home and not known.home[0].is_untouched
         if name not in self._values or (is_spoiled and name not in self._unloaded):
-            self._values[name] = Stream(self._shapes[name], partial(self.executor.blocks, name))
+            self._values[name] = self._held(name)
         return self._values[name]
+
+    def _held(self, name: str) -> Stream:
+        """The values in memory, or those that the words there stand for."""
+        blocks = partial(self.executor.blocks, name)
+        if encoding := self._encodings.get(name):
+            return encoding.decode(Stream(encoding.stored_shape, blocks, "I32"))
+        return Stream(self._shapes[name], blocks)
+
+    def _require_storable(self, name: str, stream: Stream) -> None:
+        if not (self._may_round or stream.fits_bfloat16):
+            raise UserError(
+                f"parameter '{name}' is frozen and stored as bf16, which held its first values "
+                "exactly but would round these\n"
+                "help: build with --set frozen=f32 to keep them, or --set frozen=bf16 to round them"
+            )
+        self._encodings[name].require_storable(name, stream)
 
     def _load(self, names: Iterable[str]) -> None:
         for name in sorted(names):
             value = self._values[name]
+            if value and (encoding := self._encodings.get(name)):
+                value = encoding.encode(value)
+            elif value:
+                value = value.stand_in_for(None) or value
             self.executor.fill(name, value.blocks() if value else _zeros(self._shapes[name]))
             self._unloaded.remove(name)
 

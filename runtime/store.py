@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 
 from runtime.artifact import Artifact, ArtifactWriter, Learned, Meta
-from runtime.artifact.reader import open_learned, read_contents, reading, verify_tensors
+from runtime.artifact.reader import open_learned, read_contents, reading, verify_loaded
 from runtime.data.tokens import Tokenizer
 from runtime.engine import Engine
 from runtime.errors import ArtifactError, NonFiniteError, require_count
@@ -29,7 +29,7 @@ def open_engine(
     with reading(directory) as meta:
         artifact = read_contents(directory, meta)
         executor = open_executor(path, meta, threads)
-    verify_tensors(artifact.learned)
+    verify_loaded(artifact.learned)
     tokenizer = Tokenizer.among(artifact.files, threads)
     return make(executor, meta, artifact.learned, path, tokenizer), Store(path, artifact)
 

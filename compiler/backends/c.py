@@ -16,6 +16,7 @@ from compiler.kernels import cpu
 from compiler.kernels.frame import Routine
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
+from compiler.plan.describe import describe_narrow_tensors
 from compiler.plan.program import Program
 from compiler.tir.builder import Function
 from runtime.errors import UserError
@@ -35,7 +36,9 @@ class PlainC(Backend):
         program = _trimmed(program)
         interface = Interface(program, description)
         files = write_folder(interface, *_functions(program))
-        return Code(files, {"state": list(interface.state)})
+        return Code(
+            files, {"state": list(interface.state), "tensors": describe_narrow_tensors(program)}
+        )
 
 
 def _trimmed(program: Program) -> Program:

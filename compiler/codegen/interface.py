@@ -16,6 +16,7 @@ from tvm import tirx
 from compiler.plan.describe import describe_optimizer_state, describe_tensor
 from compiler.plan.program import WORD_BYTES, Program
 from compiler.tir.builder import Expr, Index
+from runtime.artifact.encoding import Encoding
 from runtime.data.signature import Signature
 from runtime.data.slots import Axis, Slot, axis_size
 from runtime.executors.base import (
@@ -90,7 +91,8 @@ class State(NamedTuple):
     name: str
     word: int
     shape: tuple[int, ...]  # PyTorch's
-    panels: Panels
+    panels: Panels  # of its words, if it has an encoding
+    encoding: Encoding | None = None
 
 
 class Interface:
@@ -189,12 +191,14 @@ class Interface:
         slots = {"optimizer_state": describe_optimizer_state(self.program)}
         divisors = {term.divisor_tensor for term in self.signature.terms}
         return {
-            name: State(
-                name, self.word(name), shape, Panels.of(describe_tensor(self.program, name))
-            )
+            name: self._state_tensor(name, shape)
             for name, shape in pytorch_shapes({**self.description, **slots}).items()
             if name in self.program.stored and name not in divisors
         }
+
+    def _state_tensor(self, name: str, shape: tuple[int, ...]) -> State:
+        tensor = describe_tensor(self.program, name)
+        return State(name, self.word(name), shape, Panels.of(tensor), Encoding.of(tensor, shape))
 
     def _feed(self, slot: Slot) -> Port:
         kind = "target" if slot.is_target else "input"

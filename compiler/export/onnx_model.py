@@ -15,7 +15,8 @@ from compiler.layers.joining import Concat
 from compiler.network import Network, Source, ancestors
 from compiler.package.source import Location, read_source
 from runtime.artifact import read_learned, read_meta
-from runtime.artifact.learned import Tensors
+from runtime.artifact.encoding import as_stored
+from runtime.artifact.streams import Streamed, Tensors, streams_of
 from runtime.data import Reading
 from runtime.data.scaling import Scale
 from runtime.errors import UserError
@@ -62,8 +63,9 @@ def to_onnx(
 
 
 def export_onnx(artifact: Location, out: Location | None) -> Path:
-    learned = read_learned(artifact)
-    reading = Reading.of_learned(learned, read_meta(artifact))
+    learned, meta = read_learned(artifact), read_meta(artifact)
+    reading = Reading.of_learned(learned, meta)
+    weights = Streamed(as_stored(streams_of(learned.for_prediction), meta))
     network = read_source(artifact).elaborate()
     path = Path(f"{network.name}.onnx" if out is None else out)
     # Also keeps a slip of the hand from overwriting a spec or a file of weights.
@@ -71,7 +73,7 @@ def export_onnx(artifact: Location, out: Location | None) -> Path:
         raise UserError(f"cannot export to {path}: end its name with .onnx, or give --format")
     note = "; it replaced an earlier file" if path.exists() else ""
     with replacing(path) as file:
-        model = to_onnx(network, learned.for_prediction, reading.scales, reading.output_scales)
+        model = to_onnx(network, weights, reading.scales, reading.output_scales)
         file.write(model.SerializeToString())
     _log.info("exported %s to %s%s", network.name, path, note)
     return path

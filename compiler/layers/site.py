@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from compiler.layers.parameters import Parameter
@@ -158,9 +158,10 @@ class Site:
         parameter = self.node.parameters[name]
         filter = self.filter(parameter.shape[0], parameter.shape[1], window, groups)
         weights, panels = self.storage.stored(parameter, Panels(filter))
-        if panels != Panels(filter):
-            weights = pack(self.storage.plain(parameter), Panels(filter))
-        return filter, weights
+        assert panels
+        if panels == Panels(replace(filter, storage=panels.filter.storage)):
+            return panels.filter, weights
+        return filter, pack(self.storage.plain(parameter), Panels(filter))
 
     def multiply(self, x: Tensor, matrix: Parameter, is_transposed: bool = False) -> Tensor:
         """x [..., I] by a parameter [O, I], or [I, O] if it is transposed, to [..., O]."""

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm import relax
 
 from compiler.layers.parameters import Parameter
 from compiler.lower.tracer import Dialect, RelaxTracer, ShapeTracer
+from compiler.network import Network
 from compiler.primitives.base import Leaf, Tensor, TensorType
 from compiler.primitives.contraction import Filter
-from compiler.primitives.panels import Panels, unpack
+from compiler.primitives.panels import Panels, unpack, widen
+from compiler.primitives.window import Slide
 from compiler.sizes import Shape
 from runtime.executors.base import Controls, average_name
+from runtime.executors.words import Storage
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,23 @@ class Stored:
     values: tuple[float, ...] | None = None  # if it is a constant
     is_transposed: bool = False  # the panels hold a matrix that PyTorch has as [inputs, outputs]
 
+    @staticmethod
+    def of(parameter: Parameter, panels: Panels | None) -> Stored:
+        if panels is None:
+            return Stored(TensorType(parameter.shape))
+        return Stored(panels.filter.type, panels.filter, None, panels.is_transposed)
+
+
+def narrow_parameters(network: Network) -> dict[Parameter, Storage]:
+    return {network.parameters[name]: storage for name, storage in network.storage.items()}
+
 
 @dataclass
 class Lowering:
     """What the functions of one module share."""
 
     panel_width: Callable[[int, int], int]  # of the outputs, and the terms in each one's sum
+    storage: Mapping[Parameter, Storage]  # the others are float32
     layouts: dict[Parameter, Panels] = field(default_factory=dict)  # the others are PyTorch's
     dialect: Dialect = field(default_factory=Dialect)
     stored: dict[str, Stored] = field(default_factory=dict)
@@ -39,12 +53,18 @@ class Lowering:
 
     def survey(self, body: Callable[[Trace], None]) -> None:
         """Choose the layouts, by a dry run that meets every use of every parameter."""
-        body(
-            Trace(
-                Lowering(self.panel_width, self.layouts, self.dialect),
-                ShapeTracer(self.dialect, None),
-            )
-        )
+        dry = Lowering(self.panel_width, self.storage, self.layouts, self.dialect)
+        body(Trace(dry, ShapeTracer(self.dialect, None)))
+        # Even one that nothing reads has the storage that the artifact says.
+        self.stored |= {one.name: Stored.of(one, self.layout(one)) for one in self.storage}
+
+    def layout(self, parameter: Parameter) -> Panels | None:
+        """Words that no product reads lie row by row."""
+        if parameter in self.layouts or parameter not in self.storage:
+            return self.layouts.get(parameter)
+        outputs, inputs, *taps = parameter.shape
+        window = tuple(map(Slide, taps))
+        return Panels(Filter(window, 1, inputs, outputs, 1, storage=self.storage[parameter]))
 
     def function(self, name: str, body: Callable[[Trace], None]) -> Any:
         """Trace a function. Its attribute "writes" names the tensors that it returns."""
@@ -86,22 +106,20 @@ class Trace:
     def stored(
         self, parameter: Parameter, wanted: Panels | None = None
     ) -> tuple[Tensor, Panels | None]:
-        layouts, name = self.lowering.layouts, parameter.name
-        if wanted and parameter not in layouts:
-            layouts[parameter] = wanted
+        lowering, name = self.lowering, parameter.name
+        if wanted and parameter not in lowering.layouts:
+            filter = replace(wanted.filter, storage=lowering.storage.get(parameter, "f32"))
+            lowering.layouts[parameter] = replace(wanted, filter=filter)
             self.parameters.clear()  # this is the survey, which may have read it as it was
-        panels, stored = layouts.get(parameter), Stored(TensorType(parameter.shape))
-        if panels:
-            stored = Stored(
-                TensorType(panels.filter.shape), panels.filter, None, panels.is_transposed
-            )
+        panels = lowering.layout(parameter)
+        stored = Stored.of(parameter, panels)
         if self.reads_averages and parameter.is_trained:
             name = average_name(name)
         return self.written.get(name) or self._read(name, stored, parameter.is_trained), panels
 
     def plain(self, parameter: Parameter) -> Tensor:
         tensor, panels = self.stored(parameter)
-        return unpack(tensor, panels, parameter.shape) if panels else tensor
+        return unpack(widen(tensor, panels.filter), panels, parameter.shape) if panels else tensor
 
     def update(self, statistic: Parameter, value: Tensor) -> None:
         self.write(statistic.name, value)

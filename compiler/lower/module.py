@@ -10,7 +10,7 @@ from compiler.lower.checkpoints import take_checkpoints
 from compiler.lower.decoding.derivation import Derivation, scores_tokens
 from compiler.lower.differentiate import differentiate
 from compiler.lower.forward import Mode, trace_forward
-from compiler.lower.function import Lowering
+from compiler.lower.function import Lowering, narrow_parameters
 from compiler.lower.head import WideHead
 from compiler.lower.narrowing import narrowed
 from compiler.lower.portable import portable_module
@@ -28,7 +28,7 @@ class Lowered:
     ) -> None:
         """`has_caches` says whether the back end can run an entry that keeps them."""
         self.network, self._heads, self.has_caches = network, heads, has_caches
-        self.lowering = Lowering(panel_width)
+        self.lowering = Lowering(panel_width, narrow_parameters(network))
 
     @cached_property
     def forward(self) -> dict[str, Any]:

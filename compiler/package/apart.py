@@ -17,10 +17,11 @@ from runtime.errors import UserError
 def compile_apart(recipe: Recipe) -> tuple[dict[str, Any], dict[str, bytes]]:
     if "tvm" in sys.modules:  # there is nothing left to save
         return recipe.compile()
+    exact = recipe.network.exact_in_bfloat16
     with open(os.memfd_create("compiled"), "rb") as answer:
         finished = subprocess.run(
             [sys.executable, "-P", "-m", __name__, str(answer.fileno())],
-            input=pickle.dumps((recipe.source, recipe.target, recipe.executor)),
+            input=pickle.dumps((recipe.source, recipe.target, recipe.executor, exact)),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             pass_fds=[answer.fileno()],
         )
@@ -46,9 +47,9 @@ def without_torch() -> Iterator[None]:
 
 
 def _answer() -> object:
-    source, target, executor = pickle.load(sys.stdin.buffer)
+    source, target, executor, exact = pickle.load(sys.stdin.buffer)
     try:
-        return Recipe(source, source.elaborate(), target, executor).compile()
+        return Recipe(source, source.elaborate(), target, executor).with_exact(exact).compile()
     except UserError as error:
         return UserError(str(error))
     except (KeyboardInterrupt, MemoryError, ModuleNotFoundError, OSError) as error:

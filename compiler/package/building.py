@@ -19,8 +19,9 @@ from compiler.package.source import Location, read_source
 from compiler.package.start import Start, is_same_experiment
 from compiler.package.weight_files import artifact_of
 from compiler.package.weights import choose_weights
-from runtime.artifact import Artifact, ArtifactWriter, Meta, read_artifact
-from runtime.artifact.reader import verify_tensors
+from runtime.artifact import Artifact, ArtifactWriter, Learned, Meta, read_artifact
+from runtime.artifact.encoding import encodings_of
+from runtime.artifact.reader import verify_loaded, verify_tensors
 from runtime.artifact.streams import Streamed, streams_of
 from runtime.errors import ArtifactError
 
@@ -87,10 +88,14 @@ class Build:
         self._current = None if force or not existing else _with_current_code(existing, self.recipe)
         if self._current and not start and not is_other_source:
             self.learned = self._current.learned
+            self.recipe = self.recipe.with_exact(_storage(self._current.meta))
         else:
             self.learned = choose_weights(
                 self.recipe.network, start, source, existing, force, origin
             )
+            self.recipe = self.recipe.for_weights(self.learned)
+            if self._current and _storage(self._current.meta) != self.recipe.network.storage:
+                self._current = None
         self.source_files = origin.files if origin else {}
         self._origin = {"source": origin.describe()} if origin else {}
 
@@ -124,6 +129,7 @@ class Build:
         slots = streams_of(self.learned.optimizer)
         slots = {name: slots[name] for name in meta["optimizer_state"] if name in slots}
         learned = replace(self.learned, optimizer=Streamed(slots))
+        _prepare_to_store(learned, meta)
         self._writer.write(meta, {**files, **weight_sources(meta, learned)}, learned)
         seconds = time.perf_counter() - self._began
         _log.info("built %s for %s in %.1f s", directory, meta["target"]["name"], seconds)
@@ -140,6 +146,32 @@ class Build:
 
     def _is_like(self, saved: Saved) -> bool:
         return is_same_experiment(self.recipe, saved.directory, saved.meta)
+
+
+def as_built(recipe: Recipe) -> Recipe:
+    """With the storage that a build into a new directory would choose."""
+    if not recipe.awaits_weights:
+        return recipe
+    source = Saved.read(recipe.source.artifact) if recipe.source.artifact else None
+    origin = _origin(recipe, Start(), source)
+    return recipe.for_weights(choose_weights(recipe.network, Start(), source, None, True, origin))
+
+
+def _prepare_to_store(learned: Learned, meta: Meta) -> None:
+    """Refuse weights that are damaged or cannot be stored. Damaged words are only made anew."""
+    verify_tensors(learned)
+    parameters = streams_of(learned.parameters)
+    try:
+        verify_loaded(learned)
+    except ArtifactError:
+        for stream in parameters.values():
+            stream.stand_in = None
+    for name, encoding in encodings_of(meta).items():
+        encoding.require_storable(name, parameters[name])
+
+
+def _storage(meta: Meta) -> dict[str, str]:
+    return {one["name"]: one["storage"] for one in meta["parameters"] if "storage" in one}
 
 
 def _origin(recipe: Recipe, start: Start, *artifacts: Saved | None) -> Origin | None:

@@ -29,6 +29,7 @@ def describe(network: Network) -> dict[str, Any]:
         "name": network.name,
         "batch": network.batch,
         "precision": network.precision,
+        "frozen": network.settings.frozen,
         "seed": network.seed,
         "adapter": _adapter(network),
         "lengths": {
@@ -64,6 +65,7 @@ def describe(network: Network) -> dict[str, Any]:
                 "trained": parameter.is_trained,
                 "is_statistic": parameter.is_statistic,
             }
+            | ({"storage": network.storage[name]} if name in network.storage else {})
             for name, parameter in network.parameters.items()
         ],
         "averages": list(network.averaged),
@@ -133,13 +135,16 @@ def _layers(network: Network) -> Iterator[dict[str, Any]]:
     for node in network.nodes:
         own = [one for one in node.parameters.values() if not (one.is_statistic or one in counted)]
         counted.update(own)
+        storage = next(filter(None, (network.storage.get(one.name) for one in own)), None)
         yield {
             "path": node.path,
             "layer": node.title,
             "shape": show(node.shape),
             "parameters": sum(prod(one.shape) for one in own),
             "trained": sum(prod(one.shape) for one in own if one.is_trained),
-        } | ({"is_operand": True} if node.role == "operand" else {})
+            **({"is_operand": True} if node.role == "operand" else {}),
+            **({"storage": storage} if storage else {}),
+        }
 
 
 def _adapter(network: Network) -> dict[str, Any] | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +19,8 @@ from compiler.package import EXECUTORS
 from compiler.package.metadata import describe
 from compiler.package.source import Source
 from compiler.targets import Target, resolve
-from runtime.artifact import SPEC
+from runtime.artifact import SPEC, Learned
+from runtime.artifact.streams import Stream, streams_of
 from runtime.errors import UserError
 
 
@@ -36,11 +38,36 @@ class Recipe:
         network = source.elaborate_to_build()
         for note in network.notes:
             print(note, file=sys.stderr)
-        return Recipe(source, network, _for_precision(resolve(target), network), executor)
+        recipe = Recipe(source, network, _for_precision(resolve(target), network), executor)
+        if network.storage and recipe.target.backend == "cuda":
+            raise UserError(
+                f"target {recipe.target.name} cannot read weights that are stored as "
+                f"{network.settings.frozen}\nhelp: build with --set frozen=f32, or for a CPU"
+            )
+        return recipe
+
+    @property
+    def awaits_weights(self) -> bool:
+        """Whether they decide their own storage. Plain TVM is handed float32 unless it is asked."""
+        may_narrow = self.target.backend != "cuda" and self.executor != "vm"
+        return (
+            may_narrow and bool(self.network.frozen_matrices) and not self.network.settings.frozen
+        )
+
+    def for_weights(self, learned: Learned) -> Recipe:
+        """With the storage that loses nothing of them, where the spec leaves that open."""
+        if not (self.awaits_weights and learned.is_trained):
+            return self
+        streams = streams_of(learned.parameters)
+        return self.with_exact(n for n in self.network.frozen_matrices if _is_bfloat16(streams[n]))
+
+    def with_exact(self, exact_in_bfloat16: Iterable[str]) -> Recipe:
+        network = replace(self.network, exact_in_bfloat16=frozenset(exact_in_bfloat16))
+        return replace(self, network=network)
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two recipes that compile to the same code."""
+        """Equal for two recipes that compile to the same code, given the same weights."""
         ingredients = [self.source.text, self._options(), _compiler_digest()]
         return hashlib.sha256(json.dumps(ingredients, sort_keys=True).encode()).hexdigest()
 
@@ -79,6 +106,14 @@ class Recipe:
             "overrides": dict(self.source.overrides),
             "versions": _versions(),
         }
+
+
+def _is_bfloat16(weights: Stream) -> bool:
+    """One number throughout, as an untrained layer may have, says nothing of the values to come."""
+    if not weights.fits_bfloat16:
+        return False
+    first = next(weights.blocks()).flat[0]
+    return any((block != first).any() for block in weights.blocks())
 
 
 def _for_precision(target: Target, network: Network) -> Target:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from runtime.artifact import Learned, Meta
-from runtime.artifact.reader import open_learned, reading
+from runtime.artifact.reader import open_learned, open_stand_ins, reading
+from runtime.errors import ArtifactError
 
 
 @dataclass(frozen=True)
@@ -20,4 +22,7 @@ class Saved:
     @staticmethod
     def read(directory: Path) -> Saved:
         with reading(directory) as meta:
-            return Saved(directory, meta, open_learned(directory, meta))
+            learned = open_learned(directory, meta)
+            with suppress(ArtifactError):  # a build can quantise them again
+                open_stand_ins(directory, meta, learned)
+            return Saved(directory, meta, learned)

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 from typing import Any
 
 from compiler.units import show_bytes, show_flops
+from runtime.executors.words import Words
 
-_LAYER_HEADINGS = ("name", "layer", "shape", "parameters")
+_WORD_BYTES = 4
 _TEXT_COLUMNS = 3  # the rest are figures, and line up on the right
 
 
 def layer_table(meta: Mapping[str, Any]) -> str:
-    rows = [*_input_rows(meta), *(_layer_row(layer) for layer, _ in _statements(meta))]
-    return "\n".join([_align(_LAYER_HEADINGS, rows), "", _parameter_summary(meta), *meta["notes"]])
+    storage = _storage_summary(meta)
+    rows = _input_rows(meta) + [_layer_row(layer, bool(storage)) for layer, _ in _statements(meta)]
+    table = _align(_layer_headings(bool(storage)), rows)
+    return "\n".join([table, "", _parameter_summary(meta), *storage, *meta["notes"]])
 
 
 def cost_table(meta: Mapping[str, Any]) -> str:
     """The layer table, with each layer's share of a full batch's arithmetic and memory."""
-    costs = meta["report"]["layers"]
+    costs, storage = meta["report"]["layers"], _storage_summary(meta)
     rows = _input_rows(meta) + [
-        _layer_row(layer) + _cost_cells([costs.get(str(number), {}) for number in numbers])
+        _layer_row(layer, bool(storage))
+        + _cost_cells([costs.get(str(number), {}) for number in numbers])
         for layer, numbers in _statements(meta)
     ]
     flops = sum(cost["flops"] for cost in costs.values())
@@ -29,9 +34,10 @@ def cost_table(meta: Mapping[str, Any]) -> str:
     )
     return "\n".join(
         [
-            _align((*_LAYER_HEADINGS, "arithmetic", "kept", "recomputed"), rows),
+            _align((*_layer_headings(bool(storage)), "arithmetic", "kept", "recomputed"), rows),
             "",
             _parameter_summary(meta),
+            *storage,
             f"target {meta['target']['name']}, batch {meta['batch']}: {show_flops(flops)}",
             f"memory {show_bytes(meta['memory']['total'])}: {', '.join(parts)}",
             *_generation_summary(meta),
@@ -72,9 +78,14 @@ def _input_rows(meta: Mapping[str, Any]) -> list[list[str]]:
     ]
 
 
-def _layer_row(layer: Mapping[str, Any]) -> list[str]:
+def _layer_headings(has_storage: bool) -> list[str]:
+    return ["name", "layer", "shape", "parameters", *["storage"] * has_storage]
+
+
+def _layer_row(layer: Mapping[str, Any], has_storage: bool) -> list[str]:
     count = f"{layer['parameters']:,}" if layer["parameters"] else ""
-    return [layer["path"], layer["layer"], layer["shape"], count]
+    storage = [layer.get("storage", "")] * has_storage
+    return [layer["path"], layer["layer"], layer["shape"], count, *storage]
 
 
 def _cost_cells(costs: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -93,6 +104,22 @@ def _parameter_summary(meta: Mapping[str, Any]) -> str:
     total, trained = (sum(layer[key] for layer in layers) for key in ("parameters", "trained"))
     share = f"{trained:,} trained" if meta["training"] else "no train section"
     return f"model {meta['name']}: {len(layers):,} layers, {total:,} parameters, {share}"
+
+
+def _storage_summary(meta: Mapping[str, Any]) -> list[str]:
+    """A line if any weights are narrower than float32. One model has only one such storage."""
+    narrow = [one for one in meta["parameters"] if "storage" in one]
+    if not narrow:
+        return []
+    storage, count = narrow[0]["storage"], sum(prod(one["shape"]) for one in narrow)
+    if "program" in meta:
+        words = sum(prod(meta["program"]["tensors"][one["name"]]["shape"]) for one in narrow)
+    else:  # without what fills up the target's panels
+        shapes = (one["shape"] for one in narrow)
+        words = sum(outputs * Words(storage).count(prod(rest)) for outputs, *rest in shapes)
+    size = "about " * ("program" not in meta) + show_bytes(_WORD_BYTES * words)
+    reason = "" if meta["frozen"] else ", which loses nothing of them"
+    return [f"{count:,} frozen weights take {size} as {storage}{reason}"]
 
 
 def _align(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

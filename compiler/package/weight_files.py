@@ -99,7 +99,7 @@ def _read_safetensors(path: Path) -> WeightFile:
     file, streams, integers = TensorFile.open(path), {}, {}
     for name, entry in file.entries.items():
         if entry.dtype in FLOAT_TYPES:
-            streams[name] = Stream(entry.shape, partial(file.blocks, name))
+            streams[name] = Stream(entry.shape, partial(file.blocks, name), entry.block_dtype)
         elif entry.dtype.startswith(_SAFETENSORS_INTEGERS):
             integers[name] = entry.dtype
         else:

@@ -31,6 +31,7 @@ from compiler.package.scales import MisfitError
 from compiler.package.start import Start
 from compiler.package.weight_files import artifact_of
 from runtime.artifact import Learned
+from runtime.artifact.encoding import as_stored
 from runtime.artifact.streams import Stream, Streamed, streams_of
 from runtime.errors import UserError
 
@@ -56,6 +57,8 @@ def choose_weights(
         return origin.weights(start.reinit)
     if start.params is not None:
         offered, kept, reading = import_weights(network, start.params, start.reinit)
+        offered = _unrounded(offered, source or existing)
+        kept = {name: offered[name] for name in kept}
     elif source is not None:
         offered = streams_of(source.learned.parameters)
     elif existing is not None:
@@ -82,6 +85,18 @@ def choose_weights(
     elif kept:
         imported = replace(imported, data=reading)
     return _with_records(network, imported, kept.keys(), source, None if discards else existing)
+
+
+def _unrounded(offered: Mapping[str, Stream], saved: Saved | None) -> Mapping[str, Stream]:
+    """A weight that is just the artifact's own, as its storage rounds it, stands for that one."""
+    if saved is None:
+        return offered
+    own = streams_of(saved.learned.parameters)
+    rounded = {n: one for n, one in as_stored(own, saved.meta).items() if one is not own[n]}
+    return {
+        name: own[name] if name in rounded and stream.equals(rounded[name]) else stream
+        for name, stream in offered.items()
+    }
 
 
 def _starts_anew(origin: Origin, earlier: Saved | None, start: Start, force: bool) -> bool:

@@ -76,13 +76,20 @@ def describe_tensor(program: Program, name: str) -> dict[str, Any]:
         "shape": [largest(size) for size in tensor.type.shape],
         "dtype": tensor.type.dtype,
     }
-    if filter := tensor.packing:
+    if (filter := tensor.packing) and filter.storage != "f32":
+        described["panels"] = [filter.groups, filter.outputs, filter.words.count(filter.depth), 1]
+        described["storage"] = filter.storage
+    elif filter:
         described["panels"] = [filter.groups, filter.outputs, filter.inputs, filter.taps]
     if tensor.is_transposed:
         described["transposed"] = True
     if tensor.values:
         described["values"] = list(tensor.values)
     return described
+
+
+def describe_narrow_tensors(program: Program) -> dict[str, Any]:
+    return {name: describe_tensor(program, name) for name in program.network.storage}
 
 
 def _launch(program: Program, launch: Launch, time: int) -> dict[str, Any]:

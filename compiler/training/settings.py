@@ -16,6 +16,7 @@ from compiler.layers.arguments import (
 )
 from compiler.training.optimizers import Optimizer
 from compiler.training.schedules import Schedule
+from runtime.executors.words import BITS, Storage
 
 PRECISIONS = ("f32", "bf16")
 _INT64_MAX = 2**63 - 1
@@ -27,6 +28,12 @@ def _read_precision(value: Value) -> Value:
     return value
 
 
+def _read_storage(value: Value) -> Value:
+    if value not in tuple(BITS):
+        raise expected("f32, bf16, int8 or int4", value)
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(Configured):
     """Those that also apply to a model that only predicts."""
@@ -35,6 +42,7 @@ class Settings(Configured):
     batch: Count = 32
     memory: Annotated[int | None, whole(1, _INT64_MAX)] = None  # in bytes
     precision: Annotated[Literal["f32", "bf16"], _read_precision] = "f32"
+    frozen: Annotated[Storage | None, _read_storage] = None  # or else whatever loses nothing
     seed: Annotated[int, whole(0, _INT64_MAX)] = 0
     adapter: Lora | None = None
 

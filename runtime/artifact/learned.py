@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from runtime.artifact.encoding import Encoding, encodings_of
 from runtime.artifact.meta import PARAMS, Meta
 from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
 from runtime.executors.base import average_name
 
 __all__ = [
     "FROZEN",
+    "QUANTISED",
     "READING_KEY",
     "TENSOR_FILES",
     "TRAINING",
@@ -23,8 +25,10 @@ __all__ = [
 ]
 
 FROZEN = "frozen.safetensors"
+# If there is one, a model loads it in place of FROZEN, which then only keeps the full precision.
+QUANTISED = "quantised.safetensors"
 STATE = "state.safetensors"
-TENSOR_FILES = (PARAMS, FROZEN, STATE)
+TENSOR_FILES = (PARAMS, FROZEN, QUANTISED, STATE)
 TRAINING = "training.json"
 READING_KEY = "tvmnet.reading"
 _DATA_FOLDER = "reading/"
@@ -56,6 +60,7 @@ class Counters:
 class Learned:
     """Tensors are float32 in PyTorch's layout. `Learned(parameters)` is a model yet to train.
 
+    Frozen ones have their full precision, whatever their storage.
     Looking up a tensor may read it from a file. To pass tensors on unread, use `streams_of`.
     """
 
@@ -133,11 +138,13 @@ class Learned:
             if parameters[name] is not trained:
                 streams[_UNAVERAGED + name] = trained
         frozen = {name: stream for name, stream in parameters.items() if name in fixed}
-        is_large = sum(stream.bytes for stream in frozen.values()) >= _LEAST_BYTES_APART
-        if not is_large or meta["training"] is None or meta.get("format_version") == 1:
+        if not _lie_apart(frozen, meta):
             return {PARAMS: parameters, STATE: streams}
         changing = {name: stream for name, stream in parameters.items() if name not in fixed}
-        return {PARAMS: changing, FROZEN: frozen, STATE: streams}
+        files, encodings = {PARAMS: changing, FROZEN: frozen, STATE: streams}, encodings_of(meta)
+        if any(one.words.is_quantised for one in encodings.values()):
+            files[QUANTISED] = {n: _stand_in(one, encodings.get(n)) for n, one in frozen.items()}
+        return files
 
     def metadata(self, file: str) -> dict[str, str]:
         """For a file's header. Weights for scaled numbers mean nothing without the scales."""
@@ -146,7 +153,7 @@ class Learned:
 
     @staticmethod
     def decode(plain: Mapping[str, bytes], tensors: Mapping[str, Mapping[str, Stream]]) -> Learned:
-        """From what `plain_files` and `tensor_files` give."""
+        """From what `plain_files` and `tensor_files` give. QUANTISED adds nothing to that."""
         record = json.loads(plain[TRAINING])
         groups = {
             group: Streamed({n: one for n, one in tensors[STATE].items() if n.startswith(prefix)})
@@ -175,6 +182,24 @@ class Learned:
                 if name.startswith(_DATA_FOLDER)
             },
         )
+
+
+def _lie_apart(frozen: Mapping[str, Stream], meta: Meta) -> bool:
+    if not frozen or meta.get("format_version") == 1:
+        return False
+    training, is_narrow = meta["training"], bool(encodings_of(meta))
+    if (training and meta.get("adapter")) or (is_narrow and meta["frozen"]):
+        return True
+    is_large = sum(stream.bytes for stream in frozen.values()) >= _LEAST_BYTES_APART
+    return is_large and bool(training or is_narrow)
+
+
+def _stand_in(source: Stream, encoding: Encoding | None) -> Stream:
+    """Its words, or a copy. It is remembered, so that the next save finds it in its file."""
+    stand_in = encoding.encode(source) if encoding else source.stand_in_for(None)
+    source.stand_in = stand_in or Stream(source.shape, source.blocks)
+    source.stand_in_encoding = encoding
+    return source.stand_in
 
 
 def frozen_parameters(meta: Meta) -> set[str]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from runtime.artifact.encoding import encodings_of
 from runtime.artifact.journal import COMMITTED, steady
-from runtime.artifact.learned import TENSOR_FILES, TRAINING, Learned, is_learned
+from runtime.artifact.learned import QUANTISED, TENSOR_FILES, TRAINING, Learned, is_learned
 from runtime.artifact.meta import META, PARAMS, SPEC, Meta, checksum, mismatch, parse_meta
-from runtime.artifact.streams import Stream
+from runtime.artifact.streams import Stream, streams_of
 from runtime.artifact.tensor_file import TensorFile
 from runtime.errors import ArtifactError
 
@@ -77,21 +78,41 @@ def read_contents(directory: str | os.PathLike[str], meta: Meta) -> Artifact:
     """Every file that `meta` lists. Call it within `reading`."""
     built = (name for name in meta["checksums"] if not is_learned(name))
     files = {name: read_file(directory, meta, name) for name in built}
-    return Artifact(meta, files, open_learned(directory, meta))
+    learned = open_learned(directory, meta)
+    open_stand_ins(directory, meta, learned)
+    return Artifact(meta, files, learned)
 
 
 def open_learned(directory: str | os.PathLike[str], meta: Meta) -> Learned:
     """With no tensor read yet. Call it within `reading`; the result outlasts later saves."""
-    names = list(filter(is_learned, meta["checksums"]))
+    names = [name for name in meta["checksums"] if is_learned(name) and name != QUANTISED]
     return Learned.decode(
         {name: read_file(directory, meta, name) for name in names if name not in TENSOR_FILES},
         {name: _open_tensors(directory, meta, name) for name in names if name in TENSOR_FILES},
     )
 
 
+def open_stand_ins(directory: str | os.PathLike[str], meta: Meta, learned: Learned) -> None:
+    """Tell the frozen parameters of their quantised forms, if the artifact has any."""
+    if QUANTISED in meta["checksums"]:
+        parameters, encodings = streams_of(learned.parameters), encodings_of(meta)
+        for name, stand_in in _open_tensors(directory, meta, QUANTISED).items():
+            parameters[name].stand_in = stand_in
+            parameters[name].stand_in_encoding = encodings.get(name)
+
+
 def verify_tensors(learned: Learned) -> None:
     """Hold their files against the checksums now, and not only when they are used."""
-    for file in {stream.home[0] for stream in learned.streams.values() if stream.home}:
+    _verify(learned.streams.values())
+
+
+def verify_loaded(learned: Learned) -> None:
+    """Likewise, for the files that a model loads."""
+    _verify(stream.stand_in or stream for stream in learned.streams.values())
+
+
+def _verify(streams: Iterable[Stream]) -> None:
+    for file in {stream.home[0] for stream in streams if stream.home}:
         file.verify()
 
 

@@ -20,8 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.artifact import bfloat16
 from runtime.artifact.meta import mismatch
-from runtime.artifact.streams import Blocks, Shape, Stream, block_shapes
+from runtime.artifact.streams import Blocks, Dtype, Shape, Stream, block_shapes
 from runtime.errors import ArtifactError
 
 # NumPy has no bfloat16, and holds one as two opaque bytes.
@@ -31,6 +32,11 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("<f4"),
     "F16": np.dtype("<f2"),
     "BF16": BFLOAT16,
+}
+_READ_TYPES: dict[str, np.dtype[Any]] = {
+    **FLOAT_TYPES,
+    "BF16": np.dtype("<u2"),
+    "I32": np.dtype("<i4"),
 }
 
 _HEADER_LENGTH = struct.Struct("<Q")
@@ -44,6 +50,11 @@ class Entry(NamedTuple):
     shape: Shape
     offset: int
 
+    @property
+    def block_dtype(self) -> Dtype:
+        """Of what `TensorFile.blocks` gives."""
+        return "BF16" if self.dtype == "BF16" else "I32" if self.dtype == "I32" else "F32"
+
 
 class TensorFile:
     """It stays open, so it reads the same after a later save has replaced or removed it.
@@ -54,7 +65,7 @@ class TensorFile:
     def __init__(self, descriptor: int, path: Path, checksum: str | None = None) -> None:
         self._descriptor, self.path, self.checksum = descriptor, path, checksum
         weakref.finalize(self, os.close, descriptor).atexit = False
-        self._checked_version: tuple[int, int] | None = None
+        self._known_version, self._is_checked = self._version(), False
         try:
             self.entries, self.metadata = self._read_header()
         except (AttributeError, KeyError, RecursionError, TypeError, struct.error) as error:
@@ -74,33 +85,34 @@ class TensorFile:
         self.verify()
         dtype, shape, offset = self.entries[name]
         for part in block_shapes(shape):
-            size = prod(part) * FLOAT_TYPES[dtype].itemsize
+            size = prod(part) * _READ_TYPES[dtype].itemsize
             content = os.pread(self._descriptor, size, offset)
             if len(content) < size:
                 raise ArtifactError(f"{self.path} was cut short while it was being read")
             offset += size
-            yield as_float32(np.frombuffer(content, FLOAT_TYPES[dtype]).reshape(part))
+            block = np.frombuffer(content, _READ_TYPES[dtype]).reshape(part)
+            yield as_float32(block) if block.dtype.kind == "f" else block
 
     def verify(self) -> None:
-        if self.checksum is None or self.is_untouched:
+        if self.checksum is None or (self._is_checked and self.is_untouched):
             return
         version, digest = self._version(), hashlib.sha256()
         for offset in range(0, version[0], _HASHED_AT_ONCE):
             digest.update(os.pread(self._descriptor, _HASHED_AT_ONCE, offset))
         if digest.hexdigest() != self.checksum:
             raise mismatch(self.path)
-        self._checked_version = version
+        self._known_version, self._is_checked = version, True
 
     def adopt(self, streams: Mapping[str, Stream]) -> None:
         """Become the home of the streams that this file has just been written from."""
-        self._checked_version = self._version()
+        self._known_version, self._is_checked = self._version(), True
         for name, stream in streams.items():
             stream.settle(self, name)
 
     @property
     def is_untouched(self) -> bool:
-        """Whether it was sound when last checked, and nothing has written to it since."""
-        return self._checked_version == self._version()
+        """Whether nothing has written to it since it was opened, or last found sound."""
+        return self._known_version == self._version()
 
     def is_at(self, path: Path) -> bool:
         return path.exists() and os.path.samestat(os.fstat(self._descriptor), path.stat())
@@ -121,7 +133,7 @@ class TensorFile:
             first, last = described["data_offsets"]
             if not all(type(number) is int and number >= 0 for number in (*shape, first, last)):
                 raise ValueError(f"the shape or place of {name} is not valid")
-            if dtype in FLOAT_TYPES and last - first != prod(shape) * FLOAT_TYPES[dtype].itemsize:
+            if dtype in _READ_TYPES and last - first != prod(shape) * _READ_TYPES[dtype].itemsize:
                 raise ValueError(f"the size of {name} does not fit its shape")
             if start + last > size:
                 raise ValueError("the file is incomplete")
@@ -131,26 +143,32 @@ class TensorFile:
 
 def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     if values.dtype == BFLOAT16:
-        return (values.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        return bfloat16.widen(values.view("<u2"))
     with np.errstate(over="ignore"):  # the infinities are refused, by name, when they are used
         return values.astype(np.float32, copy=False)
 
 
 def encode(
-    streams: Mapping[str, Stream], metadata: Mapping[str, str] | None = None
+    streams: Mapping[str, Stream], metadata: Mapping[str, str] | None = None, narrows: bool = False
 ) -> Iterator[bytes | memoryview]:
-    """A float32 file, piece by piece."""
+    """A file, piece by piece: float32, or if it `narrows`, bfloat16 wherever that is exact."""
+    dtypes = {
+        name: "I32" if one.dtype == "I32" else "BF16" if narrows and one.fits_bfloat16 else "F32"
+        for name, one in streams.items()
+    }
     header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name in sorted(streams):
-        span = [end, end := end + streams[name].bytes]
-        header[name] = {"dtype": "F32", "shape": streams[name].shape, "data_offsets": span}
+        shape, dtype = streams[name].shape, dtypes[name]
+        span = [end, end := end + prod(shape) * _READ_TYPES[dtype].itemsize]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _HEADER_LENGTH.size)
     yield _HEADER_LENGTH.pack(len(text)) + text
     for name in sorted(streams):
-        for block in streams[name].blocks():
-            yield np.ascontiguousarray(block, FLOAT_TYPES["F32"]).data
+        stream, dtype = streams[name], dtypes[name]
+        for block in stream.bfloat16_blocks() if dtype == "BF16" else stream.blocks():
+            yield np.ascontiguousarray(block, _READ_TYPES[dtype]).data
 
 
 def sole_home(streams: Mapping[str, Stream]) -> TensorFile | None:

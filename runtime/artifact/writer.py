@@ -11,9 +11,15 @@ from pathlib import Path
 from typing import Self
 
 from runtime.artifact import journal
-from runtime.artifact.learned import Learned
+from runtime.artifact.learned import FROZEN, Learned
 from runtime.artifact.meta import META, Meta, checksum, parse_meta, seal
-from runtime.artifact.reader import Artifact, is_artifact, read_artifact, verify_tensors
+from runtime.artifact.reader import (
+    Artifact,
+    is_artifact,
+    read_artifact,
+    verify_loaded,
+    verify_tensors,
+)
 from runtime.artifact.streams import Stream
 from runtime.artifact.tensor_file import TensorFile, encode, sole_home
 from runtime.errors import ArtifactError
@@ -84,7 +90,7 @@ class ArtifactWriter:
                 if unchanged := self._checksum_if_in_place(name, streams, metadata):
                     checksums[name] = unchanged
                 else:
-                    checksums[name] = change.write(name, encode(streams, metadata))
+                    checksums[name] = change.write(name, encode(streams, metadata, name == FROZEN))
                     written[name] = streams
             sealed = seal(meta, checksums)
             self._commit(change, sealed)
@@ -104,6 +110,7 @@ class ArtifactWriter:
             raise ArtifactError(f"{self.directory} holds no earlier state to go back to")
         previous = read_artifact(kept)
         verify_tensors(previous.learned)
+        verify_loaded(previous.learned)
         with self._changing(previous.meta["checksums"]) as change:
             for name in previous.meta["checksums"]:
                 change.take(name, kept / name)
@@ -143,7 +150,8 @@ class ArtifactWriter:
         home = sole_home(streams)
         if home is None or home.metadata != metadata or not home.is_at(self.directory / name):
             return None
-        home.verify()
+        if not home.is_untouched:
+            home.verify()
         return home.checksum
 
     def _has(self, name: str, content: bytes) -> bool:

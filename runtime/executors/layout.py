@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.artifact.encoding import encodings_of
 from runtime.executors.base import average_name, gradient_name
 from runtime.executors.panels import Panels
 
@@ -20,6 +21,12 @@ def pytorch_shapes(meta: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     averages = {average_name(name): shapes[name] for name in meta.get("averages", ())}
     others = {**meta["optimizer_state"], **meta.get("given", {})}
     return shapes | gradients | averages | {name: tuple(shape) for name, shape in others.items()}
+
+
+def exchanged_shapes(meta: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """As an executor takes and gives them: a weight in a narrow storage is a matrix of words."""
+    encoded = {name: encoding.stored_shape for name, encoding in encodings_of(meta).items()}
+    return pytorch_shapes(meta) | encoded
 
 
 def gradient_span(program: Mapping[str, Any]) -> slice:

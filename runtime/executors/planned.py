@@ -22,7 +22,7 @@ from runtime.executors.base import (
     lengths_name,
     output_name,
 )
-from runtime.executors.layout import pytorch_shapes
+from runtime.executors.layout import exchanged_shapes
 
 _WORD = 2**32
 _BRIGHTEST = np.float32(255)
@@ -40,7 +40,7 @@ class PlannedExecutor(ABC):
     ) -> None:
         """`memory` is a buffer that starts with the header. `offsets` are of the tensors in it."""
         self.program, self._memory, self._offsets = program, memory, offsets
-        self._shapes = pytorch_shapes(meta)
+        self._shapes = exchanged_shapes(meta)
         self._lengths = program["lengths"]
         self._header = Struct("fIIIf" + "i" * len(self._lengths))
         entries = program["entries"]

@@ -21,9 +21,10 @@ def compilations(monkeypatch):
 
     def compile_once(recipe):
         asked.append(recipe)
-        if recipe.fingerprint not in _COMPILED:
-            _COMPILED[recipe.fingerprint] = compile_recipe(recipe)
-        return _COMPILED[recipe.fingerprint]
+        key = recipe.fingerprint, *recipe.network.storage
+        if key not in _COMPILED:
+            _COMPILED[key] = compile_recipe(recipe)
+        return _COMPILED[key]
 
     monkeypatch.setattr(Recipe, "compile", compile_once)
     return asked

@@ -50,7 +50,7 @@ def check(
             take_every_head_as_wide(patch)
         patch.setattr(native.Native, "build", recording_build)
         if is_quick:
-            _build_less(patch)
+            build_less(patch)
         artifact = stack.enter_context(_built(text, network, target=target, executor=executor))
         # A budget pays for the scratch memory of only so many threads.
         threads = min(threads, programs[0].target.threads) if network.memory else threads
@@ -69,7 +69,7 @@ def take_every_head_as_wide(patch: pytest.MonkeyPatch) -> None:
     patch.setattr("compiler.lower.head._CLASSES_FOR_INPUT", 1e-6)
 
 
-def _build_less(patch: pytest.MonkeyPatch) -> None:
+def build_less(patch: pytest.MonkeyPatch) -> None:
     optimising, entries = native.llvm_target, Lowered.entries.func
 
     def unoptimised(target: Any) -> Any:

@@ -18,6 +18,7 @@ from compiler.plan.program import WORD_BYTES
 from compiler.tir.builder import Expr, expression
 from runtime.data.slots import Axis, axis_size
 from runtime.executors.panels import Panels
+from runtime.executors.words import TERMS_IN_BLOCK
 from runtime.weighing import most_targets
 
 _FILES = (
@@ -63,6 +64,8 @@ def write_folder(
         "scale_of": lambda port: scales[ports.index(port)],
         "panel_fields": Panels._fields,
         "place_in_panels": _in_c(panels.place_of(_variable("index", "uint32"))),
+        "narrow_tensors": [one for one in interface.parameters if one.encoding],
+        "terms_in_block": TERMS_IN_BLOCK,
         "is_refused": lambda port: _in_c(
             port.refuses(_variable("value", port.dtype), _variable("i"))
         ),

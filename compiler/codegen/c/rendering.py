@@ -36,7 +36,8 @@ def string_literal(text: str) -> str:
 
 def _float_bits(values: ArrayLike) -> str:
     """Bit patterns are exact, and far quicker to print and to compile than decimals."""
-    data, size = np.asarray(values, ">f4").tobytes(), 4 * _WORDS_IN_LINE
+    are_words = np.asarray(values).dtype == np.int32
+    data, size = np.asarray(values, ">i4" if are_words else ">f4").tobytes(), 4 * _WORDS_IN_LINE
     lines = (data[start : start + size].hex(",", 4) for start in range(0, len(data), size))
     return "\n".join(f"    0x{line.replace(',', ', 0x')}," for line in lines)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from runtime.artifact import Learned, Meta
+from runtime.artifact.encoding import encodings_of
+from runtime.artifact.streams import Streamed, streams_of
 from runtime.data import Reading, Signature
 from runtime.executors.base import average_name
 from runtime.weighing import given_tensors, most_targets
@@ -15,8 +17,9 @@ def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
     # This loads Jinja, which other targets never wait for.
     from compiler.codegen.c.rendering import render
 
-    tensors = {**learned.parameters, **learned.averages, **learned.optimizer, **learned.gradients}
-    tensors |= given_tensors(meta, learned)
+    streams = streams_of(learned.parameters, learned.averages, learned.optimizer, learned.gradients)
+    streams |= {name: own.encode(streams[name]) for name, own in encodings_of(meta).items()}
+    tensors = {**Streamed(streams), **given_tensors(meta, learned)}
     # A parameter that has no average yet is its own, and a tensor of zeros takes no flash.
     sources = [
         name if name in tensors else name.removeprefix(average_name(""))

@@ -118,11 +118,13 @@ class _Module:
             self._call("initialise", *results)
 
     def define_access(self, tensor: State) -> None:
-        memory = relax.Var("memory", self.memory_type)
+        """A weight in a narrow storage passes as its words."""
+        encoding, memory = tensor.encoding, relax.Var("memory", self.memory_type)
+        shape, dtype = (encoding.stored_shape, "int32") if encoding else (tensor.shape, "float32")
         with self._function(f"get/{tensor.name}", memory) as results:
-            results.append(self._read(memory, tensor.word, tensor.shape, panels=tensor.panels))
+            results.append(self._read(memory, tensor.word, shape, tensor.panels, dtype))
         memory = relax.Var("memory", self.memory_type)
-        values = relax.Var("values", relax.TensorType(tensor.shape, "float32"))
+        values = relax.Var("values", relax.TensorType(shape, dtype))
         with self._function(f"set/{tensor.name}", memory, values):
             # Predictions read the average, so it starts again from a parameter's new value.
             for one in filter(None, (tensor, self.interface.average(tensor))):
@@ -171,9 +173,10 @@ class _Module:
         word: int,
         shape: Sequence[Expr],
         panels: Panels = _PLAIN,
+        dtype: str = "float32",
     ) -> Expr:
-        tensor = self._allocate(relax.ShapeExpr(list(shape)), "float32")
-        self._call("read_float32", memory, word, *panels, self._flat(tensor))
+        tensor = self._allocate(relax.ShapeExpr(list(shape)), dtype)
+        self._call(f"read_{dtype}", memory, word, *panels, self._flat(tensor))
         return tensor
 
 

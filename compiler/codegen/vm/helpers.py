@@ -87,8 +87,8 @@ def helper_functions(interface: Interface) -> dict[str, Any]:
             _store(words + word, function.scalar("value", dtype.replace("32", "64")))
         with define(f"write_{dtype}") as function:
             _copy(function, dtype, is_write=True)
-    with define("read_float32") as function:
-        _copy(function, "float32", is_write=False)
+        with define(f"read_{dtype}") as function:
+            _copy(function, dtype, is_write=False)
     return functions
 
 
