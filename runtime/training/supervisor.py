@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import signal
 from time import monotonic
 
@@ -26,6 +27,7 @@ class Supervisor:
         self, run: Run, progress: Progress, save: Save | None, save_every: float | None = None
     ) -> None:
         self._run, self._progress, self._save, self._save_every = run, progress, save, save_every
+        _return_freed_memory()
         run.start()
         self._sound = sound_snapshot(run)
         self._saved_at: tuple[int, int] | None = None
@@ -96,3 +98,9 @@ class Supervisor:
         final = self._run.end()
         if self._save:
             self._save(final, self._run.is_resumed)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep what reading the data took, such as a tokenizer, beside the step's own."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -167,7 +167,7 @@ def test_later_files_go_by_the_reading_or_say_their_own_form(lines, model, train
 
 def test_what_is_cut_left_out_or_special_is_counted(lines, model, train):
     long = "é" * 3000
-    contents = [("a", "b"), ("a", long), (long, "b"), (long, "c"), ("a",), (f"a{END}", "b")]
+    contents = [("a", "b"), ("a", long), (long, "b"), (long, "c"), ("a",), (f"a{END}", " ")]
     path = lines({"messages": turns(*own)} for own in contents)
     opened = train(path, model(40))
     assert [len(x) == 40 for x, _ in pairs_of(opened.train)] == [False, True, False]
@@ -177,6 +177,7 @@ def test_what_is_cut_left_out_or_special_is_counted(lines, model, train):
         f"2 of 6 samples are left out, with the answer wholly cut off {at_context} "
         "(the first is line 3)",
         "1 of 6 samples is left out, with no answer (line 5)",
+        "1 of 6 samples is read with an empty prompt or answer (line 6)",
         f"1 of 6 samples is written with a special token such as '{END}', which is read as that "
         "token, as Transformers reads it (line 6)",
     ]

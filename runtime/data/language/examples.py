@@ -61,6 +61,13 @@ def words_of(example: Example) -> str:
     return "\0".join(filter(None, (turn.get("content") for turn in example.messages)))
 
 
+def has_empty_turn(example: Example) -> bool:
+    if isinstance(example, Conversation):
+        asked = (m for m in example.messages if m["role"] in ("user", ASSISTANT))
+        return any(not (m.get("tool_calls") or m.get("content", "").strip()) for m in asked)
+    return isinstance(example, Answered) and not (example.prompt.strip() and example.answer.strip())
+
+
 def is_conversation(cell: Any) -> bool:
     return _is_list(cell) and len(cell) > 0 and isinstance(cell[0], Mapping)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from runtime.data.dataset import Dataset, Feeds
 from runtime.data.language.encoding import encode_examples, encode_text
-from runtime.data.language.examples import Answered, Conversation, Example, words_of
+from runtime.data.language.examples import Conversation, Example, has_empty_turn, words_of
 from runtime.data.lengths import takes_own_lengths
 from runtime.data.ragged import Ragged, counting_from
 from runtime.data.request import Request, Samples
@@ -163,7 +163,6 @@ def _notes(
     language, context = signature.language, _slots(signature)[2]
     assert language
     special = [language.special_token_in(words_of(example)) for example in examples]
-    is_blank = [isinstance(one, Answered) and not one.answer.strip() for one in examples]
     at_context = f"at the model's context of {context:,} tokens"
     is_plain = isinstance(examples[0], str)
     lacking, unlike = (
@@ -174,7 +173,7 @@ def _notes(
         (is_cut & is_kept, f"cut {at_context}{unlike}"),
         (is_cut & ~is_kept, f"left out, with the answer wholly cut off {at_context}"),
         (~is_cut & ~is_kept, f"left out, with no {lacking}"),
-        (np.array(is_blank), "answered with nothing"),
+        (np.array(list(map(has_empty_turn, examples))), "read with an empty prompt or answer"),
         (np.array(special, bool), f"written with a special token such as {token!r}, {_AS_TOKENS}"),
     ):
         if count := np.count_nonzero(are_such):
