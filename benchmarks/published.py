@@ -9,16 +9,22 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import peft
 import torch
 import transformers
 from PIL import Image
+from tokenizers import Tokenizer
+from torch.nn import functional
 
 import tvmnet
 from benchmarks.command import print_table
 from compiler.cli import main
 from compiler.elaborate import read_network
+from compiler.export import export
+from compiler.families.family import family_of
 from compiler.families.pooling import Pooling, read_pooling
 from compiler.families.repository import open_repository
+from runtime.data.tokens import TOKENIZER
 
 MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -28,6 +34,8 @@ MODELS = (
     "FacebookAI/roberta-base",
     "google/vit-base-patch16-224",
     "microsoft/resnet-50",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "openai-community/gpt2",
 )
 TOLERANCE = 1e-4  # of the largest output
 
@@ -43,6 +51,8 @@ _PICTURE_SIZES = ((333, 250), (240, 427))
 def error_of(name: str, folder: Path) -> tuple[str, float]:
     """What the model gives, and its largest error over its largest output."""
     text = tvmnet.new(folder / "model.tvmnet", source=name).read_text(encoding="utf-8")
+    if family_of(open_repository(name)).generates:
+        return "scores and adapter gradients", _language_error(name, folder)
     predicting = text.partition("\ntrain {")[0]
     network = read_network(predicting)
     artifact = tvmnet.build(predicting, folder / "built", overrides={"batch": len(_TEXTS)})
@@ -51,8 +61,42 @@ def error_of(name: str, folder: Path) -> tuple[str, float]:
         ours, theirs = _on_pictures(name, artifact, folder, has_head)
     else:
         ours, theirs = _on_texts(name, artifact, has_head, len(network.inputs) > 1)
-    error = np.abs(ours - theirs.numpy()).max() / float(theirs.abs().max())
-    return f"{ours.shape[1]} {'scores' if has_head else 'features'}", float(error)
+    return f"{ours.shape[1]} {'scores' if has_head else 'features'}", _error(ours, theirs)
+
+
+def _error(ours: Any, theirs: torch.Tensor) -> float:
+    return float(
+        (torch.as_tensor(ours) - theirs.detach()).abs().max() / theirs.detach().abs().max()
+    )
+
+
+@torch.enable_grad()
+def _language_error(name: str, folder: Path) -> float:
+    """With random adapters, which reach PEFT by an export. Each side makes its own tokens."""
+    overrides = {"dropout": 0, "context": 128}
+    artifact = tvmnet.build(folder / "model.tvmnet", folder / "built", overrides=overrides)
+    encode, random = Tokenizer.from_file(str(artifact / TOKENIZER)).encode, np.random.default_rng(0)
+    tokens = [np.array(encode(text).ids) for text in _TEXTS]
+    inputs, targets = [one[:-1] for one in tokens], [one[1:] for one in tokens]
+    with tvmnet.load(artifact) as model:
+        ups = {name: one for name, one in model.gradients(inputs, targets).items() if "_B." in name}
+        model.set_params({name: random.normal(0, 0.01, one.shape) for name, one in ups.items()})
+        model.save()
+        scores, gradients = np.concatenate(model.predict(inputs)), model.gradients(inputs, targets)
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    adapter = export(artifact, folder / "adapter", "peft")
+    reference = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True).eval()
+    theirs = transformers.AutoTokenizer.from_pretrained(name)(list(_TEXTS)).input_ids
+    logits = torch.cat([reference(torch.tensor([one[:-1]])).logits[0] for one in theirs])
+    following = torch.tensor([token for one in theirs for token in one[1:]])
+    functional.cross_entropy(logits, following).backward()
+    errors = [
+        _error(gradients[name.removeprefix("base_model.model.").replace(".default", "")], one.grad)
+        for name, one in reference.named_parameters()
+        if one.grad is not None
+    ]
+    return max(_error(scores, logits), *errors)
 
 
 def _on_texts(name: str, artifact: Path, has_head: bool, reads_pairs: bool) -> tuple[Any, Any]:
@@ -69,7 +113,7 @@ def _on_texts(name: str, artifact: Path, has_head: bool, reads_pairs: bool) -> t
     pool = {"mean": lambda x: x.mean(0), "cls": lambda x: x[0], "max": lambda x: x.amax(0)}
     real = (one[mask.bool()] for one, mask in zip(states, tokens.attention_mask, strict=True))
     vectors = torch.stack(list(map(pool[pooling.mode], real)))
-    return ours, torch.nn.functional.normalize(vectors) if pooling.normalises else vectors
+    return ours, functional.normalize(vectors) if pooling.normalises else vectors
 
 
 def _on_pictures(name: str, artifact: Path, folder: Path, has_head: bool) -> tuple[Any, Any]:
