@@ -86,7 +86,8 @@ def _language_error(name: str, folder: Path) -> float:
 
     base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     adapter = export(artifact, folder / "adapter", "peft")
-    reference = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True).eval()
+    # In float32, PyTorch's own gradients for GPT-2 are off by a hundredth.
+    reference = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True).eval().double()
     theirs = transformers.AutoTokenizer.from_pretrained(name)(list(_TEXTS)).input_ids
     logits = torch.cat([reference(torch.tensor([one[:-1]])).logits[0] for one in theirs])
     following = torch.tensor([token for one in theirs for token in one[1:]])

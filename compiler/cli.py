@@ -74,9 +74,13 @@ def _prepare_new(parser: ArgumentParser) -> None:
     add(
         "--from", dest="source", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
     )
-    add("--data", metavar="D", help="what it will train on: a table of texts, or folders of images")
+    add("--data", metavar="D", help="what it will train on: a file of texts, or folders of images")
     add("--task", metavar="T", help="classify, regress, embed or generate (default: what suits)")
-    add("--label", metavar="COLUMN", help="the target's column (default: as `train` finds it)")
+    add(
+        "--label",
+        metavar="COLUMN",
+        help="the labels or the answers (default: as `train` finds them)",
+    )
     add("--ignore", metavar="COLUMNS", help="columns to leave out, comma-separated")
     add("--columns", metavar="COLUMNS", help="the column of texts, or two for pairs")
     for name in ("separator", "decimal", "encoding"):

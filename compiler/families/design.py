@@ -11,11 +11,13 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from compiler.elaborate import read_network
 from compiler.families.family import DEFINITIONS, Family
 from compiler.families.files import Json
 from compiler.families.pictures import Pictures
 from compiler.families.pooling import Pooling
 from compiler.layers.arguments import show
+from compiler.network import Network
 
 TYPE_IDS = "token_type_ids"
 
@@ -40,6 +42,10 @@ class Design:
     @property
     def dropouts(self) -> list[str]:
         return [name for name, one in self.family.constants.items() if one.kind == "dropout"]
+
+    def network(self) -> Network:
+        """For one sample, since a batch of a language model's scores may be past the limit."""
+        return read_network(self.write(), self.family.title, {"batch": "1"})
 
     def write(self) -> str:
         used = [name for name in self.dropouts if self.outputs or not name.startswith("head")]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from compiler.families.files import CONFIG, Files, Json, setting
 from compiler.families.tokenizer import TOKENIZER_SETTINGS, Complete
 
-TEXT = "text.json"
 GENERATION = "generation_config.json"
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from compiler.diagnostics import SpecError
-from compiler.elaborate import read_network
 from compiler.families.design import TYPE_IDS, Design, literal
 from compiler.families.family import Family
 from compiler.families.files import Json
@@ -35,7 +34,7 @@ def recognise(network: Network, family: Family, constants: Json) -> Design:
     first: Unlike | None = None
     for design in _candidates(network, family, constants):
         try:
-            _compare(network, read_network(design.write(), family.title), family)
+            _compare(network, design.network(), family)
         except SpecError as error:
             raise Unlike(f"with its constants, {error.diagnostics[0].message}") from error
         except Unlike as difference:

@@ -30,6 +30,7 @@ from runtime.artifact.reader import read_file
 from runtime.artifact.streams import Stream, streams_of
 from runtime.artifact.tensor_file import encode
 from runtime.data import Reading
+from runtime.data.tokens import LANGUAGE
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
@@ -79,7 +80,7 @@ class Origin:
             names = (name for name in keeper.meta["checksums"] if name.startswith(FOLDER))
             return {name: read_file(keeper.directory, keeper.meta, name) for name in names}
         # These load libraries that a build which keeps its files has no use for.
-        from compiler.families.language import GENERATION, TEXT, describe_text
+        from compiler.families.language import GENERATION, describe_text
         from compiler.families.recognising import has_head
         from compiler.families.tokenizer import read_tokenizer
 
@@ -90,7 +91,9 @@ class Origin:
         if family.reads == "text" and (tokenizer := read_tokenizer(repository, family, embeds)):
             files |= tokenizer.files()
             if family.generates:
-                files[TEXT] = encode_json(describe_text(repository, tokenizer))
+                files[LANGUAGE.removeprefix(FOLDER)] = encode_json(
+                    describe_text(repository, tokenizer)
+                )
         if self._imported:
             name = repository.title if repository.revision else str(repository.folder.resolve())
             base = {"name": name, "revision": repository.revision, "digests": self._taken}

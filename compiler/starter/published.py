@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 from compiler.diagnostics import SpecError
-from compiler.elaborate import read_network
 from compiler.families.design import Design
 from compiler.families.family import family_of
 from compiler.families.repository import open_repository
@@ -48,8 +47,8 @@ class Published:
 
     def elaborate(self, design: Design) -> Network:
         try:
-            return read_network(design.write(), self.family.title, {"batch": "1"})
+            return design.network()
         except SpecError as error:
             causes = "; ".join(one.message for one in error.diagnostics)
-            message = f"the sizes that {self.source} gives do not go together: {causes}"
+            message = f"cannot make a model of the sizes that {self.source} gives: {causes}"
             raise UserError(message) from error

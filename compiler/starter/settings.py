@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import ceil, prod
+from math import ceil, prod, sqrt
 from typing import NamedTuple
 
 from compiler.families.family import Family
@@ -19,6 +19,15 @@ _USUAL_EPOCHS, _MOST_EPOCHS = 3, 20
 _LEAST_UPDATES, _AMPLE_UPDATES = 400, 10_000
 _MOST_HELD_OUT = 5000
 _LEAST_CONTEXT = 64
+
+# For language models.
+ADAPTER_RANK, _ADAPTER_BATCH = 8, 4
+_ADAPTER_RATE_TIMES_ROOT_WIDTH = 0.012  # 5e-4 at a width of 576, and 2e-4 at 4,096
+_LEAST_ADAPTER_UPDATES, _MOST_ADAPTER_EPOCHS = 200, 5
+_MOST_HELD_OUT_TEXTS = 200
+_USUAL_CONTEXT, MOST_CONTEXT = 512, 2048
+_WHOLE_SHARE = 0.99  # of the samples, which the context is to hold
+_LEAST_WINDOWS, _LEAST_WINDOW = 20, 8  # so that a short text still has two to validate on
 
 
 class Course(NamedTuple):
@@ -38,7 +47,7 @@ def choose_course(
         if family.is_body(name) and "embeddings" not in name and not one.is_statistic
     )
     rate = _RATE_TIMES_WEIGHTS * family.rate_factor / weights * (_EMBEDDING_SHARE if embeds else 1)
-    rate = float(f"{min(max(rate, _LEAST_RATE), _MOST_RATE):.0e}")
+    rate = _rounded(min(max(rate, _LEAST_RATE), _MOST_RATE))
     # Long samples take memory, and few give few updates; but a pair learns from the batch's others.
     is_light = context is not None and context <= 128 and (samples is None or samples >= 2000)
     batch = 32 if is_light or (embeds and context) else 16
@@ -47,7 +56,7 @@ def choose_course(
     updates = ceil(samples / batch)
     most = min(_MOST_EPOCHS, ceil(_AMPLE_UPDATES / updates))
     epochs = min(max(_USUAL_EPOCHS, ceil(_LEAST_UPDATES / updates)), most)
-    return Course(batch, epochs, rate, float(f"{min(0.1, _MOST_HELD_OUT / samples):.0e}"), weights)
+    return Course(batch, epochs, rate, _rounded(min(0.1, _MOST_HELD_OUT / samples)), weights)
 
 
 def choose_context(lengths: Sequence[int], limit: int) -> tuple[int, str]:
@@ -61,3 +70,37 @@ def choose_context(lengths: Sequence[int], limit: int) -> tuple[int, str]:
         return min(roomy, limit), f"the longest text has {longest}, and {most}"
     share = sum(length > limit for length in lengths) / len(lengths)
     return limit, f"{most}, so {100 * share:.3g}% of the texts are cut"
+
+
+def choose_adapter_course(network: Network, width: int, samples: int | None) -> Course:
+    weights = sum(prod(one.shape) for one in network.parameters.values())
+    rate = _rounded(min(_ADAPTER_RATE_TIMES_ROOT_WIDTH / sqrt(width), _MOST_RATE))
+    if samples is None:
+        return Course(_ADAPTER_BATCH, 1, rate, 0.05, weights)
+    epochs = min(ceil(_LEAST_ADAPTER_UPDATES * _ADAPTER_BATCH / samples), _MOST_ADAPTER_EPOCHS)
+    holdout = _rounded(min(0.1, _MOST_HELD_OUT_TEXTS / samples))
+    return Course(_ADAPTER_BATCH, epochs, rate, holdout, weights)
+
+
+def choose_language_context(lengths: Sequence[int], limit: int) -> tuple[int, str]:
+    """With its reason. It sizes the memory plan, so a few very long samples do not set it."""
+    most = f"the source takes at most {limit}"
+    if not lengths:
+        return min(_USUAL_CONTEXT, limit), most
+    typical = sorted(lengths)[int(_WHOLE_SHARE * len(lengths))]
+    context = min(max(_USUAL_CONTEXT, 1 << (typical - 1).bit_length()), limit, MOST_CONTEXT)
+    if cut := sum(length > context for length in lengths):
+        return context, f"{100 * cut / len(lengths):.3g}% of the samples are cut, and {most}"
+    return context, f"the longest sample has {max(lengths)}, and {most}"
+
+
+def choose_window(tokens: int, limit: int) -> tuple[int, str]:
+    """The context for a plain text, with its reason."""
+    fitting = 1 << (max(tokens // _LEAST_WINDOWS, _LEAST_WINDOW).bit_length() - 1)
+    reason = f"the text is cut into windows of this length; the source takes at most {limit}"
+    return min(fitting, _USUAL_CONTEXT, limit), reason
+
+
+def _rounded(number: float) -> float:
+    """To one digit."""
+    return float(f"{number:.0e}")

@@ -105,6 +105,12 @@ def test_weights_of_unknown_origin_are_refused():
         export("build/m", "out", "peft")
 
 
+def test_a_model_of_qwens_vocabulary_and_context_is_recognised(caplog):
+    tiny.publish("qwen2", vocab_size=151_936, max_position_embeddings=32_768)
+    tvmnet.build(tvmnet.new("m.tvmnet", source="source"), overrides={"context": 2048})
+    assert exported_settings()["task_type"] == "CAUSAL_LM" and "note:" not in caplog.text
+
+
 def test_fewer_layers_still_make_a_model_for_transformers():
     sliding = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
     tiny.publish("qwen3", num_hidden_layers=3, **sliding)
