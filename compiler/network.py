@@ -14,7 +14,7 @@ from compiler.layers.embedding import PositionEmbedding
 from compiler.layers.parameters import Parameter
 from compiler.layers.products import Product
 from compiler.layers.values import Param
-from compiler.sizes import Length, Shape, lengths_in
+from compiler.sizes import Length, Shape, Varying, lengths_in
 from compiler.training.losses import Term
 from compiler.training.sections import Data, Pretrained
 from compiler.training.settings import Settings, Training
@@ -99,6 +99,18 @@ class Objective:
     value: Source
     # For each loss call: the value that it scores, and the activation that it reads past, if any.
     terms: Mapping[Node, tuple[Source, str | None]]
+
+    @property
+    def positions(self) -> Shape:
+        """The varying sizes that all of its means are over. There are none if they differ."""
+        shapes = [node.sources[1].shape for node in self.terms if not node.shape]
+        if self.value.shape or not shapes:
+            shapes.append(self.value.shape)
+        varying = {
+            tuple(sorted((size for size in shape if isinstance(size, Varying)), key=str))
+            for shape in shapes
+        }
+        return varying.pop() if len(varying) == 1 else ()
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,17 +21,18 @@ from compiler.optimise.as_relax import scheduled_module
 from compiler.optimise.fuse import fuse
 from compiler.optimise.graph import read_function
 from compiler.optimise.join_products import join_products
-from compiler.optimise.kernel import Schedules
+from compiler.optimise.kernel import Kernel, Schedules
 from compiler.optimise.printing import show_kernels
 from compiler.optimise.recompute import recompute, runs_of
 from compiler.optimise.shrink_saved import shrink_saved
 from compiler.optimise.sort_rows import sort_rows
 from compiler.optimise.starts import with_starts
 from compiler.optimise.waves import in_waves
-from compiler.plan.budget import fit_budget, require_prediction_within
+from compiler.plan.budget import fit_budget
 from compiler.plan.describe import describe_optimizer_state, describe_step
 from compiler.plan.generation import describe_generation
 from compiler.plan.program import Entry, Program, Routines
+from compiler.plan.room import Room
 from compiler.targets import Target
 
 
@@ -72,23 +73,27 @@ class Pipeline:
         return with_starts(fused, self.network.samples, self.network.per_sample_lengths)
 
     @cached_property
-    def scheduled(self) -> Schedules:
-        """With the recomputation that checkpoints ask for, or that the memory budget needs."""
-        budget = self.network.memory
-        if not self.network.training:
-            if budget:
-                require_prediction_within(budget, self._plan(self.fused))
-            return self.fused
-        as_written = dict(self.fused)
-        for name in as_written.keys() & {"step", "backward"}:
+    def _fitted(self) -> Program:
+        """With the recomputation that checkpoints ask for, or with what the memory budget needs."""
+        network, schedules = self.network, dict(self.fused)
+        for name in schedules.keys() & {"step", "backward"}:
             kernels = self.fused[name]
-            as_written[name] = recompute(kernels, runs_of(kernels, self.lowered.checkpoints))
-        return fit_budget(budget, self.fused, as_written, self._plan) if budget else as_written
+            schedules[name] = recompute(kernels, runs_of(kernels, self.lowered.checkpoints))
+        entries = {name: self._plan(kernels, None) for name, kernels in schedules.items()}
+        written = Program.of(network, self.target, self.lowered.lowering.stored, entries, 0)
+        if not network.memory:
+            return written
+        return fit_budget(network.memory, self.fused, written, self._plan, self.backend.runs_pieces)
+
+    @cached_property
+    def scheduled(self) -> Schedules:
+        return {name: entry.kernels for name, entry in self._fitted.entries.items()}
 
     @property
     def training_module(self) -> Any:
         """What a training step runs, with the update if that is a call of its own."""
-        names = ["step"] if "step" in self.scheduled else list(self.lowered.training)
+        apart = [name for name in self.scheduled if name.startswith(("backward", "apply"))]
+        names = ["step"] if "step" in self.scheduled else apart
         attributes: dict[str, object] = {"precision": "bf16" if self.target.bfloat16 else "f32"}
         if self.network.memory:
             attributes["memory_budget"] = self.network.memory
@@ -97,15 +102,17 @@ class Pipeline:
     @cached_property
     def program(self) -> Program:
         """Generated kernels, and an address for everything."""
-        return self._plan(self.scheduled, self.backend.guard)
+        fitted, guard = self._fitted, self.backend.guard
+        if not guard:
+            return fitted
+        entries = {
+            name: self._plan(one.kernels, one.room, guard) for name, one in fitted.entries.items()
+        }
+        return replace(fitted, entries=entries, guard=guard)
 
-    def _plan(self, schedules: Schedules, guard: int = 0) -> Program:
+    def _plan(self, kernels: Sequence[Kernel], room: Room | None, guard: int = 0) -> Entry:
         with within_capacity(self.network, self.target):
-            entries = {
-                name: Entry.of(kernels, self.routines, self.target, guard)
-                for name, kernels in schedules.items()
-            }
-        return Program.of(self.network, self.target, self.lowered.lowering.stored, entries, guard)
+            return Entry.of(kernels, self.routines, self.target, guard, room)
 
 
 @contextmanager

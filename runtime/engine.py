@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,16 @@ from runtime.data.ragged import Feed, shaped
 from runtime.data.reading import Reading
 from runtime.data.signature import Array, Batch, Signature
 from runtime.data.tokens import Tokenizer
-from runtime.executors.base import RUN_LENGTH, Controls, Executor, average_name, gradient_name
+from runtime.executors.base import (
+    RUN_LENGTH,
+    Controls,
+    Entry,
+    Executor,
+    average_name,
+    gradient_name,
+)
 from runtime.parallel import Ranks
+from runtime.pieces import Pieces
 from runtime.scores import Tally
 from runtime.settings import Settings
 from runtime.state import State
@@ -60,7 +69,7 @@ class Engine:
         self._averages = {name: average_name(name) for name in meta.get("averages", ())}
         self._divisors: dict[str, float] = {}  # those that are not 0, as last written
 
-        self.settings = Settings.from_meta(meta)
+        self.settings, self._pieces = Settings.from_meta(meta), Pieces.of(meta)
         self.restore(learned)
 
     @property
@@ -78,8 +87,7 @@ class Engine:
     def learn(self, batch: Batch, lr: float, tally: Tally) -> None:
         """Train on a batch, and add its results to `tally`."""
         self._give_divisors(batch)
-        loss = self.train(batch, lr)
-        self._add(tally, batch, loss)
+        self.train(batch, lr, tally)
 
     def step(self, batch: Batch, lr: float) -> float:
         """Train on a batch outside a run, and return its loss."""
@@ -89,23 +97,48 @@ class Engine:
             self._warn_of_schedule()
         return self.train(batch, lr)
 
-    def train(self, batch: Batch, lr: float) -> float:
+    def train(self, batch: Batch, lr: float, tally: Tally | None = None) -> float:
         """What `learn` and `step` share. Every `accumulate`-th batch ends in an update."""
         if not self._state.is_changing:
             self._begin_changing()
         if self.settings.accumulate > 1:
             weight = self.weighing.of(batch)
-            loss = self._backward(batch, weight, weight)
+            loss = self._backward(batch, weight, weight, tally)
             self._apply_if_due(batch, lr)
             return loss
         counters = self.counters
         controls = Controls(lr, counters.updates, counters.batches, self.settings.seed)
+        if self._pieces:
+            return self._step_in_pieces(batch, controls, tally)
         # Counted first: Ctrl-C during the compiled call takes effect just after it.
         counters.updates += 1
         counters.batches += 1
-        return self.executor.run("step", batch.feeds, batch.sizes, controls)
+        return self._run("step", batch, controls, tally)
 
-    def _backward(self, batch: Batch, weight: float, all_weight: float) -> float:
+    def _step_in_pieces(self, batch: Batch, controls: Controls, tally: Tally | None) -> float:
+        try:
+            loss = self._run("backward", batch, controls, tally)
+        except BaseException:  # after Ctrl-C, the pieces so far must not enter the next step
+            self._clear_gradients()
+            raise
+        self.counters.updates += 1
+        self.counters.batches += 1
+        self.executor.run("apply", {}, batch.sizes, controls)
+        return loss
+
+    def _run(self, entry: Entry, batch: Batch, controls: Controls, tally: Tally | None) -> float:
+        """An entry that has a loss."""
+        if self._pieces:
+            observe = partial(self._add, tally)
+            given = self.executor, self.weighing, self._divisors
+            return self._pieces.run(*given, entry, batch, controls, observe)
+        loss = self.executor.run(entry, batch.feeds, batch.sizes, controls)
+        self._add(tally, batch, loss)
+        return loss
+
+    def _backward(
+        self, batch: Batch, weight: float, all_weight: float, tally: Tally | None
+    ) -> float:
         """Add a batch's gradients to those that wait. `all_weight` counts other ranks' too.
 
         Each target weighs as it would if every batch of the update were full.
@@ -115,9 +148,7 @@ class Engine:
         self.counters.batches += 1
         self.counters.accumulated += 1
         self.counters.targets_lacking += most - all_weight
-        if not batch.sizes["batch"]:
-            return 0.0
-        return self.executor.run("backward", batch.feeds, batch.sizes, controls)
+        return self._run("backward", batch, controls, tally) if batch.sizes["batch"] else 0.0
 
     def _apply_if_due(self, last: Batch, lr: float) -> None:
         counters, controls = self.counters, self._controls(lr, 1.0)
@@ -141,7 +172,7 @@ class Engine:
         try:
             if self.counters.accumulated:
                 self._clear_gradients()
-            self.executor.run("backward", batch.feeds, batch.sizes, self._controls(0.0, 1.0))
+            self._run("backward", batch, self._controls(0.0, 1.0), None)
             return {name: self.executor.read(gradient_name(name)) for name in self._trained}
         finally:
             self._clear_gradients()
@@ -150,6 +181,11 @@ class Engine:
 
     def predict(self, batch: Batch) -> dict[str, Feed]:
         """The outputs by name, which are valid until the next call."""
+        if self._pieces:
+            return self._pieces.predict(batch, self.signature.outputs, self._predict)
+        return self._predict(batch)
+
+    def _predict(self, batch: Batch) -> dict[str, Feed]:
         executor, outputs = self.executor, {}
         executor.run("predict", batch.feeds, batch.sizes, _NO_CONTROLS)
         for output in self.signature.outputs:
@@ -166,8 +202,7 @@ class Engine:
         """Add a batch's results in evaluation mode to `tally`."""
         self._give_divisors(batch)
         if batch.sizes["batch"]:
-            loss = self.executor.run("evaluate", batch.feeds, batch.sizes, _NO_CONTROLS)
-            self._add(tally, batch, loss)
+            self._run("evaluate", batch, _NO_CONTROLS, tally)
 
     def evaluate(self, dataset: Dataset) -> dict[str, float]:
         self.weighing.require_class_weights()
@@ -246,8 +281,9 @@ class Engine:
         pairs = self._averages.items()
         return {average: weights[name] for name, average in pairs if name in weights} | weights
 
-    def _add(self, tally: Tally, batch: Batch, loss: float) -> None:
-        tally.add(self.signature, batch, loss, self.weighing.of(batch), self.executor.output)
+    def _add(self, tally: Tally | None, batch: Batch, loss: float) -> None:
+        if tally:
+            tally.add(self.signature, batch, loss, self.weighing.of(batch), self.executor.output)
 
     def _give(self) -> None:
         """Follow the run's length and the class weights, and pass them to the compiled code."""

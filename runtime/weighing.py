@@ -57,14 +57,18 @@ class Weighing:
         )
         return int(each.sum() if isinstance(each, np.ndarray) else samples * each)
 
+    def own_divisors(self, batch: Batch) -> dict[str, float]:
+        """What a formula's class terms divide by, unless they are given something else."""
+        samples, terms = batch.sizes["batch"], self.divided.items()
+        return {name: _divisor(term, batch.feeds) if samples else 0 for name, term in terms}
+
     def divisors(self, batch: Batch, ranks: Ranks) -> dict[str, float]:
         """Those that make a formula's class terms add up over the ranks to the whole batch's.
 
         A term whose targets are all ignored then counts as 0, where its NaN would end a run.
         """
-        samples, weight = batch.sizes["batch"], self.of(batch)
-        own = [_divisor(term, batch.feeds) if samples else 0 for term in self.divided.values()]
-        sums = np.array([weight, *own], np.float64)
+        weight = self.of(batch)
+        sums = np.array([weight, *self.own_divisors(batch).values()], np.float64)
         ranks.add_up(sums)
         all_weight, *totals = sums.tolist()
         return {

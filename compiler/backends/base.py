@@ -26,6 +26,8 @@ class Backend(ABC):
     target: Target
 
     has_caches: ClassVar[bool] = False  # it can run the entry that decodes
+    # Whether its code is called only by the runtime, which can cut a batch into pieces.
+    runs_pieces: ClassVar[bool] = False
 
     @property
     def guard(self) -> int:

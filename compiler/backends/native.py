@@ -23,6 +23,7 @@ from compiler.targets.llvm import llvm_target
 class Native(Backend):
     has_caches = True
     is_kernel_by_kernel: ClassVar[bool] = False
+    runs_pieces: ClassVar[bool] = True
 
     def generate(self, kernel: Kernel, slots: Mapping[Value, int]) -> Routine:
         return cpu.generate(kernel, slots, self.target)

@@ -23,6 +23,7 @@ from compiler.targets.llvm import llvm_target
 class VirtualMachine(Native):
     has_caches = False
     is_kernel_by_kernel = True
+    runs_pieces = False
 
     def build(self, program: Program, description: Mapping[str, Any]) -> Code:
         target = llvm_target(self.target)

@@ -104,7 +104,8 @@ class Heads:
             )
         )
         position = (pair * self.most_queries + row) * self.most_keys + column
-        random_keys = self.operands[attention.tensors : attention.tensors + 3]
+        random_keys = self.operands[attention.tensors : attention.tensors + 4]
         given = [position, *(self.frame.pointer(key).load() for key in random_keys)]
         arguments = (variable(number, one.dtype) for number, one in enumerate(given))
-        return compute(kept_factor(*arguments, p=attention.dropout), given).shared()
+        stride = attention.heads * self.most_queries * self.most_keys
+        return compute(kept_factor(*arguments, p=attention.dropout, stride=stride), given).shared()

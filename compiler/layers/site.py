@@ -16,6 +16,7 @@ from compiler.primitives.panels import Panels, pack
 from compiler.primitives.reduction import mean_to
 from compiler.primitives.window import Window, window_taps
 from compiler.sizes import Shape, Size
+from runtime.executors.base import FIRST_SAMPLE
 
 
 @dataclass(frozen=True)
@@ -140,9 +141,9 @@ class Site:
     storage: Storage
 
     @property
-    def random_keys(self) -> tuple[Tensor, Tensor, Tensor]:
-        control = self.storage.control
-        return control("seed"), control("batches"), self.storage.constant([self.number])
+    def random_keys(self) -> tuple[Tensor, ...]:
+        control, layer = self.storage.control, self.storage.constant([self.number])
+        return control("seed"), control("batches"), layer, self.storage.given(FIRST_SAMPLE, ())
 
     def parameter(self, name: str) -> Tensor:
         return self.storage.plain(self.node.parameters[name])

@@ -13,7 +13,7 @@ from compiler.layers.arguments import Configured, show
 from compiler.layers.parameters import Parameter
 from compiler.network import Input, Network, Node, Objective, Source, ancestors
 from compiler.package.units import Units, ending
-from compiler.sizes import Length, Shape, Varying, describe_shape, largest
+from compiler.sizes import Length, Varying, describe_shape, largest
 from compiler.training.losses import Contrastive, Term
 from compiler.training.settings import Training
 from runtime.executors.base import TARGET
@@ -169,7 +169,7 @@ def _training(
         "adapter": _adapter(network),
         "loss": _whole_loss(objective),
         "terms": [_term(node, objective.terms[node][0], network) for node in objective.terms],
-        "positions": describe_shape(loss_positions(objective)),
+        "positions": describe_shape(objective.positions),
         "target": implicit
         and {
             "dtype": implicit.dtype,
@@ -188,18 +188,6 @@ def _training(
             if node.uses_batch_statistics
         },
     }
-
-
-def loss_positions(objective: Objective) -> Shape:
-    """The varying sizes that all of the loss's means are over. There are none if they differ."""
-    terms = (node for node in objective.terms if not node.shape)
-    shapes = [node.sources[1].shape for node in terms] + [objective.value.shape]
-    is_of_terms = len(shapes) > 1 and not objective.value.shape
-    varying = {
-        tuple(sorted((size for size in shape if isinstance(size, Varying)), key=str))
-        for shape in (shapes[:-1] if is_of_terms else shapes)
-    }
-    return varying.pop() if len(varying) == 1 else ()
 
 
 def _whole_loss(objective: Objective) -> dict[str, Any]:

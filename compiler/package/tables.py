@@ -41,6 +41,7 @@ def cost_table(meta: Mapping[str, Any]) -> str:
             f"target {meta['target']['name']}, batch {meta['batch']}: {show_flops(flops)}",
             f"memory {show_bytes(meta['memory']['total'])}: {', '.join(parts)}",
             *_generation_summary(meta),
+            *(_piece_line(piece, meta["batch"]) for piece in meta["report"].get("pieces", ())),
         ]
     )
 
@@ -56,6 +57,13 @@ def _generation_summary(meta: Mapping[str, Any]) -> Iterator[str]:
         lacking = "the vm executor" if executor == "vm" else f"target {target}"
         reason = f"{lacking} keeps no caches" if generation["causal"] else generation["obstacle"]
         yield f"generation: the whole context is computed for each token, since {reason}"
+
+
+def _piece_line(piece: Mapping[str, Any], batch: int) -> str:
+    sums = "".join(f", {name} {most:,} in all" for name, most in piece["lengths"].items())
+    extra = piece["recomputed"]
+    work = f"recomputing adds {extra:.0%} to the arithmetic" if extra else "nothing is recomputed"
+    return f"in pieces of up to {piece['samples']} of {batch} samples{sums}: {work}"
 
 
 def _statements(meta: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], range]]:

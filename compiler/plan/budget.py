@@ -1,23 +1,21 @@
-"""Fits a program into a memory budget, with the least recomputation."""
+"""Fits a program into a memory budget: by cutting the batch if it can, or else by recomputing."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 
 from compiler.optimise.kernel import Schedules
 from compiler.optimise.recompute import recompute
-from compiler.plan.chain import cheapest_runs
+from compiler.plan.cutting import Cutting
 from compiler.plan.program import Program
+from compiler.plan.search import PlanEntry, Recomputation
+from compiler.plan.separable import binding_reason
 from compiler.units import show_bytes
 from runtime.errors import UserError
 
-# The chain only estimates memory, so neighbouring candidates may come out in either order.
-_NEIGHBOURS = 4
 _PARTS = {
     "params": "parameters",
-    "optimizer": "optimizer state and averages",
+    "optimizer": "optimizer state, averages and summed gradients",
     "inputs": "inputs, targets and outputs",
     "arena": "activations and gradients",
     "scratch": "kernel scratch",
@@ -25,62 +23,58 @@ _PARTS = {
 
 
 def fit_budget(
-    budget: int, fused: Schedules, as_written: Schedules, plan: Callable[[Schedules], Program]
-) -> Schedules:
+    budget: int, fused: Schedules, written: Program, plan: PlanEntry, may_cut: bool
+) -> Program:
     """The spec's own checkpoints stand if they fit. Candidates are judged by their real plans."""
-    written = plan(as_written)
-    if written.memory["total"] <= budget:
-        return as_written
-    training = [name for name in ("step", "backward") if name in fused]
-    candidates = cheapest_runs(fused[training[0]], written.target)
 
-    def schedules(number: int, entries: Sequence[str]) -> Schedules:
-        return {name: recompute(fused[name], candidates[number]) for name in entries}
+    def total(program: Program) -> int:
+        return program.memory["total"]
 
-    @cache
-    def memory(number: int) -> dict[str, int]:
-        return written.with_entries(plan(schedules(number, training[:1])).entries).memory
+    def replaying(runs: Sequence[range]) -> Program:
+        names = (name for name in ("step", "backward") if name in fused)
+        return written.with_entries(
+            {name: plan(recompute(fused[name], runs), None) for name in names}
+        )
 
-    def total(number: int) -> int:
-        return memory(number)["total"]
-
-    def cheapest_within(limit: int) -> int | None:
-        numbers = range(len(candidates))
-        edge = bisect_right(numbers, limit, key=total)
-        nearby = sorted({0, *numbers[max(edge - 1, 0) : edge + _NEIGHBOURS]}, reverse=True)
-        return next((number for number in nearby if total(number) <= limit), None)
-
-    chosen = cheapest_within(budget)
-    if chosen is None:
-        chosen = 0
-        while (leaner := cheapest_within(total(chosen) - 1)) is not None:
-            chosen = leaner
-    if total(chosen) <= budget:
-        return as_written | schedules(chosen, training)
-    least = min(written.memory, memory(chosen), key=lambda parts: parts["total"])
-    remedies = (
-        "lower `batch` (`accumulate` makes up for it), or train fewer parameters with `update`"
-    )
-    raise _refusal("a training step", budget, least, _PARTS, remedies)
+    if total(written) <= budget:
+        return written
+    bound = binding_reason(written.network) if may_cut else "this target's code takes whole batches"
+    tried = [written]
+    if not bound:
+        cut, runs = Cutting(budget, fused, written, plan).program()
+        # Where the summed gradients outweigh the activations, whole batches may recompute less.
+        if total(cut) <= budget and not (runs and total(replaying(runs)) <= budget):
+            return cut
+        tried.append(cut)
+    if written.network.training:
+        name = "step" if "step" in fused else "backward"
+        search = Recomputation(written, name, fused[name], plan)
+        tried.append(replaying(search.runs[search.cheapest_or_leanest(budget)]))
+    if fitting := [program for program in tried if total(program) <= budget]:
+        return fitting[-1]
+    raise _refusal(budget, min(tried, key=total), bound)
 
 
-def require_prediction_within(budget: int, program: Program) -> None:
-    """A model that only predicts keeps nothing for later, so recomputing would save nothing."""
-    if program.memory["total"] > budget:
-        titles = _PARTS | {"inputs": "inputs and outputs", "arena": "activations"}
+def _refusal(budget: int, least: Program, bound: str | None) -> UserError:
+    network, titles = least.network, dict(_PARTS)
+    remedies = [f"lower `batch` from {network.batch}"] * (network.batch > 1)
+    if network.training:
+        remedies = [f"{one} (`accumulate` makes up for it)" for one in remedies]
+        remedies.append("train fewer parameters with `update` or `adapter`")
+    else:
+        titles |= {"inputs": "inputs and outputs", "arena": "activations"}
         del titles["optimizer"]
-        batch = program.network.batch
-        remedy = f"lower `batch` from {batch}" if batch > 1 else "make the model smaller"
-        raise _refusal("a prediction", budget, program.memory, titles, f"or {remedy}")
-
-
-def _refusal(
-    work: str, budget: int, least: dict[str, int], titles: dict[str, str], remedies: str
-) -> UserError:
-    total = least["total"]
-    parts = "".join(f"\n  {show_bytes(least[part]):>12}  {title}" for part, title in titles.items())
+    memory, work = least.memory, "a training step" if network.training else "a prediction"
+    total = memory["total"]
+    parts = "".join(
+        f"\n  {show_bytes(memory[part]):>12}  {title}" for part, title in titles.items()
+    )
+    note = f"note: the batch cannot be cut into pieces, since {bound}\n" * bool(
+        bound and network.batch > 1
+    )
     return UserError(
         f"{work} cannot fit in {show_bytes(budget)}: the least that it fits in is "
-        f"{show_bytes(total)} ({total} bytes), filled by{parts}\n"
-        f"help: give `--memory {-(-total // 1024)}KiB` or more, {remedies}"
+        f"{show_bytes(total)} ({total} bytes), filled by{parts}\n{note}"
+        f"help: give `--memory {-(-total // 1024)}KiB` or more, or "
+        f"{', or '.join(remedies or ['make the model smaller'])}"
     )

@@ -17,6 +17,7 @@ import numpy as np
 from compiler.optimise.kernel import Kernel
 from compiler.optimise.recompute import forward_stages, is_droppable
 from compiler.plan.launches import arena_buffers, assign_buffers, live_bytes
+from compiler.plan.room import Room, bytes_of
 from compiler.targets import Target
 
 _MOST_LINKS = 128  # longer chains are coarsened, since the time is cubic in this
@@ -36,9 +37,11 @@ class _Link:
     peak: int  # during its own backward pass, apart from what earlier links saved
 
 
-def cheapest_runs(kernels: Sequence[Kernel], target: Target) -> list[tuple[range, ...]]:
+def cheapest_runs(
+    kernels: Sequence[Kernel], target: Target, room: Room | None
+) -> list[tuple[range, ...]]:
     """Sets of runs to recompute, from the least memory and most work to the most and least."""
-    stages = _measure(kernels, target)
+    stages = _measure(kernels, target, room)
     links = _coarsen(stages)
     if not links:
         return [()]
@@ -51,7 +54,7 @@ def cheapest_runs(kernels: Sequence[Kernel], target: Target) -> list[tuple[range
     return [tuple(range(edges[first], edges[stop]) for first, stop in plan) for plan in plans]
 
 
-def _measure(kernels: Sequence[Kernel], target: Target) -> list[_Link]:
+def _measure(kernels: Sequence[Kernel], target: Target, room: Room | None) -> list[_Link]:
     stages = forward_stages(kernels)
     numbers = {stage: number for number, stage in enumerate(stages)}
     born = {v: numbers[stage] for stage in stages for v in stage.writes if is_droppable(v)}
@@ -61,14 +64,15 @@ def _measure(kernels: Sequence[Kernel], target: Target) -> list[_Link]:
     needed_later = {v for kernel in kernels if kernel.phase != "forward" for v in kernel.read_roots}
     crossing, saved, peaks = np.zeros((3, len(stages) + 1), np.int64)
     for value, number in born.items():
-        crossing[number + 1] += value.type.bytes
-        crossing[last_read[value] + 1] -= value.type.bytes
-        saved[last_read[value]] += value.type.bytes * (value in needed_later)
+        size = bytes_of(value.type, room)
+        crossing[number + 1] += size
+        crossing[last_read[value] + 1] -= size
+        saved[last_read[value]] += size * (value in needed_later)
 
     # A backward kernel belongs to the last stage that does not come after its layer.
     layers = list(accumulate((np.inf if s.layer is None else s.layer for s in stages), max))
     saved_before = saved.cumsum() - saved
-    live = live_bytes(arena_buffers(assign_buffers(kernels, target)), len(kernels))
+    live = live_bytes(arena_buffers(assign_buffers(kernels, target, room)), len(kernels))
     for kernel, held in zip(kernels, live, strict=True):
         if kernel in numbers or kernel.phase == "backward":
             layer = np.inf if kernel.layer is None else kernel.layer

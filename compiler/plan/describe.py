@@ -8,7 +8,8 @@ from typing import Any
 from compiler.optimise.resting import rest_of
 from compiler.plan.launches import Launch, arena_buffers, live_bytes
 from compiler.plan.program import THREAD_HEADER_BYTES, Program
-from compiler.sizes import describe_shape, largest
+from compiler.sizes import describe_shape, largest, ragged_sizes
+from runtime.executors.base import input_name
 
 
 def describe_tensors(program: Program) -> dict[str, Any]:
@@ -40,6 +41,7 @@ def describe_program(program: Program, library: str, is_kernel_by_kernel: bool) 
         "overread": program.overread,
         "guard": program.guard,
         "mostly_zeros": _mostly_zeros(program),
+        "pieces": describe_pieces(program),
     }
     if program.only_predicted:
         last = max(program.only_predicted, key=program.offsets.__getitem__)
@@ -59,6 +61,25 @@ def describe_program(program: Program, library: str, is_kernel_by_kernel: bool) 
             ]
             described["entries"][name]["launches"] = launches
     return described
+
+
+def describe_pieces(program: Program) -> dict[str, list[dict[str, Any]]]:
+    """For each entry that takes a piece of a batch, what its plans hold, the smallest first."""
+    plans: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
+    cut = [(entry.room, name, entry) for name, entry in program.entries.items() if entry.room]
+    for room, name, entry in sorted(cut, key=lambda plan: plan[0].longest):
+        values = (value for launch in entry.launches for value in launch.slots)
+        feeds = (program.stored[input_name(one)] for one in program.entry_tensors[name].feeds)
+        shapes = dict.fromkeys([*(one.shape for one in values), *(one.type.shape for one in feeds)])
+        products = filter(None, dict.fromkeys(map(ragged_sizes, shapes)))
+        plans[name.partition("_")[0]].append(
+            {
+                "entry": name,
+                "samples": room.samples,
+                "capacities": [(describe_shape(one), room.capacity(one)) for one in products],
+            }
+        )
+    return dict(plans)
 
 
 def _mostly_zeros(program: Program) -> list[str]:
@@ -105,7 +126,9 @@ def _launch(program: Program, launch: Launch, time: int) -> dict[str, Any]:
             {
                 "name": value.stored_as,
                 "offset": program.address(launch, launch.slots[value]),
-                "bytes": value.type.bytes,
+                "bytes": program.stored[value.stored_as].type.bytes
+                if value.stored_as
+                else launch.buffer(value).bytes,
                 "is_float": value.type.dtype == "float32",
                 "is_new": launch.slots[value] not in read,
             }
@@ -142,9 +165,27 @@ def describe_step(program: Program) -> dict[str, Any]:
                 layers[value.op.layer]["kept_bytes"] += buffer.bytes
     live = live_bytes(arena_buffers(launches), len(launches))
     return {
+        "pieces": _piece_costs(program),
         "layers": {str(number): layers[number] for number in range(len(program.network.nodes))},
         "timeline": [
             {"kernel": kernel.name, "layer": kernel.layer, "phase": kernel.phase, "bytes": held}
             for kernel, held in zip((launch.kernel for launch in launches), live, strict=True)
         ],
     }
+
+
+def _piece_costs(program: Program) -> list[dict[str, Any]]:
+    """For each plan of a step's pieces: its room, and what recomputing adds to its work."""
+    lengths, costs = program.network.per_sample_lengths, []
+    for name, entry in program.entries.items():
+        if entry.room and name.startswith("backward" if program.network.training else "predict"):
+            flops = sum(kernel.flops for kernel in entry.kernels)
+            again = sum(kernel.flops for kernel in entry.kernels if kernel.phase == "recompute")
+            costs.append(
+                {
+                    "samples": entry.room.samples,
+                    "lengths": {one.name: entry.room.capacity((one.size,)) for one in lengths},
+                    "recomputed": again / max(flops - again, 1),
+                }
+            )
+    return sorted(costs, key=lambda cost: [*cost["lengths"].values()])

@@ -9,6 +9,7 @@ import numpy as np
 
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
+from compiler.plan.room import Room, bytes_of
 from compiler.sizes import largest
 from compiler.targets import Target
 
@@ -35,7 +36,9 @@ class Launch:
         return self.buffers[self.slots[value]]
 
 
-def assign_buffers(kernels: Sequence[Kernel], target: Target) -> list[Launch]:
+def assign_buffers(
+    kernels: Sequence[Kernel], target: Target, room: Room | None = None
+) -> list[Launch]:
     """A value that is written again, by a replay, gets a new buffer."""
     current: dict[Value, Buffer] = {}
     stored: dict[str, Buffer] = {}
@@ -54,7 +57,8 @@ def assign_buffers(kernels: Sequence[Kernel], target: Target) -> list[Launch]:
         for value in kernel.writes:
             if not value.stored_as:
                 donor = next((old for old in dying if kernel.may_overwrite(old, value)), None)
-                current[value] = current[donor] if donor else Buffer(value.type.bytes, time, time)
+                size = bytes_of(value.type, room)
+                current[value] = current[donor] if donor else Buffer(size, time, time)
                 dying = [old for old in dying if old is not donor]
             used[value] = find(value)
         buffers = tuple(dict.fromkeys(used.values()))

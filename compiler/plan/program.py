@@ -19,6 +19,7 @@ from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.plan.arena import pack
 from compiler.plan.launches import Launch, arena_buffers, assign_buffers
+from compiler.plan.room import Room
 from compiler.plan.tensors import EntryTensors, with_unread
 from compiler.targets import Target
 from compiler.tir.builder import round_up
@@ -52,12 +53,23 @@ class Entry:
     launches: list[Launch]
     routines: list[Routine]
     arena: int  # bytes
+    room: Room | None = None  # unless it is for whole batches
 
     @staticmethod
-    def of(kernels: Sequence[Kernel], routines: Routines, target: Target, guard: int = 0) -> Entry:
-        launches = assign_buffers(kernels, target)
+    def of(
+        kernels: Sequence[Kernel],
+        routines: Routines,
+        target: Target,
+        guard: int = 0,
+        room: Room | None = None,
+    ) -> Entry:
+        launches = assign_buffers(kernels, target, room)
         arena = pack(arena_buffers(launches), alignment(target), guard)
-        return Entry(launches, [routines[launch] for launch in launches], arena)
+        return Entry(launches, [routines[launch] for launch in launches], arena, room)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [launch.kernel for launch in self.launches]
 
     @property
     def scratch(self) -> int:
@@ -80,6 +92,7 @@ class Program:
     stored: Mapping[str, Stored]
     entries: Mapping[str, Entry] = field(default_factory=dict)
     guard: int = 0  # bytes after each tensor that the debug executor watches
+    room: Room | None = None  # of the feeds and results, unless it is for whole batches
 
     @staticmethod
     def of(
@@ -144,6 +157,19 @@ class Program:
 
     def with_entries(self, entries: Mapping[str, Entry]) -> Program:
         return replace(self, entries={**self.entries, **entries})
+
+    def without(self, entry: str) -> Program:
+        return replace(
+            self, entries={name: one for name, one in self.entries.items() if name != entry}
+        )
+
+    def narrowed(self, room: Room) -> Program:
+        """With feeds and results for a piece of a batch."""
+        stored = {
+            name: replace(one, type=room.narrowed(one.type)) if one.type.is_batched else one
+            for name, one in self.stored.items()
+        }
+        return replace(self, stored=stored, room=room)
 
     def address(self, launch: Launch, slot: int) -> int:
         buffer = launch.buffers[slot]

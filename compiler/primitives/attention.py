@@ -29,8 +29,8 @@ class Columns(NamedTuple):
 class Attention(Primitive):
     """Of q [batch, T, heads * D], and k and v [batch, S, kv_heads * D].
 
-    They are three operands, or if `is_packed` the columns of one. With dropout, the seed, the
-    count of batches and the layer's number follow them.
+    They are three operands, or if `is_packed` the columns of one. With dropout, the four
+    `Site.random_keys` follow them.
     """
 
     heads: int

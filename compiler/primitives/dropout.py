@@ -9,7 +9,7 @@ from compiler.primitives.base import Tensor
 from compiler.primitives.elementwise import Formula, Position
 from compiler.scalar import functions
 from compiler.scalar.expression import Function, Scalar, where
-from compiler.sizes import Shape
+from compiler.sizes import Shape, most_elements
 
 
 def _mix(bits: Scalar) -> Scalar:
@@ -22,30 +22,36 @@ def _mix(bits: Scalar) -> Scalar:
 _scramble = Function("scramble", definition=_mix, is_costly=True)
 
 
-def _draw(position: Scalar, seed: Scalar, batches: Scalar, layer: Scalar) -> Scalar:
-    """The layer's number is data, so that equal layers share their kernels."""
-    layer = layer.astype("int32").astype("uint32")
+def _draw(
+    position: Scalar, seed: Scalar, batches: Scalar, layer: Scalar, sample: Scalar, *, stride: int
+) -> Scalar:
+    """The layer's number is data, so that equal layers share their kernels.
+
+    `sample` is the call's first in its batch, and `stride` how many positions each sample has.
+    """
+    layer, sample = (one.astype("int32").astype("uint32") for one in (layer, sample))
     # Two keys, so that no two masks are one another's shift or permutation. Loops hoist both.
     first = _scramble(_scramble(_scramble(seed + 1) + layer) + batches)
     second = _scramble(_scramble(_scramble(batches + 1) + seed) + layer)
-    return _scramble(_scramble(position.astype("uint32") + first) ^ second)
+    start = first + sample * (stride % 2**32)
+    return _scramble(_scramble(position.astype("uint32") + start) ^ second)
 
 
-def kept_factor(position: Scalar, *keys: Scalar, p: float) -> Scalar:
+def kept_factor(position: Scalar, *keys: Scalar, p: float, stride: int) -> Scalar:
     """0 with probability p, else 1 / (1 - p). A kernel runs it with `tir.scalars.compute`."""
-    is_kept = (_draw(position, *keys) >> 1) >= round(p * 2**31)
+    is_kept = (_draw(position, *keys, stride=stride) >> 1) >= round(p * 2**31)
     return where(is_kept, 1 / (1 - p) if p < 1 else 0, 0)
 
 
 @Formula
-def _drop(x: Scalar, *keys: Scalar, p: float) -> Scalar:
-    return x * kept_factor(*keys, p=p)
+def _drop(x: Scalar, *keys: Scalar, p: float, stride: int) -> Scalar:
+    return x * kept_factor(*keys, p=p, stride=stride)
 
 
 @Formula
-def _noise(*keys: Scalar) -> Scalar:
+def _noise(*keys: Scalar, stride: int) -> Scalar:
     """By Box and Muller's transform."""
-    first = _draw(*keys)
+    first = _draw(*keys, stride=stride)
     radius, angle = (
         ((bits >> 9).astype("int32").astype("float32") + 0.5) * 2**-23
         for bits in (first, _scramble(first + 0x9E3779B9))
@@ -54,8 +60,13 @@ def _noise(*keys: Scalar) -> Scalar:
 
 
 def dropout(x: Tensor, p: float, keys: Sequence[Tensor]) -> Tensor:
-    return _drop(x, x.beside(Position(x.shape)), *keys, p=p)
+    return _drop(x, x.beside(Position(x.shape)), *keys, p=p, stride=_stride(x.shape))
 
 
 def standard_normal(shape: Shape, keys: Sequence[Tensor]) -> Tensor:
-    return _noise(keys[0].beside(Position(shape)), *keys)
+    return _noise(keys[0].beside(Position(shape)), *keys, stride=_stride(shape))
+
+
+def _stride(shape: Shape) -> int:
+    """A value that is the same for all samples is so in every piece of a batch, too."""
+    return 0 if shape[0] == 1 else most_elements(shape[1:])

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from runtime.data.ragged import Feed, Ragged
 from runtime.data.slots import Array
 
@@ -32,6 +34,13 @@ class Batch(NamedTuple):
                 if isinstance(length := feed.axes[feed.axis], str):
                     sizes[length] = feed.lengths
         return Batch(feeds, sizes, scale, ragged)
+
+    def part(self, place: slice) -> Batch:
+        """A view of a run of its samples."""
+        sizes = {name: one[place] if np.ndim(one) else one for name, one in self.sizes.items()}
+        sizes["batch"] = len(range(self.sizes["batch"])[place])
+        feeds = {name: feed[place] for name, feed in self.samples.items()}
+        return Batch.of(feeds, sizes, self.target_scale)
 
     @property
     def samples(self) -> Mapping[str, Feed]:

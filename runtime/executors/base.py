@@ -21,6 +21,7 @@ TARGET = "<target>"  # the name under which targets are fed; no input can have i
 OUTPUT = "<output>"
 LOSS = "<loss>"
 RUN_LENGTH = "given/run_length"  # in updates, for a schedule that has no `steps` of its own
+FIRST_SAMPLE = "given/first_sample"  # of a piece, in its batch: it draws the whole batch's masks
 
 # What only `decode` uses: its feed, and the lengths that say where and how long that is.
 _DECODING = "<decode>"

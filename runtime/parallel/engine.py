@@ -65,9 +65,7 @@ class ParallelEngine(Engine):
         # Gradients that wait from earlier batches must enter the sum only once.
         if self.counters.accumulated and not self.ranks.is_leader:
             self.executor.combine_gradients(lambda gradients: gradients.fill(0))
-        loss = self._backward(batch, weight, everyones.item())
-        if batch.sizes["batch"]:
-            self._add(own, batch, loss)
+        self._backward(batch, weight, everyones.item(), own)
         self._has_own_statistics = True
         self.executor.combine_gradients(self.ranks.add_up)
         self._add_up(own, tally)

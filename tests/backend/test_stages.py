@@ -105,8 +105,8 @@ def test_the_stored_step_shows_what_runs():
     body = "repeat 8 { dense(64); tanh }"
     assert step(body)[1] == 0
     assert step(f"checkpoint {{ {body} }}; dense(2)")[1] == 7
-    total = pipeline(spec("x: f32[64]", body, batch=64), "x86-64-v3").program.memory["total"]
-    attributes, replays = step(body, memory=total - 1)
+    total = pipeline(spec("x: f32[64]", body, batch=64), "c").program.memory["total"]
+    attributes, replays = step(body, "c", memory=total - 1)
     assert replays > 0
     assert (attributes["memory_budget"], attributes["precision"]) == (total - 1, "f32")
 

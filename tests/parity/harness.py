@@ -122,7 +122,7 @@ def assert_model_matches(
         assert_close(actual, expected, f"evaluation mode at {where}")
 
         with _unless_reference_overflows(reference, before, batch, training=True):
-            gradients, drawn = model.gradients(*batch), _drawn(model, network)
+            gradients, drawn = _gradients_and_draws(model, network, batch)
         assert_close(model.get_params(), _exactly(before), f"the state after reading at {where}")
         loss, after = model.step(*batch), model.get_params()
         actual = {f"gradient of {name}": gradient for name, gradient in gradients.items()}
@@ -177,14 +177,29 @@ def _exactly(arrays: Arrays) -> dict[str, Expected]:
     return {name: Expected(value, 0.0) for name, value in arrays.items()}
 
 
-def _drawn(model: Any, network: Network) -> dict[int, Any]:
-    """The results of the random layers in the model's last call. Each must be an output."""
+def _gradients_and_draws(
+    model: Any, network: Network, batch: Batch
+) -> tuple[Arrays, dict[int, Any]]:
+    """Also the results of the random layers, over all pieces. Each must be an output."""
     names = {node: name for name, node in network.outputs.items()}
-    return {
-        number: model._engine.executor.output(names[node]).copy()
+    random = {
+        number: names[node]
         for number, node in enumerate(network.all_nodes)
         if node.layer.is_random and getattr(node.layer, "p", 1)
     }
+    if not random:
+        return model.gradients(*batch), {}
+    executor, pieces = model._engine.executor, []
+
+    def recording_run(*arguments: Any, run: Any = executor.run) -> Any:
+        loss = run(*arguments)
+        pieces.append({number: executor.output(name).copy() for number, name in random.items()})
+        return loss
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(executor, "run", recording_run)
+        gradients = model.gradients(*batch)
+    return gradients, {number: np.concatenate([one[number] for one in pieces]) for number in random}
 
 
 def assert_close(actual: Mapping[str, Any], expected: Mapping[str, Expected], where: str) -> None:

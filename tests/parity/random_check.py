@@ -56,6 +56,7 @@ def check(
         threads = min(threads, programs[0].target.threads) if network.memory else threads
         model = stack.enter_context(loaded(artifact, threads))
         covered = constructs(network, text)
+        covered |= {"batch in pieces"} if programs[0].room else set()
         if executor == "debug":
             _watch_for_split_work(model._engine.executor, programs[0], covered)
         assert_model_matches(model, network, seed)
@@ -76,9 +77,10 @@ def build_less(patch: pytest.MonkeyPatch) -> None:
         return tvm.target.Target({**optimising(target).export(), "opt-level": 0})
 
     def called_entries(lowered: Lowered) -> dict[str, Any]:
-        """Beside `step`, only MPI calls `apply`."""
+        """Beside `step`, only MPI and a batch in pieces call `apply`."""
         every = entries(lowered)
-        return {name: every[name] for name in every if name != "apply" or "step" not in every}
+        is_called = "step" not in every or lowered.network.memory
+        return {name: every[name] for name in every if name != "apply" or is_called}
 
     patch.setattr(native, "llvm_target", unoptimised)
     patch.setattr(Lowered, "entries", property(called_entries))

@@ -13,7 +13,7 @@ import torch
 from benchmarks.twins.torch_training import Average, Updater
 from benchmarks.workload import Batch, training_of
 from compiler.network import Input, Network
-from compiler.package.metadata import input_lengths, loss_positions
+from compiler.package.metadata import input_lengths
 from compiler.sizes import Length, evaluate
 from runtime.executors.base import TARGET
 from tests.parity.ragged import flat
@@ -119,7 +119,7 @@ def _positions(network: Network, batch: Batch) -> int:
         fed, axis = givers[length]
         return np.array([sample.shape[axis] for sample in batch.feeds[fed.name]])
 
-    each = prod(evaluate(size, of_each_sample) for size in loss_positions(network.objective))
+    each = prod(evaluate(size, of_each_sample) for size in network.objective.positions)
     return int(np.broadcast_to(each, len(next(iter(batch.inputs.values())))).sum())
 
 

@@ -51,6 +51,7 @@ def finished(draft: Draft) -> str:
     groups = [_group(draft, trained) for _ in range(draft.pick([0, 0, 0, 0, 1, 2]))]
     batch, optimizer = draft.pick(BATCHES[has_batch_norm:]), draft.pick(OPTIMIZERS)
     settings |= _adapter(draft, network) if draft.chance(0.2) else {}
+    settings |= {"memory": LEAST_MEMORY} if not has_batch_norm and draft.chance(0.1) else {}
     return draft.text(
         objective.statements, *groups, batch=batch, loss=loss, optimizer=optimizer, **settings
     )
