@@ -91,7 +91,10 @@ class Sampling:
 
 def _top(scores: Array, count: int) -> Array:
     """The tokens with the highest scores. Of equal ones, the first."""
-    least = np.partition(scores, -count)[-count]
-    tokens = np.flatnonzero(scores >= least)
-    ties = np.flatnonzero(scores[tokens] == least)
-    return np.delete(tokens, ties[len(ties) - (len(tokens) - count) :])
+    # So many blocks have a score this high, which rules out nearly all tokens in one pass.
+    step = max(min(len(scores) // (2 * count), _BLOCK), 1)
+    peaks = np.maximum.reduceat(scores, np.arange(0, len(scores), step))
+    tokens = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
+    own = scores[tokens]
+    least = np.partition(own, -count)[-count]
+    return np.concatenate([tokens[own > least], tokens[own == least]])[:count]

@@ -12,7 +12,7 @@ from compiler.codegen.hazards import Footprint
 from compiler.kernels.frame import Argument, Routine, Subroutine
 from compiler.plan.launches import Launch
 from compiler.plan.program import THREAD_HEADER_BYTES, Program
-from compiler.tir.builder import Expr, Index, call, equal, when
+from compiler.tir.builder import Expr, Index, call, divide, equal, when
 from compiler.tir.memory import Pointer
 
 
@@ -58,7 +58,6 @@ def call_launches(
     header = Pointer.to(memory, "int32")
     scratch = byte_offset(thread_block(program, memory, thread), THREAD_HEADER_BYTES)
     fixed: Mapping[Argument, Index] = {
-        Argument("thread"): thread,
         Argument("threads"): threads,
         Argument("scratch_stride"): program.thread_bytes,
         **{
@@ -67,21 +66,27 @@ def call_launches(
         },
     }
 
-    def resolve(launch: Launch, argument: Argument) -> Expr:
+    def resolve(launch: Launch, argument: Argument, number: Index) -> Expr:
+        if argument.kind == "thread":
+            return number
         if argument.kind == "tensor":
             return byte_offset(memory, program.address(launch, int(argument.key)))
         return byte_offset(scratch, argument.key) if argument.kind == "scratch" else fixed[argument]
 
     unfinished: list[Footprint] = []  # since the last barrier
     for launch, routine in launches:
-        for number, subroutine in enumerate(routine.subroutines):
-            own = Footprint.of(program, launch, routine, number)
+        for place, subroutine in enumerate(routine.subroutines):
+            own = Footprint.of(program, launch, routine, place)
             if any(map(own.must_follow, unfinished)):
                 barrier()
                 unfinished = []
+            # The kernels of a wave may each have work for one thread, so another leads each.
+            number = thread
+            if unfinished and launch.kernel.wave is not None and len(routine.subroutines) == 1:
+                number = divide(thread + len(unfinished), threads)[1]
             unfinished.append(own)
             for _ in when(equal(thread, 0) if subroutine.is_solo else True):
                 call(
                     symbols.names[subroutine],
-                    *(resolve(launch, argument) for argument in subroutine.arguments),
+                    *(resolve(launch, argument, number) for argument in subroutine.arguments),
                 )

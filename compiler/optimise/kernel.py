@@ -28,6 +28,7 @@ class Kernel:
     layer: int | None
     phase: Phase
     starts: Value | None = None  # of the samples, if any of its tensors is ragged
+    wave: int | None = None  # the kernels of one do not depend on one another
 
     @cached_property
     def computed(self) -> frozenset[Value]:

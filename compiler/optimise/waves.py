@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
@@ -27,4 +28,4 @@ def in_waves(kernels: Sequence[Kernel]) -> list[Kernel]:
             writable[tensor] = max(writable[tensor], wave + 1)
         readable |= dict.fromkeys(writes, wave + 1)
         waves[kernel] = wave
-    return sorted(kernels, key=waves.__getitem__)
+    return [replace(one, wave=waves[one]) for one in sorted(kernels, key=waves.__getitem__)]

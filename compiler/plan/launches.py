@@ -43,6 +43,10 @@ def assign_buffers(
     current: dict[Value, Buffer] = {}
     stored: dict[str, Buffer] = {}
     launches = []
+    # Within a wave no memory changes hands, since that would take a barrier.
+    wave_ends: dict[int | None, int] = {
+        kernel.wave: time for time, kernel in enumerate(kernels) if kernel.wave is not None
+    }
 
     def find(value: Value) -> Buffer:
         if name := value.root.stored_as:
@@ -63,7 +67,7 @@ def assign_buffers(
             used[value] = find(value)
         buffers = tuple(dict.fromkeys(used.values()))
         for buffer in buffers:
-            buffer.last = max(buffer.last, time)
+            buffer.last = max(buffer.last, wave_ends.get(kernel.wave, time))
         launches.append(Launch(kernel, {v: buffers.index(b) for v, b in used.items()}, buffers))
     return launches
 
