@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,13 @@ from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.executors.base import COUNT, NEW_TOKENS, POSITION, Controls, next_scores_name
 
+_log = logging.getLogger(__name__)
+
 _NO_CONTROLS = Controls()
+_FULL = (
+    "warning: the text has filled the context of %d tokens, which is now computed again for each "
+    "new one; a build with a longer context goes on at full speed"
+)
 
 
 class Decoder:
@@ -46,6 +53,8 @@ class Decoder:
     def _extend(self, tokens: Sequence[int]) -> Array:
         executor = self._engine.executor
         if len(tokens) > self.longest:  # every position has moved, and sees less than it did
+            if len(tokens) == self.longest + 1 and self._cached and self._engine.signature.language:
+                _log.warning(_FULL, self.longest)
             tokens, self._cached = tokens[-self.longest :], 0
         if executor.cache_owner is not self._mark:
             executor.cache_owner, self._cached = self._mark, 0

@@ -97,6 +97,17 @@ def test_a_long_prompt_takes_several_calls_and_threads_skip_no_needed_barrier():
         assert_decodes_as_it_predicts(model, [[513, *[1] * 30, 1550, *[1] * 7]])
 
 
+def test_quantised_weights_and_an_adapter():
+    body = "transpose([1, 0]); conv1d(40, 2, padding=1); a = it[:, :-1]; transpose([1, 0]); gru(9)"
+    tied = f'up: dense(24); dense({VOCABULARY}, weight="e.weight")'
+    text = (
+        predicting(language_model(body, head=tied)) + "train { frozen = int4; adapter = lora(2) }"
+    )
+    with built(text) as artifact, loaded(artifact, 2) as model:
+        model.set_params({"up.lora_B.weight": np.linspace(-1, 1, 48).reshape(24, 2)})
+        assert_decodes_as_it_predicts(model)
+
+
 @pytest.mark.parametrize("length", [24, "..24"])
 @pytest.mark.parametrize("body", NOT_CAUSAL)
 def test_a_layer_that_may_look_ahead_is_named_and_leaves_no_entry(body, length):

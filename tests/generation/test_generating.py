@@ -91,10 +91,11 @@ def test_it_stops_at_an_end_token_and_streams_whole_characters(chatty, model, mo
 def test_beyond_the_context_the_window_slides(model, caplog):
     ids = np.random.default_rng(0).integers(3, 250, CONTEXT + 4).tolist()
     for prompt in (ids[: CONTEXT - 5], ids):
-        assert not caplog.text
         expected = by_sliding_window(model, prompt, 12)
         assert model.generate(prompt, 12, end_tokens=[], **GREEDY) == expected
-    assert "has 44 tokens, of which the model sees the last 40" in caplog.text
+    filled, cut = caplog.messages
+    assert "has filled the context of 40 tokens" in filled
+    assert "has 44 tokens, of which the model sees the last 40" in cut
 
 
 def test_a_stream_survives_other_streams_and_new_weights(model):
