@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"tvmnet {compiler.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary, prepare in (
-        ("new", "write a spec that fine-tunes a published model", _prepare_new),
+        ("new", "write a spec that suits your data, or fine-tunes a published model", _prepare_new),
         ("build", "compile a spec into an artifact", _prepare_build),
         ("check", "check a spec and list its layers", _prepare_check),
         ("inspect", "show each layer's arithmetic and memory", _prepare_inspect),
@@ -74,8 +74,12 @@ def _prepare_new(parser: ArgumentParser) -> None:
     add(
         "--from", dest="source", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
     )
-    add("--data", metavar="D", help="what it will train on: a file of texts, or folders of images")
-    add("--task", metavar="T", help="classify, regress, embed or generate (default: what suits)")
+    add("--data", metavar="D", help="what it will train on: a table, or a folder")
+    add(
+        "--task",
+        metavar="T",
+        help="classify, regress, embed, generate, forecast or segment (default: what suits)",
+    )
     add(
         "--label",
         metavar="COLUMN",

@@ -14,6 +14,8 @@ from compiler.families.family import definition, model_types
 from compiler.package.source import Location
 from compiler.starter.fine_tuning import write_fine_tuning
 from compiler.starter.generation import write_generation
+from compiler.starter.kinds import write_for_data
+from compiler.starter.network import Written
 from compiler.starter.published import Published
 from compiler.starter.request import TASKS, Request
 from runtime.errors import UserError
@@ -36,9 +38,11 @@ def new(
 ) -> Path:
     """Write a spec that trains as it is, and return its path.
 
-    source  a model's name on the Hugging Face Hub, or a folder as `save_pretrained` writes it
+    source  a model's name on the Hugging Face Hub, or a folder as `save_pretrained` writes it;
+            without one, the spec is a network that suits `data`
     data    what it will be trained on, which gives its columns, classes and sizes
-    task    "classify", "regress", "embed" or "generate"; by default, what suits source and data
+    task    "classify", "regress", "embed", "generate", "forecast" or "segment"; by default, what
+            suits source and data
     label   the target's column, or that of the answers
     ignore  columns to leave out
     columns the column of texts, or two for pairs
@@ -46,11 +50,6 @@ def new(
     table   `separator`, `decimal`, `header` and `encoding`, where `data` leaves them in doubt
     """
     path = Path(out)
-    if source is None:
-        raise UserError(
-            "`new` needs a published model to start from\n"
-            "help: give --from, with a name on the Hugging Face Hub or a folder"
-        )
     if task is not None and task not in TASKS:
         raise UserError(f"unknown task '{task}'\nhelp: {suggest(task, TASKS, 'tasks')}")
     if data is None and (label or ignore or columns):
@@ -62,17 +61,23 @@ def new(
     request = Request(
         path, _model_name(path), data, task, label, _joined(ignore), _joined(columns), given
     )
-    published = Published(str(source))
-    _check_task(task, published)
-    write = write_generation if published.family.generates else write_fine_tuning
-    text, choices = write(published, request)
-    _check(text, str(source), path)
+    text, choices = write_for_data(request) if source is None else _from(str(source), request)
+    _check(text, f"{data} makes" if source is None else f"{source} and the data make", path)
     if path.exists() and not force and path.read_bytes() != text.encode():
         raise UserError(f"{path} exists\nhelp: choose another name, or replace it with --force")
     with replacing(path) as file:
         file.write(text.encode())
     _log.info("wrote %s\n%s", path, "\n".join(f"{title:9} {one}" for title, one in choices.items()))
     return path
+
+
+def _from(source: str, request: Request) -> Written:
+    if request.task in ("forecast", "segment"):
+        raise UserError(f"no published model here can {request.task}\nhelp: leave out --from")
+    published = Published(source)
+    _check_task(request.task, published)
+    write = write_generation if published.family.generates else write_fine_tuning
+    return write(published, request)
 
 
 def _check_task(task: str | None, published: Published) -> None:
@@ -98,8 +103,8 @@ def _model_name(path: Path) -> str:
     return (name if name.isidentifier() else f"model_{name}".rstrip("_"))[: limits.NAME_LENGTH]
 
 
-def _check(text: str, source: str, path: Path) -> None:
+def _check(text: str, origin: str, path: Path) -> None:
     try:
         read_network(text, str(path))
     except SpecError as error:
-        raise UserError(f"{source} and the data make no valid spec:\n{error}") from error
+        raise UserError(f"{origin} no valid spec:\n{error}") from error

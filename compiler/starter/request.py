@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-TASKS = ("classify", "regress", "embed", "generate")
+TASKS = ("classify", "regress", "embed", "generate", "forecast", "segment")
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,11 @@ def choose_course(
     updates = ceil(samples / batch)
     most = min(_MOST_EPOCHS, ceil(_AMPLE_UPDATES / updates))
     epochs = min(max(_USUAL_EPOCHS, ceil(_LEAST_UPDATES / updates)), most)
-    return Course(batch, epochs, rate, _rounded(min(0.1, _MOST_HELD_OUT / samples)), weights)
+    return Course(batch, epochs, rate, choose_holdout(samples), weights)
+
+
+def choose_holdout(samples: int) -> float:
+    return _rounded(min(0.1, _MOST_HELD_OUT / samples))
 
 
 def choose_context(lengths: Sequence[int], limit: int) -> tuple[int, str]:

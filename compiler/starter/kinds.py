@@ -1,0 +1,40 @@
+"""Chooses the kind of network for data that comes with no published model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from compiler.starter.network import Written
+from compiler.starter.request import Request
+from runtime.errors import UserError
+
+# Each kind of data, with the tasks that its network can do.
+_WRITERS: dict[str, tuple[Callable[[Request], Written], tuple[str, ...]]] = {
+    # in files
+    # in time order
+    # in folders
+}
+
+
+def write_for_data(request: Request) -> Written:
+    if request.data is None:
+        raise UserError(
+            "`new` needs data, or a published model to start from\n"
+            "help: give --data, or --from with a name on the Hugging Face Hub or a folder"
+        )
+    kind = _kind(request)
+    write, tasks = _WRITERS.get(kind, (None, ()))
+    if write is None or request.task not in (None, *tasks):
+        others = f"give --task {' or '.join(tasks)}, or " if tasks else ""
+        raise UserError(
+            f"no network that starts from nothing can {request.task or 'learn'} with {kind}\n"
+            f"help: {others}start from a published model with --from"
+        )
+    return write(request)
+
+
+def _kind(request: Request) -> str:
+    assert request.data
+    if request.data.is_dir():
+        return "images"
+    return "series" if request.task == "forecast" else "tables"
