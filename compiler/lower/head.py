@@ -55,10 +55,11 @@ class WideHead:
         pooled, peaks, best, *_ = PoolScores(head).results(*operands.flat)
         smoothing = getattr(loss, "label_smoothing", 0.0)
         class_weights = loss.class_weights(term, site, head.classes)
-        each, divisor = pooled_cross_entropy(pooled, head, operands, smoothing, class_weights)
-        return loss.combined(term, site, x.holding(each), divisor), x.holding(
-            BestClass()(peaks, best)
+        each, divisor = pooled_cross_entropy(
+            pooled, peaks, head, operands, smoothing, class_weights
         )
+        value = loss.combined(term, site, x.holding(each), divisor)
+        return value, x.holding(BestClass()(peaks, best))
 
 
 def _in_panels(site: Site, matrix: Parameter, is_transposed: bool) -> tuple[Filter, Tensor]:

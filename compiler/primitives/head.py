@@ -88,8 +88,10 @@ def _add_product(total: Scalar, left: Scalar, right: Scalar) -> Scalar:
 class PoolScores(Primitive):
     """`HeadOperands` give these, which are all zeros for a row that is left out:
 
-    - pooled [rows..., 1 + parts]: the label's score, and the log-sum-exp of each part's others;
-    - peaks and best [rows..., parts]: each part's highest score, and the first class that has it;
+    - pooled [rows..., 1 + parts]: the log-sum-exp of each group's scores, less its peak;
+    - peaks [rows..., 1 + parts]: the label's score, and each part's highest. They count as
+      constants, and are kept apart since a huge one would swallow the rest;
+    - best [rows..., parts]: the first class that has each part's highest score;
     - for each filter, means [rows..., parts, inputs]: the slopes of those log-sum-exps. They are
       the classes' weights, averaged by their softmax, as in attention whose keys are its values.
     """
@@ -99,11 +101,11 @@ class PoolScores(Primitive):
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         rows, parts = operands[0].shape, self.head.parts
         means = (TensorType((*rows, parts, filter.inputs)) for filter in self.head.filters)
-        peaks, best = TensorType((*rows, parts)), TensorType((*rows, parts), "int32")
-        return TensorType((*rows, 1 + parts)), peaks, best, *means
+        by_group = TensorType((*rows, 1 + parts))
+        return by_group, by_group, TensorType((*rows, parts), "int32"), *means
 
     def gradient(self, adjoint: Tensor, results: Sequence[Tensor], *operands: Tensor) -> Partials:
-        head, (pooled, _, _, *means) = self.head, results
+        head, (pooled, peaks, _, *means) = self.head, results
         labels, inputs, weights, bias = head.operands(operands)
         rows = labels.shape
         of_label = crop(adjoint, len(rows), 0, 1)
@@ -115,7 +117,7 @@ class PoolScores(Primitive):
             for_inputs.append(_add_product(mixed, of_label, label_row))
         # These come last, so that the weights' updates can ride on them. Each costs a pass.
         passes = [
-            PoolScoresBack(head, number).results(adjoint, pooled, *operands)
+            PoolScoresBack(head, number).results(adjoint, pooled, peaks, *operands)
             for number in range(len(weights))
         ]
         needed = (one for one, own in zip(passes, weights, strict=True) if own.needs_gradient)
@@ -129,8 +131,8 @@ class PoolScores(Primitive):
 
 @dataclass(frozen=True)
 class PoolScoresBack(Primitive):
-    """The adjoint of pooled, pooled, and `HeadOperands` give two gradients: `filter.shape` for the
-    weights of one filter, and [classes] for the bias. It computes the scores again.
+    """The adjoint of pooled, pooled, peaks and `HeadOperands` give two gradients: `filter.shape`
+    for one filter's weights, and [classes] for the bias. It computes the scores again.
     """
 
     head: Head
@@ -143,18 +145,18 @@ class PoolScoresBack(Primitive):
         return self.head.filters[self.number]
 
     def read_in_place(self, operands: Sequence[Operand]) -> Sequence[Operand]:
-        return [self.head.operands(operands[2:]).weights[self.number]]
+        return [self.head.operands(operands[3:]).weights[self.number]]
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return TensorType(self.filter.shape), TensorType((self.head.classes,))
 
     def flops(self, *operands: TensorType) -> int:
-        return self.head.flops(operands[2], [*self.head.filters, self.filter])
+        return self.head.flops(operands[3], [*self.head.filters, self.filter])
 
 
 @dataclass(frozen=True)
 class BestClass(Gather):
-    """Peaks and best [rows..., parts] to [rows..., 1]: the first class with the highest score."""
+    """Peaks and best, as `PoolScores` gives them, to [rows..., 1]: the first of the best."""
 
     fused_operands: ClassVar[int] = 0
 
@@ -163,10 +165,11 @@ class BestClass(Gather):
 
     def element(self, at: Cursor, *operands: Readable) -> tuple[Vec, ...]:
         peaks, classes = operands
-        parts = at.size(peaks.shape[-1])
+        parts = at.size(classes.shape[-1])
         highest, best = at.variable(-math.inf), at.variable(0, "int32")
         for (part,) in at.grid([parts]):
-            peak, own = (one.flat(at.row * parts + part) for one in (peaks, classes))
+            peak = peaks.flat(at.row * (1 + parts) + 1 + part)
+            own = classes.flat(at.row * parts + part)
             best.set((peak > highest.current).select(own, best.current))
             highest.set(highest.current.at_least(peak))
         return (best.current,)

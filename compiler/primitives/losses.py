@@ -10,8 +10,9 @@ from compiler.primitives.elementwise import Coordinate, Fill, Formula, add, mult
 from compiler.primitives.head import Head, HeadOperands, class_or_first
 from compiler.primitives.movement import TakeRows, crop, reshape
 from compiler.primitives.normalization import softmax
-from compiler.primitives.reduction import RowSum, Total
+from compiler.primitives.reduction import RowMax, RowSum, Total
 from compiler.scalar.expression import Scalar, where
+from compiler.scalar.functions import detach
 from compiler.sizes import largest
 
 
@@ -65,15 +66,26 @@ def _surprise(log: Scalar, weight: Scalar, *, share: float) -> Scalar:
 
 
 @Formula
+def _below_top(pooled: Scalar, peak: Scalar, top: Scalar) -> Scalar:
+    return detach(peak - top) + pooled
+
+
+@Formula
+def _log_total(group: Scalar, log: Scalar, top: Scalar) -> Scalar:
+    """Any group's score less its log-probability is the log-sum-exp of all."""
+    return (group - log) + detach(top)
+
+
+@Formula
 def _with_smoothing(
-    loss: Scalar, score: Scalar, log: Scalar, weight: Scalar, total: Scalar, *, share: float
+    loss: Scalar, log_total: Scalar, weight: Scalar, total: Scalar, *, share: float
 ) -> Scalar:
-    """Any class's score less its log-probability is the log-sum-exp of all."""
-    return ((score - log) * weight - total) * share + loss
+    return (log_total * weight - total) * share + loss
 
 
 def pooled_cross_entropy(
     pooled: Tensor,
+    peaks: Tensor,
     head: Head,
     operands: HeadOperands[Tensor],
     smoothing: float,
@@ -84,13 +96,16 @@ def pooled_cross_entropy(
     labels, weight = reshape(operands.labels, [*rows, 1]), pooled.beside(Fill((), 1))
     if weights:
         weight = TakeRows()(reshape(weights, [head.classes, 1]), class_or_first(operands.labels))
-    log = crop(softmax(pooled, logarithm=True), len(rows), 0, 1)
+    top = RowMax()(peaks)
+    groups = _below_top(pooled, peaks, top)
+    log = crop(softmax(groups, logarithm=True), len(rows), 0, 1)
     loss = _surprise(log, weight, share=1 - smoothing)
     if smoothing:
         weights = weights or pooled.beside(Fill((head.classes,), 1))
-        score, total = crop(pooled, len(rows), 0, 1), _weighted_scores(head, operands, weights)
+        log_total = _log_total(crop(groups, len(rows), 0, 1), log, top)
+        total = _weighted_scores(head, operands, weights)
         share = smoothing / head.classes
-        loss = _with_smoothing(loss, score, log, Total()(weights), total, share=share)
+        loss = _with_smoothing(loss, log_total, Total()(weights), total, share=share)
     return _if_counted(labels, loss), Total()(_if_counted(labels, weight))
 
 

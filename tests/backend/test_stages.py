@@ -30,6 +30,7 @@ CONSTRUCTS = {
     "einsum": spec("x: f32[..5, 4]", 'q: dense(4); s = einsum("td,sd->ts", q, x)'),
     "reuse": spec("x: f32[4]", "a: { dense(4); batch_norm }; reuse(a)"),
     "tied": spec("x: i32[3]", 'e: embedding(5, 4); dense(5, weight="e.weight")', loss="cross_entropy"),
+    "wide_head": spec("x: f32[..64, 4]", "dense(8); dense(1024)", loss="cross_entropy"),
     "heads": spec(
         "x: f32[4]",
         "target kind: i32[]; target size: f32[1]; a: dense(3); b: dense(1) <- x; output a, b",

@@ -2,13 +2,22 @@
 
 # ruff: noqa: E501  (a case reads best as one line)
 
+import json
+import mmap
+
+import numpy as np
 import pytest
+import torch
+from torch.nn.functional import cross_entropy, linear
 
 from compiler.elaborate import read_network
 from compiler.lower.head import wide_heads
-from compiler.targets import resolve
-from tests.backend.machines import pairings, running_on
-from tests.parity.harness import assert_model_matches, spec
+from compiler.primitives.widening import halves
+from compiler.targets import Target, resolve
+from compiler.tir.vector import shuffle
+from tests.backend.machines import _CPUS, assert_c_steps_as_native_does, pairings, running_on
+from tests.backend.support import MIB, pipeline
+from tests.parity.harness import assert_model_matches, built, loaded, spec
 from tests.parity.random_check import take_every_head_as_wide
 
 FROZEN = '["body.*"]'
@@ -22,7 +31,7 @@ def headed(inputs, head, loss="cross_entropy", width=13, **settings):
 
 # fmt: off
 CASES = {
-    "frozen": headed("x: f32[..67, 3]", "dense(1201, bias=false)", "cross_entropy(ignore_index=0)", update=FROZEN),
+    "frozen": headed("x: f32[..199, 3]", "dense(401, bias=false)", "cross_entropy(ignore_index=0)", update=FROZEN),
     "trained": headed("x: f32[..45, 3]", "dense(307)", width=131, optimizer="adamw(lr=0.01)"),
     "tied": spec("ids: i32[..31]", 'wte: embedding(150, 16); rms_norm; dense(150, bias=false, weight="wte.weight")', loss="cross_entropy", batch=3, clip_norm=0.5, ema=0.9),
     "adapted": headed("x: f32[..20, 3]", "dense(211)", "cross_entropy(label_smoothing=0.2)", adapter="lora(3, alpha=5)"),
@@ -34,15 +43,10 @@ CASES = {
 }
 # fmt: on
 QUICK = [
-    "frozen on avx2",
-    "trained on neon",
-    "tied on native",
+    "frozen on neon",
+    "trained on avx2",
     "adapted on avx2",
-    "only_adapted on scalar",
     "weighted_and_smoothed on native",
-    "only_bias on avx2",
-    "many_rows on neon",
-    "in_a_formula on avx2",
 ]
 
 
@@ -58,3 +62,154 @@ def test_a_case_matches_pytorch(pairing, all_are_wide):
     assert wide_heads(network, resolve("native"))
     with running_on(machine, CASES[case]) as model:
         assert_model_matches(model, network)
+
+
+def test_as_c(tmp_path, all_are_wide):
+    assert_c_steps_as_native_does(headed("x: f32[7, 3]", "dense(45)", width=5), tmp_path)
+
+
+CLASSES, WIDTH, LENGTHS = 1501, 21, (70, 1, 38)
+# Wide as it stands. The gradient of `shift` is that of the head's input.
+WIDE = spec(
+    f"x: f32[..90, {WIDTH}]",
+    f"param shift: f32[{WIDTH}] = 0; h = x + shift; head: dense({CLASSES})",
+    loss="cross_entropy",
+    batch=3,
+)
+
+
+@pytest.fixture(scope="module")
+def artifact():
+    with built(WIDE, executor="debug") as path:
+        yield path
+
+
+def drawn(scale=1):
+    """Small whole numbers, so that scores are exact even in bfloat16, and often tie."""
+    rng = np.random.default_rng(0)
+    x = [rng.integers(-2, 3, (length, WIDTH)).astype(np.float32) for length in LENGTHS]
+    y = [np.where(rng.random(n) < 0.3, -100, rng.integers(0, CLASSES, n)) for n in LENGTHS]
+    state = {
+        "shift": np.zeros(WIDTH),
+        "head.weight": rng.integers(-2, 3, (CLASSES, WIDTH)) * scale / 8,
+        "head.bias": rng.integers(-2, 3, CLASSES) * scale / 8,
+    }
+    # Some labels are the best class, and some the last that is as good.
+    for sample, labels in zip(x, y, strict=True):
+        scores = sample @ state["head.weight"].T + state["head.bias"]
+        labels[::3] = scores.argmax(1)[::3]
+        labels[1::6] = CLASSES - 1 - scores[:, ::-1].argmax(1)[1::6]
+    return x, y, state
+
+
+def assert_agrees(model, x, y, state, tolerance=1e-5):
+    model.set_params(state)
+    own = {name: torch.tensor(array, requires_grad=True) for name, array in state.items()}
+    rows, labels = torch.tensor(np.concatenate(x)), torch.tensor(np.concatenate(y))
+    scores = linear(rows + own["shift"], own["head.weight"], own["head.bias"])
+    loss = cross_entropy(scores, labels)
+    loss.backward()
+    accuracy = (scores.argmax(1) == labels).sum().item() / (labels >= 0).sum().item()
+    assert 0.3 < accuracy < 1
+    assert model.evaluate(x, y) == pytest.approx({"loss": loss.item(), "accuracy": accuracy}, 1e-6)
+    for name, gradient in model.gradients(x, y).items():
+        expected = own[name].grad.numpy()
+        np.testing.assert_allclose(
+            gradient, expected, 0, tolerance * abs(expected).max(), err_msg=name
+        )
+
+
+@pytest.mark.parametrize("scale", [1, 2**30])
+def test_equal_scores_and_huge_ones(artifact, scale):
+    with loaded(artifact, 3) as model:
+        assert_agrees(model, *drawn(scale))
+
+
+def test_classes_that_a_bias_rules_out(artifact):
+    x, y, state = drawn()
+    state["head.bias"][:1100] = -np.inf  # which is a whole part, and more
+    for sample, labels in zip(x, y, strict=True):
+        best = (sample @ state["head.weight"].T + state["head.bias"]).argmax(1)
+        labels[...] = np.where((labels >= 0) & (labels < 1100), best, labels)
+    with loaded(artifact, 2) as model:
+        assert_agrees(model, x, y, state)
+
+
+def test_when_all_rows_are_ignored_nothing_is_learned(artifact):
+    x, y, _ = drawn()
+    y = [np.full_like(labels, -100) for labels in y]
+    with loaded(artifact, 2) as model:
+        before = model.get_params()
+        assert np.isnan(model.step(x, y))
+        np.testing.assert_equal(model.get_params(), before)
+
+
+def test_the_number_of_threads_changes_no_bit(artifact):
+    x, y, _ = drawn()
+    results = []
+    for threads in (1, 2, 5):
+        with loaded(artifact, threads) as model:
+            results.append([model.gradients(x, y)[name] for name in ("head.weight", "head.bias")])
+    np.testing.assert_equal(results[1:], results[:-1])
+
+
+def test_in_bfloat16(monkeypatch):
+    """Its two instructions are spelled out, so that any CPU runs the paired products."""
+
+    def pair_neighbours(low, high):
+        bits = [(half.bits_as("int32") + 0x8000).shared() for half in (low, high)]
+        first, second = (shuffle(bits, range(start, 32, 2)) for start in (0, 1))
+        return ((first >> 16).masked_bits(0xFFFF) ^ second.masked_bits(-0x10000)).bits_as("float32")
+
+    def add_products(total, left, right):
+        (a, b), (c, d) = (halves(side.bits_as("int32")) for side in (left, right))
+        return total + a * c + b * d
+
+    monkeypatch.setattr("compiler.tir.bfloat.pair_neighbours", pair_neighbours)
+    monkeypatch.setattr("compiler.tir.bfloat.add_products", add_products)
+    monkeypatch.setattr(Target, "bfloat16", True)
+    monkeypatch.setitem(_CPUS, "wide", {"lanes": 16, "registers": 8, "l1": 4096})
+    with running_on("wide", WIDE) as model:
+        assert_agrees(model, *drawn(), tolerance=2**-8)
+
+
+def test_training_gives_back_the_memory_of_a_prediction(artifact):
+    start, stop = json.loads((artifact / "meta.json").read_text())["program"]["only_predicting"]
+    x, y, _ = drawn()
+    with loaded(artifact) as model:
+        memory = np.frombuffer(model._engine.executor.pool.memory, np.uint8)
+        pages = memory[start + mmap.PAGESIZE : stop - mmap.PAGESIZE]
+        first = model.predict(x)
+        assert pages.any()
+        model.evaluate(x, y)
+        assert not pages.any()
+        np.testing.assert_equal(model.predict(x), first)
+
+
+@pytest.mark.parametrize("settings", [{"update": FROZEN}, {"adapter": "lora(4)"}, {}])
+def test_training_holds_no_scores(settings):
+    text = headed("x: f32[..512, 3]", "dense(32768)", width=32, batch=4, **settings)
+    memory = pipeline(text).program.memory
+    assert memory["arena"] + memory["inputs"] < 3 * MIB  # a gradient takes 4, and the scores 256
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "head", "settings", "is_wide"),
+    [
+        (64, 64, "dense(4096)", {"update": FROZEN}, True),
+        (64, 64, "dense(4095)", {"update": FROZEN}, False),
+        (63, 64, "dense(9000)", {"update": FROZEN}, False),
+        (999, 256, "dense(1024)", {"update": FROZEN}, False),
+        (128, 64, "dense(4096)", {}, False),
+        (129, 64, "dense(4096)", {}, True),
+        (128, 64, "dense(4096)", {"memory": "1 GiB"}, True),
+        (999, 64, "dense(4096); softmax", {}, True),
+        (999, 64, "dense(4096); relu", {}, False),
+        (999, 64, "y: dense(4096)", {"loss": "cross_entropy + mean(y * y)"}, False),
+        (999, 64, "dense(4096)", {"loss": "cross_entropy(axis=0)"}, False),
+    ],
+)
+def test_which_heads_are_wide(rows, width, head, settings, is_wide):
+    network = read_network(headed(f"x: f32[{rows}, 3]", head, width=width, batch=1, **settings))
+    assert bool(wide_heads(network, resolve("native"))) == is_wide
+    assert not wide_heads(network, resolve("cuda-sm90"))

@@ -46,7 +46,7 @@ def check(
         stack.enter_context(redirect_stderr(StringIO()))  # for notes, and the executor's timings
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setattr("compiler.kernels.cpu.team._LEAST_SHARED_FLOPS", pick(_LEAST_SHARED_FLOPS))
-        if seed % 5:
+        if seed % 2:
             take_every_head_as_wide(patch)
         patch.setattr(native.Native, "build", recording_build)
         if is_quick:

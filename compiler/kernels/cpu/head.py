@@ -7,12 +7,14 @@ never looks across lanes, and both products read the weights as they lie, one nu
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from compiler.kernels.cpu.head_blocks import HeadBlocks
 from compiler.kernels.cpu.matrix import Matrix, copy_transposed
 from compiler.kernels.cpu.team import Team, Worker
-from compiler.sizes import most_elements
+from compiler.optimise.graph import Value
+from compiler.sizes import largest, most_elements
 from compiler.tir.builder import (
     Index,
     Interval,
@@ -27,13 +29,13 @@ from compiler.tir.builder import (
     round_up,
     when,
 )
-from compiler.tir.memory import Lanes, Pointer, Variable, vectors
+from compiler.tir.memory import Lanes, Variable, vectors
 from compiler.tir.vector import Vec
 
 # Staging a weight waits for memory, which so many vectors of rows make a small part of its work.
 _VECTORS_IN_BLOCK = 64
 _LOWEST = -3e38  # in place of -inf, since two of those have no difference
-_NEGLIGIBLE = 1e-30  # of a row's likeliest class; above it, no term that matters has underflowed
+_NEGLIGIBLE = 1e-30  # beside a part's peak. It stands in for a total of 0, which has no mean
 
 
 def pool_scores(team: Team) -> None:
@@ -190,19 +192,23 @@ class _Pooling(HeadBlocks):
         self.total.add(total.current, own)
 
     def _store_scores(self, strip: _Strip, part: Index) -> None:
-        parts = self.head.parts
         for row in loop(strip.rows, "row"):
             rank, place = let(strip.first + row), let(strip.place + row)
-            peak, total = (self.peak + place).load(), (self.total + place).load()
-            if self.pooled in self.written:
-                pooled = self.row(self.pooled, rank, 1 + parts)
-                (pooled + 1 + part).store((total < _NEGLIGIBLE).select(_LOWEST, peak + total.log()))
-                label = (self.labels + rank).load().expr
-                for _ in when(equal(divide(label, self.head.part)[0], part)):
-                    pooled.store((self.picked + place).load())
-            for value, running in ((self.peaks, self.peak), (self.best, self.choice)):
-                if value in self.written:
-                    (self.row(value, rank, parts) + part).store((running + place).load())
+            store = partial(self._store, rank)
+            store(self.pooled, 1 + part, self._total(place).log())
+            store(self.peaks, 1 + part, (self.peak + place).load())
+            store(self.best, part, (self.choice + place).load())
+            label = (self.labels + rank).load().expr
+            for _ in when(equal(divide(label, self.head.part)[0], part)):
+                store(self.pooled, 0, 0)
+                store(self.peaks, 0, (self.picked + place).load())
+
+    def _store(self, rank: Index, value: Value, column: Index, number: Vec | float) -> None:
+        if value in self.written:
+            (self.row(value, rank, largest(value.type.columns)) + column).store(number)
+
+    def _total(self, place: Index) -> Vec:
+        return (self.total + place).load().at_least(_NEGLIGIBLE)
 
     def _store_means(self, strip: _Strip, part: Index) -> None:
         if not self.means:
@@ -210,9 +216,9 @@ class _Pooling(HeadBlocks):
         square = self.lanes, self.lanes
         copy_transposed(self._mixed(strip), self.by_row, len(self.mixed_inputs), strip.rows, square)
         for row in loop(strip.rows, "row"):
-            scale = (1 / (self.total + strip.place + row).load().at_least(_NEGLIGIBLE)).shared()
+            scale = (1 / self._total(strip.place + row)).shared()
             for value, inputs in self.means.items():
-                sums: Pointer = self.by_row.at(row) + (inputs.start - self.mixed_inputs.start)
+                sums = self.by_row.at(row) + (inputs.start - self.mixed_inputs.start)
                 out = self.row(value, strip.first + row, self.head.parts * len(inputs))
                 for lanes in vectors(len(inputs), self.lanes):
                     (out + part * len(inputs)).store(sums.load(lanes) * scale, lanes)

@@ -15,7 +15,6 @@ from compiler.kernels.point import Point
 from compiler.primitives.contraction import Filter
 from compiler.tir.builder import Index, blocks, ceil_divide, divide, let, loop
 from compiler.tir.memory import Lanes, cover, vectors
-from compiler.tir.vector import Vec
 
 
 def pool_scores_back(team: Team) -> None:
@@ -26,7 +25,7 @@ def pool_scores_back(team: Team) -> None:
 class _Gradients(HeadBlocks):
     def __init__(self, worker: Worker) -> None:
         anchor, writes = worker.team.anchor, worker.kernel.writes
-        self.adjoint, self.pooled, *operands = anchor.operands
+        self.adjoint, self.pooled, self.peaks, *operands = anchor.operands
         super().__init__(worker, operands)
         self.filter: Filter = worker.team.primitive.filter
         self.start = self.starts[worker.team.primitive.number]
@@ -70,13 +69,15 @@ class _Gradients(HeadBlocks):
         groups, label = 1 + self.head.parts, (self.labels + rank).load()
         adjoint = self.row(self.adjoint, rank, groups)
         of_label, of_part = adjoint.load(), (adjoint + 1 + part).load()
-        pooled = (self.row(self.pooled, rank, groups) + 1 + part).load()
+        pooled, peak = (
+            (self.row(one, rank, groups) + 1 + part).load() for one in (self.pooled, self.peaks)
+        )
         for lanes in vectors(count, self.lanes):
             score = self.slopes.at(row).load(lanes)
             if bias := self.operands.bias:
                 score += self.worker.pointer(bias).load(lanes + first)
             is_label = (lanes + first).columns.equals(label)
-            slope = is_label.select(of_label, (score - pooled).exp() * of_part).shared()
+            slope = is_label.select(of_label, (score - peak - pooled).exp() * of_part).shared()
             self.slopes.at(row).store(slope, lanes)
             if self.wants_bias:
                 self.bias_sums.add(slope, lanes)
@@ -94,7 +95,7 @@ class _Gradients(HeadBlocks):
         first_row = let(divide(first + column, filter.panel)[0] * filter.inputs + input)
 
         def locate(place: Sequence[Index], lanes: Lanes) -> Point:
-            total: Vec = sums.at(place[0]).load(lanes)
+            total = sums.at(place[0]).load(lanes)
             if filter.outputs % filter.panel:  # what fills up a panel must stay zero
                 total = ((lanes + first + column).columns < filter.outputs).select(total, 0)
             known = {self.for_weights: total.shared()}

@@ -52,7 +52,8 @@ class HeadBlocks:
         self.width = _TILE_VECTORS * self.lanes
         # A tile's columns stay in L1 for this many terms, beside the rows that stream past.
         self.terms_at_once = round_up(worker.target.l1 // 3 // (self.width * FLOAT_BYTES), 2)
-        self.chunk = even_block(self.head.part, self.terms_at_once, self.head.granule)
+        most = self.terms_at_once * (1 + self.is_paired)
+        self.chunk = even_block(self.head.part, most, self.head.granule)
         self.weights = self.matrix("weights", self.inputs, self.chunk)
         self.most_rows = self.operands.labels.type.elements
         self.rows, self.labels = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from random import Random
 
 from compiler.diagnostics import SpecError
@@ -20,12 +21,18 @@ def random_spec(seed: int, redraws: int = 0) -> str:
     random = Random(f"{seed} {redraws}")
     for _ in range(_MOST_MODELS):  # one may have no parameter that a loss could reach
         draft = _random_model(random)
+        if has_head := seed % 8 == 5:
+            draft.extend(partial(_head, draft))
         for _ in range(_TRIES_AT_A_LOSS):
-            text = finished(draft)
+            text = finished(draft, has_head)
             with suppress(SpecError):
                 read_network(text)
                 return text
     raise AssertionError(f"no valid spec was found; the last was\n{text}")
+
+
+def _head(draft: Draft) -> list[str]:
+    return [f"dense({draft.pick([2, 9, 39, 70, 203])}, bias={draft.flag(0.5)})"]
 
 
 def _random_model(random: Random) -> Draft:

@@ -29,11 +29,11 @@ SCHEDULES = (
 LEAST_MEMORY = 1  # as a budget, it stands for the least that the target's plan fits in
 
 
-def finished(draft: Draft) -> str:
+def finished(draft: Draft, has_head: bool = False) -> str:
     """The whole text. The loss may turn out not to suit the last layer."""
-    objective = _Objective(draft)
+    objective = _Objective(draft, has_head)
     is_plain = not draft.random_labels and draft.chance(0.35)
-    loss = _call(draft, draft.shape)[0].format("") if is_plain else objective.formula()
+    loss = _call(draft, draft.shape, has_head)[0].format("") if is_plain else objective.formula()
     network = draft.network()
     names = [name for name, it in network.parameters.items() if not it.is_statistic]
     has_batch_norm = any(node.layer.name == "batch_norm" for node in network.nodes)
@@ -74,14 +74,16 @@ def _group(draft: Draft, names: list[str]) -> str:
     return f'for "{pattern}" {{ {draft.pick([values, "weight_decay = 0.4; lr = 5e-3"])} }}'
 
 
-def _call(draft: Draft, shape: Shape) -> tuple[str, int | None]:
+def _call(draft: Draft, shape: Shape, has_head: bool) -> tuple[str, int | None]:
     """A loss with a gap for its values, and the axis of its classes, if any."""
 
     def weights(count: Size) -> list[float]:
         return [draft.pick([0.2, 1, 3]) for _ in range(largest(count))]
 
     class_axes = [axis for axis, size in enumerate(shape) if isinstance(size, int) and size > 1]
-    if not class_axes or draft.chance(0.5):
+    if has_head and len(shape) - 1 in class_axes:
+        class_axes = class_axes[-1:]
+    elif not class_axes or draft.chance(0.5):
         each = weights(shape[-1]) if len(shape) - 1 in class_axes and shape[-1] < 40 else 0.4
         calls = "mse({})", "l1({})", "huber({}delta=0.7)", "bce({})", f"bce({{}}pos_weight={each})"
         return draft.pick(calls), None
@@ -92,8 +94,8 @@ def _call(draft: Draft, shape: Shape) -> tuple[str, int | None]:
 
 
 class _Objective:
-    def __init__(self, draft: Draft) -> None:
-        self.draft = draft
+    def __init__(self, draft: Draft, has_head: bool) -> None:
+        self.draft, self.has_head = draft, has_head
         self.statements: list[str] = []
         self._lengths = {
             size: f"dim({fed.name}, {axis})"
@@ -129,7 +131,7 @@ class _Objective:
         if derived:  # which a target cannot declare
             label = f"mean({label}, {derived})"
             shape = tuple(size for axis, size in enumerate(shape) if axis not in derived)
-        call, axis = _call(draft, shape)
+        call, axis = _call(draft, shape, self.has_head)
         dtype, is_soft = "f32", call.startswith("cross_entropy") and draft.chance(0.3)
         if axis is not None and not is_soft:
             dtype, shape = "i32", shape[:axis] + shape[axis + 1 :]
