@@ -32,6 +32,9 @@ def headed(inputs, head, loss="cross_entropy", width=13, **settings):
 # fmt: off
 CASES = {
     "frozen": headed("x: f32[..199, 3]", "dense(401, bias=false)", "cross_entropy(ignore_index=0)", update=FROZEN),
+    "int4": headed("x: f32[..199, 3]", "dense(401)", "cross_entropy(ignore_index=0)", width=44, update=FROZEN, frozen="int4"),
+    "tied_in_int8": spec("ids: i32[..31]", 'wte: embedding(150, 72); body: dense(72); dense(150, bias=false, weight="wte.weight")', loss="cross_entropy(label_smoothing=0.1)", update=FROZEN, frozen="int8"),
+    "adapted_in_bf16": headed("x: f32[..20, 3]", "dense(211)", adapter="lora(3)", frozen="bf16"),
     "trained": headed("x: f32[..45, 3]", "dense(307)", width=131, optimizer="adamw(lr=0.01)"),
     "tied": spec("ids: i32[..31]", 'wte: embedding(150, 16); rms_norm; dense(150, bias=false, weight="wte.weight")', loss="cross_entropy", batch=3, clip_norm=0.5, ema=0.9),
     "adapted": headed("x: f32[..20, 3]", "dense(211)", "cross_entropy(label_smoothing=0.2)", adapter="lora(3, alpha=5)"),
@@ -43,7 +46,7 @@ CASES = {
 }
 # fmt: on
 QUICK = [
-    "frozen on neon",
+    "int4 on neon",
     "trained on avx2",
     "adapted on avx2",
     "weighted_and_smoothed on native",
