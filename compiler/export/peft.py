@@ -77,6 +77,7 @@ def export_peft(artifact: Location, out: Location | None) -> Path:
     _log.info("exported %s to %s, as an adapter for %s%s", network.name, path, base["name"], note)
     if whole or biases:
         _log.info("it also holds %s", named([*whole, *biases]))
+    tuned.warn_of_rounding()
     return path
 
 

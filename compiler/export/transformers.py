@@ -53,6 +53,7 @@ def export_transformers(artifact: Location, out: Location | None) -> Path:
     note = " with its adapters merged" * bool(network.settings.adapter)
     note += "; it replaced an earlier export" * write_folder(path, files, WEIGHTS, weights)
     _log.info("exported %s to %s, as a %s%s", network.name, path, config["architectures"][0], note)
+    tuned.warn_of_rounding()
     return path
 
 

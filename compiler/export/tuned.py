@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,8 @@ from runtime.artifact.streams import Blocks, Stream, Streamed, split, streams_of
 from runtime.data import Reading
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
+
+_log = logging.getLogger(__name__)
 
 
 class Tuned:
@@ -73,6 +76,16 @@ class Tuned:
         """PyTorch's batch norm never reads its own, but would report it as missing."""
         paths = (node.path for node in self.network.nodes if node.layer.name == "batch_norm")
         return {f"{path}.num_batches_tracked": Stream.of(np.zeros(())) for path in paths}
+
+    def warn_of_rounding(self) -> None:
+        for name, storage in self.network.storage.items():
+            if storage != "bf16" or not self.tensors[name].fits_bfloat16:
+                _log.warning(
+                    "note: the export goes with the full-precision weights, and this artifact "
+                    "computes with them as %s, so their results differ by that rounding",
+                    storage,
+                )
+                return
 
     def _in_target_units(self, tensors: dict[str, Stream]) -> dict[str, Stream]:
         if (scale := self.data.scales.get(TARGET)) is None:

@@ -111,6 +111,16 @@ def test_a_model_of_qwens_vocabulary_and_context_is_recognised(caplog):
     assert exported_settings()["task_type"] == "CAUSAL_LM" and "note:" not in caplog.text
 
 
+def test_quantised_weights_are_exported_in_full_and_it_is_said(caplog):
+    tiny.publish("gpt2")
+    twin = as_if_trained(frozen="int4")
+    for format in ("peft", "transformers"):
+        caplog.clear()
+        folder = export("build/m", format=format)
+        assert "full-precision weights" in caplog.text and "int4" in caplog.text
+    assert_close(twin(IDS), transformers.AutoModelForCausalLM.from_pretrained(folder)(IDS).logits)
+
+
 def test_fewer_layers_still_make_a_model_for_transformers():
     sliding = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
     tiny.publish("qwen3", num_hidden_layers=3, **sliding)
