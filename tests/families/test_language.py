@@ -15,6 +15,7 @@ import tvmnet
 from compiler.cli import main
 from tests.families import tiny
 from tests.families.tiny import assert_close
+from tests.parity.random_check import build_less
 
 SETTINGS = {
     "llama": {
@@ -32,7 +33,8 @@ def logits(model, samples):
 
 
 @pytest.mark.parametrize("kind", tiny.LANGUAGE_FAMILIES)
-def test_a_family(kind):
+def test_a_family(kind, monkeypatch):
+    build_less(monkeypatch)
     base, random = tiny.publish(kind, **SETTINGS[kind]), np.random.default_rng(0)
     samples = [random.integers(3, 300, length, np.int32) for length in (11, 3, 18)]
     targets = [np.where(np.arange(len(one)) < 2, -100, np.roll(one, -1)) for one in samples]
@@ -44,6 +46,7 @@ def test_a_family(kind):
         trained = [name for name in model.get_params() if "lora_B" in name]
         model.set_params({n: random.normal(0, 0.1, model.get_params()[n].shape) for n in trained})
         model.save()
+        written = model.generate(samples[1].tolist(), 8, temperature=0, end_tokens=[])
         ours, gradients = np.concatenate(model.predict(samples)), model.gradients(samples, targets)
         assert model.meta["generation"]["most_tokens"]
         generated = model.generate(samples[0], length=9, temperature=0)
@@ -68,6 +71,8 @@ def test_a_family(kind):
     merged, report = type(base).from_pretrained("m-model", output_loading_info=True)
     assert_close(ours, logits(merged, samples))
     assert not any(report.values())
+    sequence = [*samples[1], *written]
+    assert logits(merged, [sequence[:-1]]).argmax(-1)[-8:].tolist() == written
     before, after = map(transformers.AutoTokenizer.from_pretrained, ("source", "m-model"))
     assert after(tiny.TEXTS) == before(tiny.TEXTS) and after.chat_template == before.chat_template
     assert json.loads(Path("m-model/generation_config.json").read_text())["eos_token_id"] in (0, 2)
