@@ -49,7 +49,7 @@ def fit_budget(
     if written.network.training:
         name = "step" if "step" in fused else "backward"
         search = Recomputation(written, name, fused[name], plan)
-        tried.append(replaying(search.runs[search.cheapest_or_leanest(budget)]))
+        tried.append(replaying(search.chain.runs(search.cheapest_or_leanest(budget))))
     if fitting := [program for program in tried if total(program) <= budget]:
         return fitting[-1]
     raise _refusal(budget, min(tried, key=total), bound)

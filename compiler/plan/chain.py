@@ -37,21 +37,25 @@ class _Link:
     peak: int  # during its own backward pass, apart from what earlier links saved
 
 
-def cheapest_runs(
-    kernels: Sequence[Kernel], target: Target, room: Room | None
-) -> list[tuple[range, ...]]:
-    """Sets of runs to recompute, from the least memory and most work to the most and least."""
-    stages = _measure(kernels, target, room)
-    links = _coarsen(stages)
-    if not links:
-        return [()]
-    table = _Table(links)
-    edges = [link.start for link in links] + [len(stages)]
-    costs = table.costs[0, len(links) - 1]
-    affordable = costs <= _MOST_FORWARD_PASSES * sum(link.cost for link in links)
-    improves = costs < np.append(np.inf, costs[:-1])
-    plans = (table.runs(int(level)) for level in np.flatnonzero(affordable & improves))
-    return [tuple(range(edges[first], edges[stop]) for first, stop in plan) for plan in plans]
+class Chain:
+    """`levels` are the amounts of memory at which the work falls, from the least."""
+
+    def __init__(self, kernels: Sequence[Kernel], target: Target, room: Room | None) -> None:
+        stages = _measure(kernels, target, room)
+        links = _coarsen(stages)
+        self._edges = [link.start for link in links] + [len(stages)]
+        self._table = _Table(links) if links else None
+        self.levels: list[int] = [0]
+        if self._table:
+            costs = self._table.costs[0, len(links) - 1]
+            affordable = costs <= _MOST_FORWARD_PASSES * sum(link.cost for link in links)
+            improves = costs < np.append(np.inf, costs[:-1])
+            self.levels = np.flatnonzero(affordable & improves).tolist()
+
+    def runs(self, level: int) -> tuple[range, ...]:
+        """Of forward stages, to recompute."""
+        runs = self._table.runs(level) if self._table else []
+        return tuple(range(self._edges[first], self._edges[stop]) for first, stop in runs)
 
 
 def _measure(kernels: Sequence[Kernel], target: Target, room: Room | None) -> list[_Link]:

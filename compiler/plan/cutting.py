@@ -6,14 +6,13 @@ that, so `backward` then gets further plans, which hold less and recompute less 
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import log2
 
 from compiler.optimise.kernel import Schedules
 from compiler.plan.program import Entry, Program
 from compiler.plan.room import Room
-from compiler.plan.search import PlanEntry, Recomputation
+from compiler.plan.search import PlanEntry, Recomputation, largest_within
 from compiler.sizes import is_ragged
 
 _SIZES_IN_OCTAVE = 16
@@ -39,19 +38,21 @@ class Cutting:
 
     def program(self) -> tuple[Program, tuple[range, ...]]:
         """The quickest that fits, or else the leanest. And what all of its plans recompute."""
-        sizes = self._sizes()
-        if size := self._largest_within(sizes, self._for_pieces):
-            return self._for_pieces(size), ()
         single = self._for_pieces(1)
+        if single.memory["total"] <= self._budget:
+            size = largest_within(
+                self._budget, self._sizes(), lambda size: self._for_pieces(size).memory["total"]
+            )
+            return self._for_pieces(size or 1), ()
         if "backward" not in self._names:
             return single, ()
         search = Recomputation(single, "backward", self._fused["backward"], self._plan)
-        number = search.cheapest_or_leanest(self._budget)
-        program = single.with_entries({"backward": search.entry(number, single.room)})
+        level = search.cheapest_or_leanest(self._budget)
+        program = single.with_entries({"backward": search.entry(level, single.room)})
         is_hopeful = self._is_ragged and program.memory["total"] <= self._budget
         short = [*self._short_plans(single, search)] if is_hopeful else []
         named = {f"backward_short{place}": entry for place, entry in enumerate(short)}
-        return program.with_entries(named), () if short else search.runs[number]
+        return program.with_entries(named), () if short else search.chain.runs(level)
 
     def _sizes(self) -> Sequence[float]:
         """Of a piece, in longest samples and in order. Equal samples are shared out evenly."""
@@ -68,9 +69,10 @@ class Cutting:
             return self._plan(self._fused["backward"], self._room(size))
 
         steps = range(-_SHORT_OCTAVES * _SIZES_IN_OCTAVE, 0)
-        size = self._largest_within(
+        size = largest_within(
+            self._budget,
             [2 ** (step / _SIZES_IN_OCTAVE) for step in steps],
-            lambda size: single.with_entries({"backward": plain(size)}),
+            lambda size: single.with_entries({"backward": plain(size)}).memory["total"],
         )
         if size is None:
             return
@@ -78,14 +80,8 @@ class Cutting:
         count = min(round(log2(1 / size) / log2(_LEAST_RATIO)), _MOST_SHORT_PLANS)
         for step in range(1, count):
             room = self._room(size ** (1 - step / count))
-            if (number := search.cheapest_within(self._budget, room)) is not None:
-                yield search.entry(number, room)
-
-    def _largest_within(
-        self, sizes: Sequence[float], program: Callable[[float], Program]
-    ) -> float | None:
-        edge = bisect_right(sizes, self._budget, key=lambda size: program(size).memory["total"])
-        return sizes[edge - 1] if edge else None
+            if (level := search.cheapest_within(self._budget, room)) is not None:
+                yield search.entry(level, room)
 
     def _for_pieces(self, size: float) -> Program:
         room = self._room(size)

@@ -186,7 +186,7 @@ class Program:
             routine.overread for entry in self.entries.values() for routine in entry.routines
         )
 
-    @property
+    @cached_property
     def memory(self) -> dict[str, int]:
         """The bytes that training holds, or predicting if the network cannot train."""
         keeps_gradients = "backward" in self.entries and "step" not in self.entries
