@@ -22,6 +22,9 @@ PARAMS = "params.safetensors"
 
 Meta: TypeAlias = Mapping[str, Any]
 
+# A save reads meta.json several times, and the schema takes long over a large model's.
+_valid_revisions: set[str] = set()
+
 
 def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
@@ -38,6 +41,7 @@ def seal(meta: Meta, checksums: Mapping[str, str]) -> Meta:
     sealed["checksums"] = dict(sorted(checksums.items()))
     sealed["revision"] = _revision(sealed)
     _validator().validate(sealed)
+    _valid_revisions.add(sealed["revision"])
     return dict(sealed)
 
 
@@ -56,10 +60,12 @@ def parse_meta(path: Path) -> Meta:
             f"{path} has format_version {version}, which is newer than this tvmnet reads "
             f"({FORMAT_VERSION}): upgrade tvmnet"
         )
-    for fault in _validator().iter_errors(meta):
+    revision = _revision(meta) if isinstance(meta, dict) else ""
+    for fault in () if revision in _valid_revisions else _validator().iter_errors(meta):
         raise ArtifactError(f"{path} is not valid at {fault.json_path}: {fault.message[:200]}")
-    if meta["revision"] != _revision(meta):
+    if meta.get("revision") != revision:
         raise ArtifactError(f"{path} has been altered: it does not match its own checksum")
+    _valid_revisions.add(revision)
     return dict(meta)
 
 

@@ -17,7 +17,7 @@ Floats: TypeAlias = NDArray[np.float32]
 
 LARGEST_WEIGHT = 1e37  # so that no difference of two overflows
 _LEAST_SCALE = np.float32(2.0**-120)  # the kernels take denormals for zero
-_BLOCKS_AT_ONCE = 2048  # a few such arrays stay in L2
+_BLOCKS_AT_ONCE = 8192  # NumPy copies shorter rows into buffers to broadcast, at twice the time
 
 # The 4-bit grids that are tried: by how many steps the least and the greatest weight lie beyond
 # their ends. These were picked greedily from 169, on heavy-tailed random weights. They leave 0.90

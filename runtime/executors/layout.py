@@ -57,7 +57,7 @@ def unpack(
 def _pieces(
     stored: NDArray[Any], tensor: Mapping[str, Any], array: NDArray[Any], first_row: int
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    """Pairs of views of the same elements. Those of a panel are [output, input, tap]."""
+    """Pairs of views of the same elements. Those of panels are [panel, output, input, tap]."""
     if "panels" not in tensor:
         first = first_row * prod(array.shape[1:])
         yield stored.reshape(-1)[first : first + array.size].reshape(array.shape), array
@@ -67,13 +67,15 @@ def _pieces(
         own, first_output, first_input = array.T[..., None], 0, first_row
     else:
         own, first_output, first_input = array.reshape(len(array), -1, panels.taps), first_row, 0
-    # Within a panel, each axis has a constant stride.
-    strides = [panels.place(0, *unit) * stored.itemsize for unit in np.eye(3, dtype=int).tolist()]
+    units = (panels.width, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)
+    strides = [panels.place(0, *unit) * stored.itemsize for unit in units]
     done = 0
     while done < len(own):
         group, output = divmod(first_output + done, panels.outputs)
-        count = min(panels.width - output % panels.width, panels.outputs - output)
-        piece = own[done : done + count]
+        left = min(panels.outputs - output, len(own) - done)
+        width = min(panels.width - output % panels.width, left)
+        count = left - left % width if width == panels.width else width
+        piece = own[done : done + count].reshape(-1, width, *own.shape[1:])
         start = panels.place(group, output, first_input, 0) * stored.itemsize
         yield np.ndarray(piece.shape, stored.dtype, stored, start, strides), piece
         done += count

@@ -25,6 +25,7 @@ CONSTRUCTS = {
     "sequence": spec("x: i32[..6]", "embedding(5, 4); attention(2); lstm(3); last"),
     "frozen": spec("x: f32[4]", "dense(3); batch_norm; head: dense(2)", update='["head.*"]'),
     "adapter": spec("x: f32[4]", "dense(3); dense(2)", adapter="lora(2, alpha=4, dropout=0.1)"),
+    "stored": spec("x: i32[3]", 'e: embedding(5, 4); a: dense(4); dense(5, weight="e.weight"); y = it * mean(e.weight)', update='["a.*"]', frozen="int4"),
     "formula": spec("x: f32[4]", "dense(4); y = it * (1 + erf(it / sqrt(2))) - amax(it[1:])"),
     "param": spec("x: f32[4]", "param w: f32[4, 3] = normal(0.1); y = x @ w; z = y @ transpose(w, [1, 0])"),
     "einsum": spec("x: f32[..5, 4]", 'q: dense(4); s = einsum("td,sd->ts", q, x)'),

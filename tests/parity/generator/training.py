@@ -52,6 +52,8 @@ def finished(draft: Draft, has_head: bool = False) -> str:
     batch, optimizer = draft.pick(BATCHES[has_batch_norm:]), draft.pick(OPTIMIZERS)
     settings |= _adapter(draft, network) if draft.chance(0.2) else {}
     settings |= {"memory": LEAST_MEMORY} if not has_batch_norm and draft.chance(0.1) else {}
+    if settings.keys() & {"update", "adapter"}:
+        settings["frozen"] = draft.pick(["f32", "bf16", "int8", "int4"])
     return draft.text(
         objective.statements, *groups, batch=batch, loss=loss, optimizer=optimizer, **settings
     )
