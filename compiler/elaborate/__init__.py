@@ -112,4 +112,6 @@ def _attempt(
     if train and network.training:
         select_updated(train, network, report)
         notes += assign_groups(train, network, evaluator)
+    if settings.frozen not in (None, "f32") and not network.frozen_matrices:
+        notes.append(f"warning: `frozen = {settings.frozen}` changes nothing: no matrix is frozen")
     return replace(network, notes=tuple(notes))

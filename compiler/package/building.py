@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from compiler.codegen.c.weights import weight_sources
+from compiler.package.metadata import storage_of
 from compiler.package.migration import from_format_1
 from compiler.package.pretrained import FOLDER, Origin
 from compiler.package.recipe import Recipe
@@ -88,13 +89,13 @@ class Build:
         self._current = None if force or not existing else _with_current_code(existing, self.recipe)
         if self._current and not start and not is_other_source:
             self.learned = self._current.learned
-            self.recipe = self.recipe.with_exact(_storage(self._current.meta))
+            self.recipe = self.recipe.with_exact(storage_of(self._current.meta))
         else:
             self.learned = choose_weights(
                 self.recipe.network, start, source, existing, force, origin
             )
             self.recipe = self.recipe.for_weights(self.learned)
-            if self._current and _storage(self._current.meta) != self.recipe.network.storage:
+            if self._current and storage_of(self._current.meta) != self.recipe.network.storage:
                 self._current = None
         self.source_files = origin.files if origin else {}
         self._origin = {"source": origin.describe()} if origin else {}
@@ -152,9 +153,10 @@ def as_built(recipe: Recipe) -> Recipe:
     """With the storage that a build into a new directory would choose."""
     if not recipe.awaits_weights:
         return recipe
-    source = Saved.read(recipe.source.artifact) if recipe.source.artifact else None
-    origin = _origin(recipe, Start(), source)
-    return recipe.for_weights(choose_weights(recipe.network, Start(), source, None, True, origin))
+    if recipe.source.artifact:
+        return recipe.for_weights(Saved.read(recipe.source.artifact).learned)
+    origin = _origin(recipe, Start())
+    return recipe.for_weights(origin.weights(())) if origin else recipe
 
 
 def _prepare_to_store(learned: Learned, meta: Meta) -> None:
@@ -168,10 +170,6 @@ def _prepare_to_store(learned: Learned, meta: Meta) -> None:
             stream.stand_in = None
     for name, encoding in encodings_of(meta).items():
         encoding.require_storable(name, parameters[name])
-
-
-def _storage(meta: Meta) -> dict[str, str]:
-    return {one["name"]: one["storage"] for one in meta["parameters"] if "storage" in one}
 
 
 def _origin(recipe: Recipe, start: Start, *artifacts: Saved | None) -> Origin | None:

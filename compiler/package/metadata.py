@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from itertools import product
 from math import prod
@@ -75,6 +75,11 @@ def describe(network: Network) -> dict[str, Any]:
         if training and objective
         else None,
     }
+
+
+def storage_of(meta: Mapping[str, Any]) -> dict[str, str]:
+    """As `Network.storage` was."""
+    return {one["name"]: one["storage"] for one in meta["parameters"] if "storage" in one}
 
 
 def input_lengths(inputs: Iterable[Input]) -> dict[Length, tuple[Input, int]]:

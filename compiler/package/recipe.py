@@ -59,7 +59,8 @@ class Recipe:
         if not (self.awaits_weights and learned.is_trained):
             return self
         streams = streams_of(learned.parameters)
-        return self.with_exact(n for n in self.network.frozen_matrices if _is_bfloat16(streams[n]))
+        names = streams.keys() & self.network.frozen_matrices
+        return self.with_exact(name for name in names if _is_bfloat16(streams[name]))
 
     def with_exact(self, exact_in_bfloat16: Iterable[str]) -> Recipe:
         network = replace(self.network, exact_in_bfloat16=frozenset(exact_in_bfloat16))

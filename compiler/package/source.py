@@ -14,6 +14,7 @@ from compiler.elaborate import elaborate, read_network
 from compiler.elaborate.definitions import SETTING_PREFIX
 from compiler.layers.arguments import show
 from compiler.network import Network
+from compiler.package.metadata import storage_of
 from compiler.package.migration import from_format_1
 from compiler.syntax import ast, decode, format_ast, parse
 from runtime.errors import UserError
@@ -30,6 +31,7 @@ class Source:
     overrides: Mapping[str, str]  # each value as a spec would write it
     artifact: Path | None = None  # the one that holds this spec
     is_format_1: bool = False  # then it was built before losses were checked
+    exact_in_bfloat16: frozenset[str] = frozenset()  # as that artifact's build found
 
     def syntax_tree(self) -> str:
         return format_ast(parse(self.text, self.filename))
@@ -37,7 +39,7 @@ class Source:
     def elaborate(self) -> Network:
         """Whatever an artifact was built from is accepted, so that it can still be exported."""
         try:
-            return self.elaborate_to_build()
+            return replace(self.elaborate_to_build(), exact_in_bfloat16=self.exact_in_bfloat16)
         except SpecError as refusal:
             if not self.is_format_1:
                 raise
@@ -86,7 +88,8 @@ def _read_stored(path: Path) -> Source:
         text = read_file(path, meta, SPEC).decode()
     filename, is_format_1 = str(path / SPEC), meta["format_version"] == 1
     text = from_format_1(text, filename) if is_format_1 else text
-    return Source(text, filename, meta["overrides"], path, is_format_1)
+    exact = frozenset(() if meta.get("frozen") else storage_of(meta))
+    return Source(text, filename, meta["overrides"], path, is_format_1, exact)
 
 
 def _read_text(path: Path) -> str:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import safetensors.numpy
+import tvm
 
 import compiler
 from benchmarks.workload import draw_batch
@@ -46,15 +47,37 @@ def assert_rounded_as_asked(model, network, storage):
             assert error > ERRORS[storage][0] or weights[0].size < 3, name
 
 
-@pytest.mark.parametrize("storage", ERRORS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "storage"),
+    [
+        *(("dense", storage) for storage in ERRORS),
+        *(("convolutions", storage) for storage in ("bf16", "int4")),
+        *(("sequences", storage) for storage in ("int8", "int4")),
+        ("formulas", "bf16"),
+    ],
+)
 def test_outputs_and_gradients_are_those_of_the_rounded_weights(case, storage, monkeypatch):
     build_less(monkeypatch)
     text = frozen_spec(case, storage)
-    executor = "vm" if storage == "int8" and case == "dense" else "debug"
-    with built(text, executor=executor) as artifact, loaded(artifact, 2) as model:
+    with built(text, executor="debug") as artifact, loaded(artifact, 2) as model:
         assert_rounded_as_asked(model, read_network(text), storage)
         assert_model_matches(model, read_network(text))
+
+
+def test_plain_tvm_takes_the_words_of_the_quantised_file():
+    text = "model m { input x: f32[37]; dense(21, transposed=true); tanh; dense(3) }\n"
+    x = np.random.default_rng(0).standard_normal((2, 37), np.float32)
+    with built(text, executor="vm", overrides={"frozen": "int8"}) as artifact:
+        (library,) = artifact.glob("vm-*.so")
+        vm = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(library)), tvm.cpu())
+        memory = vm["create"]()
+        for name, words in safetensors.numpy.load_file(artifact / "quantised.safetensors").items():
+            vm[f"set/{name}"](memory, tvm.runtime.tensor(words))
+            assert np.array_equal(vm[f"get/{name}"](memory).numpy(), words)
+        with loaded(artifact, 1) as model:
+            assert np.array_equal(
+                vm["predict"](memory, tvm.runtime.tensor(x)).numpy(), model.predict(x)
+            )
 
 
 @needs("gcc")

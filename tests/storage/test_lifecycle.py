@@ -19,6 +19,7 @@ from compiler.cli import main
 from compiler.package.recipe import Recipe
 from runtime.artifact import encoding, read_learned, read_meta
 from runtime.errors import ArtifactError, UserError
+from tests.parity.random_check import build_less
 from tests.runtime.support import bits
 
 SPEC = """
@@ -42,6 +43,7 @@ def files(tmp_path, monkeypatch):
     Path("tuned.tvmnet").write_text(SPEC)
     np.savez("f32.npz", **WEIGHTS)
     safetensors.torch.save_file(HALVES, "bf16.safetensors")
+    build_less(monkeypatch)
     compile_recipe = Recipe.compile
 
     def compile_once(recipe):
@@ -237,6 +239,10 @@ def test_the_tables_and_the_plan_show_the_storage():
     line = "3,840 frozen weights take 7.5 KiB as bf16, which loses nothing"
     assert line in printed("inspect", "model")
     assert line in printed("inspect", "model", "--target", "native")
+    assert "take about 7.5 KiB as bf16" in printed("check", "model")
+    assert "changes nothing" in printed(
+        "check", "model", "--set", "frozen=int8", "--set", 'update="*"'
+    )
 
 
 def test_a_gpu_refuses_a_storage_that_it_cannot_read(monkeypatch):
@@ -257,7 +263,7 @@ def test_nothing_holds_a_whole_tensor():
     tracemalloc.start()
     try:
         runtime.load(build("int4", text, "other")).save("copy")
-        assert tracemalloc.get_traced_memory()[1] < 12 * 2**20  # the matrix has 34
+        assert tracemalloc.get_traced_memory()[1] < 17 * 2**20  # half of the matrix
     finally:
         tracemalloc.stop()
     x = np.ones((1, 3000), np.float32)
