@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from runtime.errors import MISTAKE_STATUS, UserError
+from runtime.scores import KINDS
 
 if TYPE_CHECKING:
     from argparse import _SubParsersAction
@@ -119,7 +120,13 @@ def _add_training_arguments(parser: ArgumentParser) -> None:
         "--patience",
         type=int,
         metavar="N",
-        help="stop after N epochs with no better validation loss, and keep the best weights",
+        help="stop after N epochs with no better validation score, and keep the best weights",
+    )
+    add(
+        "--monitor",
+        metavar="SCORE",
+        help=f"keep the weights that do best by this score: {', '.join(KINDS)} "
+        "(default: the spec's, else with --patience the loss)",
     )
     add(
         "--save-every",

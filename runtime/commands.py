@@ -27,14 +27,13 @@ from runtime.generating import generate
 from runtime.parallel import Ranks, launched_ranks
 from runtime.parallel.engine import engine_for
 from runtime.sampling import Sampling
-from runtime.scores import as_json, format_scores
+from runtime.scores import Scores, as_json, format_scores
 from runtime.settings import Settings
 from runtime.store import Save, Store, open_engine
 
 if TYPE_CHECKING:
     from runtime.training import Run
 
-Scores = Mapping[str, float | None]
 # Refuses a model that the data or the options do not fit. Of its files, it needs the source's.
 Check = Callable[[Meta, Learned, Mapping[str, bytes]], None]
 
@@ -101,10 +100,12 @@ def _prepare_run(
         signature = data.Signature.from_meta(meta, Tokenizer.among(files, threads))
         reading = data.Reading.of_learned(learned, meta)
         signature.require_loss()
-        options = data.Options.from_arguments(arguments)
+        settings = Settings.from_meta(meta)
+        plan.following(settings).require_score(signature)
+        options = plan.for_reading(data.Options.from_arguments(arguments), settings)
         opened = data.open_training(arguments.data, signature, reading, options, arguments.valid)
         counters = None if learned.run else learned.counters
-        plan.extent(Settings.from_meta(meta), counters, opened.train, opened.valid)
+        plan.extent(settings, counters, opened.train, opened.valid)
 
     with ranks.together():
         plan = Plan.checked(**{one.name: getattr(arguments, one.name) for one in fields(Plan)})

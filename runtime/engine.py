@@ -30,7 +30,7 @@ from runtime.executors.base import (
 )
 from runtime.parallel import Ranks
 from runtime.pieces import Pieces
-from runtime.scores import Tally
+from runtime.scores.tally import Tally
 from runtime.settings import Settings
 from runtime.state import State
 from runtime.weighing import Weighing

@@ -26,7 +26,7 @@ from runtime.executors.base import OUTPUT, Executor
 from runtime.generating import generate, is_text
 from runtime.predicting import predict
 from runtime.sampling import LENGTH, TEMPERATURE, Sampling
-from runtime.scores import loss_in_target_units
+from runtime.scores.tally import loss_in_target_units
 from runtime.store import open_engine
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -131,6 +131,7 @@ class Model:
         steps: int | None = None,
         lr: float | None = None,
         patience: int | None = None,
+        monitor: str | None = None,
         flip: bool = False,
         crop: int = 0,
         save: bool = False,
@@ -143,10 +144,9 @@ class Model:
         """
         from runtime.training import Interrupts, Plan, Progress, Run, Supervisor
 
-        plan = Plan.checked(epochs=epochs, steps=steps, lr=lr, patience=patience)
-        options = Options(
-            valid_fraction=valid_fraction, patience=plan.patience, flip=flip, crop=crop
-        )
+        plan = Plan.checked(epochs=epochs, steps=steps, lr=lr, patience=patience, monitor=monitor)
+        options = Options(valid_fraction=valid_fraction, flip=flip, crop=crop)
+        options = plan.for_reading(options, self._engine.settings)
         train = Given.for_loss(x, y, self._signature)
         held = None if valid is None else self._validation(valid)
         with self._lock, self._store.writing() if save else nullcontext() as write:

@@ -43,6 +43,8 @@ class Settings:
     warmup: float  # in updates, or below 1 as a share
     batch_norms: tuple[Slot, ...]  # that train, each with its input's shape less the channels
     ema: float | None = None
+    patience: int | None = None
+    monitor: str | None = None
 
     @staticmethod
     def from_meta(meta: Meta) -> Settings:
@@ -59,6 +61,8 @@ class Settings:
             schedule.get("warmup", 0),
             tuple(Slot(path, False, tuple(shape)) for path, shape in shapes.items()),
             training.get("ema"),
+            training.get("patience"),
+            training.get("monitor"),
         )
 
     def needs_two_samples(self, lengths: Mapping[str, int]) -> str | None:

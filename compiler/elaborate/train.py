@@ -70,7 +70,7 @@ def _read_setting(name: str, value: ast.Expression, evaluator: Evaluator) -> Any
             evaluator.report.fail(call.callee.span, f"unknown {name} `{call.callee.text}`", help)
         return construct(kinds[call.callee.text], call, evaluator)
     if (
-        name in ("precision", "frozen")
+        name in ("precision", "frozen", "monitor")
         and isinstance(value, ast.Name)
         and value.text not in evaluator.constants
     ):

@@ -17,6 +17,7 @@ from compiler.layers.arguments import (
 from compiler.training.optimizers import Optimizer
 from compiler.training.schedules import Schedule
 from runtime.executors.words import BITS, Storage
+from runtime.scores import KINDS, is_score
 
 PRECISIONS = ("f32", "bf16")
 _INT64_MAX = 2**63 - 1
@@ -31,6 +32,12 @@ def _read_precision(value: Value) -> Value:
 def _read_storage(value: Value) -> Value:
     if value not in tuple(BITS):
         raise expected("f32, bf16, int8 or int4", value)
+    return value
+
+
+def _read_score(value: Value) -> Value:
+    if not (isinstance(value, str) and is_score(value)):
+        raise expected(f"one of {', '.join(KINDS)}", value)
     return value
 
 
@@ -58,3 +65,5 @@ class Training(Settings):
     update: Patterns = ("*",)  # with an adapter, none unless the spec lists some
     ema: Annotated[float | None, below_one] = None
     epochs: Count = 1
+    monitor: Annotated[str | None, _read_score] = None
+    patience: Annotated[int | None, whole(1)] = None

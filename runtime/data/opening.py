@@ -59,16 +59,19 @@ def open_training(
     augmentation = Augmentation.of(signature, options.flip, options.crop)
     samples = _read(data, Request(signature, reading, options, "train", valid is not None))
     fraction, notes = options.valid_fraction or 0.0, _notes(samples.dataset)
+    stated = signature.data.holdout
     if augmentation and Ragged in map(type, next(samples.dataset.runs()).values()):
         raise UserError("--flip and --crop need samples that are all of one size")
     if valid is None and samples.own_part and (options.valid_fraction is None or samples.is_text):
-        if samples.own_part != "test" or not options.patience:
+        if samples.own_part != "test" or not (options.patience or options.keeps_best):
             valid = data
         elif reading.is_of_first_release:
             valid = data
             notes.append("stopping early on the test set flatters its scores; see --valid")
-        else:
+        elif options.patience:
             fraction = _FRACTION_FOR_STOPPING
+        else:
+            stated = stated or _FRACTION_FOR_STOPPING
 
     reading = _with_units(samples, signature)
     train, held_out = _through(samples.dataset, signature, reading), None
@@ -76,8 +79,8 @@ def open_training(
     # Windows of a text overlap, so its reader holds out a stretch of it instead.
     if not samples.is_text:
         ledger = Ledger(train, signature, reading)
-        if valid is None and options.valid_fraction is None and signature.data.holdout:
-            fraction = _stated_fraction(ledger, signature.data.holdout, notes)
+        if valid is None and options.valid_fraction is None and stated:
+            fraction = _stated_fraction(ledger, stated, notes)
         train, held_out, reading = _split(ledger, fraction, notes)
         _refuse_few_for_stopping(held_out, len(samples.dataset) * fraction, options)
     reading = _with_scales(train, signature, reading).with_meanings(signature)

@@ -41,7 +41,8 @@ class Options:
     encoding: str = "utf-8"
     class_order: str | None = None
     valid_fraction: float | None = None
-    patience: int | None = None  # the run's, for which a test set must not choose the weights
+    patience: int | None = None  # as the user gave it, which needs enough samples held out
+    keeps_best: bool = False  # validation chooses the weights, so a test set must not serve
     flip: bool = False
     crop: int = 0
 

@@ -21,7 +21,7 @@ from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.executors.base import Controls, Executor
 from runtime.parallel import Ranks
-from runtime.scores import Tally
+from runtime.scores.tally import Tally
 from runtime.store import MakeEngine
 
 _SEED_STRIDE = 0x9E3779B9  # between ranks, so that each draws its own dropout masks

@@ -9,7 +9,7 @@ from itertools import islice
 from runtime.data import Dataset
 from runtime.engine import Engine
 from runtime.errors import NonFiniteError
-from runtime.scores import Tally
+from runtime.scores.tally import Tally
 
 _SAMPLES = 256
 _MOST_OF_RUN = 0.25  # the share of a run's batches that one look may score

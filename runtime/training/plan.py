@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from runtime.artifact import Counters
-from runtime.data import Dataset
+from runtime.data import Dataset, Options, Signature
 from runtime.errors import UserError, require_amount, require_count
+from runtime.scores.tally import Tally
 from runtime.settings import Settings
 
 
@@ -27,10 +28,13 @@ class Plan:
     epochs: int | None = None
     steps: int | None = None  # optimizer updates
     lr: float | None = None
-    patience: int | None = None  # epochs without a better validation loss before stopping
+    patience: int | None = None  # epochs without a better validation score before stopping
+    monitor: str | None = None  # that score, by which the best epoch's weights are kept
 
     @staticmethod
-    def checked(*, epochs: object, steps: object, lr: object, patience: object) -> Plan:
+    def checked(
+        *, epochs: object, steps: object, lr: object, patience: object, monitor: str | None
+    ) -> Plan:
         if epochs is not None and steps is not None:
             raise UserError("give epochs or steps, not both")
         return Plan(
@@ -38,14 +42,38 @@ class Plan:
             None if steps is None else require_count("steps", steps),
             None if lr is None else require_amount("lr", lr),
             None if patience is None else require_count("patience", patience),
+            monitor,
         )
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.patience is not None or self.monitor is not None
+
+    def following(self, settings: Settings, can_validate: bool = True) -> Plan:
+        """With the spec's early stopping, which is for any data and so gives way."""
+        if not can_validate:
+            return self
+        monitor = settings.monitor if self.monitor is None else self.monitor
+        return replace(self, patience=self.patience or settings.patience, monitor=monitor)
+
+    def for_reading(self, options: Options, settings: Settings) -> Options:
+        keeps_best = self.following(settings).keeps_best
+        return replace(options, patience=self.patience, keeps_best=keeps_best)
+
+    def require_score(self, signature: Signature) -> None:
+        names = list(Tally().scores(signature))
+        if self.monitor is not None and self.monitor not in names:
+            raise UserError(
+                f"this model has no score {self.monitor!r} to monitor; it has {', '.join(names)}"
+            )
 
     def extent(
         self, settings: Settings, counters: Counters | None, train: Dataset, valid: Dataset | None
     ) -> Extent:
         """Of a run from `counters`, or a refusal. With None, only the data is held against it."""
-        if self.patience and valid is None:
-            raise UserError("early stopping (patience) needs validation data")
+        if self.keeps_best and valid is None:
+            asked_by = "patience" if self.patience else "monitor"
+            raise UserError(f"early stopping ({asked_by}) needs validation data")
         lengths, batch, accumulate = train.source.lengths, settings.batch, settings.accumulate
         if len(train) == 1 or batch == 1:
             settings.refuse_single_sample(lengths)

@@ -31,6 +31,8 @@ class Progress:
         elif run.replaces_unfinished:
             self.say("the unfinished run had other data or settings: starting a new one from there")
         self._say_schedule()
+        if run.plan.following(run.engine.settings).keeps_best and not run.valid:
+            self.say("note: with no validation data, the spec's early stopping does not apply")
         if run.extent.skips_last_sample:
             self.say("each epoch leaves out one sample at random: batch_norm needs two in a batch")
         self._bar = tqdm(
@@ -63,9 +65,9 @@ class Progress:
         run, position = self._run, self._run.position
         if position.best_scores:
             early = "stopped early; " if run.epochs_done < run.epochs else ""
-            self.say(
-                f"{early}kept the weights of epoch {position.first_epoch + position.best_epoch}"
-            )
+            epoch = position.first_epoch + position.best_epoch
+            reason = f", for its valid {run.plan.monitor}" if run.plan.monitor else ""
+            self.say(f"{early}kept the weights of epoch {epoch}{reason}")
         self._warn_of_young_average()
         if worse and position.first_scores:
             before, after = (format_scores(as_json(one)) for one in (position.first_scores, worse))

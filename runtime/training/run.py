@@ -13,7 +13,8 @@ from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
 from runtime.data import Batch, Dataset
 from runtime.engine import Engine
 from runtime.errors import NonFiniteError
-from runtime.scores import Tally, as_json, is_score
+from runtime.scores import VALID, Scores, as_json, is_score, merit
+from runtime.scores.tally import Tally
 from runtime.training.baseline import is_worse, sampled_scores
 from runtime.training.plan import Plan
 
@@ -32,7 +33,7 @@ class Position:
     tally: Tally = field(default_factory=Tally)  # of the current epoch
     seconds: float = 0.0  # likewise
     best_epoch: int = 0  # of the run; 0 is its start
-    best_scores: Mapping[str, float] | None = None
+    best_scores: Scores | None = None
     first_scores: Mapping[str, float] | None = None  # of a trained model, on a few samples
 
     @staticmethod
@@ -46,7 +47,7 @@ class Run:
     def __init__(
         self, engine: Engine, plan: Plan, train: Dataset, valid: Dataset | None, resumable: bool
     ) -> None:
-        self.engine, self.plan = engine, plan
+        self.engine, self.plan = engine, plan.following(engine.settings, valid is not None)
         self.train, self.valid = engine.own_part(train), valid and engine.own_part(valid)
         self.lr = engine.settings.lr if plan.lr is None else plan.lr
         self._batch = engine.signature.batch
@@ -58,6 +59,7 @@ class Run:
         )
         self.is_resumed = bool(job and stored and stored["job"] == job and self._follows_stored)
         self.replaces_unfinished = bool(stored and stored["job"]) and not self.is_resumed
+        self.plan.require_score(engine.signature)
         counters = None if self.is_resumed else engine.counters
         self.extent = plan.extent(engine.settings, counters, train, valid)
         self.epoch_batches = self.extent.epoch_batches
@@ -102,8 +104,8 @@ class Run:
         if self.extent.run_length:
             engine.set_run_length(self.extent.run_length)
         # More training may only make a trained model worse, so its weights compete too.
-        if engine.is_trained and self.plan.patience and self.valid:
-            self._keep_if_best(engine.evaluate(self.valid))
+        if engine.is_trained and self.plan.keeps_best and self.valid:
+            self._keep_if_best(as_json(engine.evaluate(self.valid)))
         elif engine.is_trained and not self._has_new_layers:
             self.position.first_scores = self._sampled_scores()
 
@@ -169,14 +171,14 @@ class Run:
     def result(self) -> dict[str, float | None]:
         """The final weights' scores on the validation data, else those over the last epoch."""
         last = self._history[-1]
-        prefix = "valid_" if self.valid else ""
+        prefix = VALID if self.valid else ""
         scores = {key: last[prefix + key] for key in last if is_score(key)}
         samples = len(self.valid) if self.valid else last["samples"]
         return {**(self.position.best_scores or scores), "samples": samples}
 
     def _job(self) -> dict[str, Any]:
         return {
-            **asdict(self.plan),
+            **{name: one for name, one in asdict(self.plan).items() if one or name != "monitor"},
             "epochs": None if self.plan.steps else self.plan.epochs or self.engine.settings.epochs,
             "lr": self.lr,
             "batch": self._batch,
@@ -200,24 +202,25 @@ class Run:
 
     def _end_epoch(self, validation: Tally) -> Record:
         position, signature = self.position, self.engine.signature
-        scores = validation.scores(signature) if self.valid else {}
+        scores = as_json(validation.scores(signature)) if self.valid else {}
         record = {
             "epoch": len(self._history) + 1,
             "step": self.engine.counters.earlier_updates + self.engine.counters.updates,
             "samples": position.tally.samples,
             **as_json(position.tally.scores(signature)),
-            **{f"valid_{name}": value for name, value in as_json(scores).items()},
+            **{VALID + name: value for name, value in scores.items()},
             "seconds": round(position.seconds, 4),
         }
         self._history.append(record)
         position.tally, position.seconds = Tally(), 0.0
-        if self.plan.patience:
+        if self.plan.keeps_best:
             self._keep_if_best(scores)
         return record
 
-    def _keep_if_best(self, scores: Mapping[str, float]) -> None:
-        position = self.position
-        if scores["loss"] < (position.best_scores["loss"] if position.best_scores else inf):
+    def _keep_if_best(self, scores: Scores) -> None:
+        position, name = self.position, self.plan.monitor or "loss"
+        best = merit(position.best_scores, name) if position.best_scores else (-inf, -inf)
+        if merit(scores, name) > best:
             position.best_epoch, position.best_scores = self.epochs_done, scores
             self._best = self.engine.snapshot().weights
             self.engine.keep(Streamed(self._best))

@@ -133,6 +133,8 @@ def test_early_stopping_never_looks_at_the_test_set(tmp_path, signature, train, 
     write_sets(tmp_path, kind)
     assert whole(train(tmp_path, signature([1, 1, 1], 2)).valid).x.min() == 200
     opened = train(tmp_path, signature([1, 1, 1], 2), patience=2)
+    by_spec = train(tmp_path, signature([1, 1, 1], 2), keeps_best=True)
+    assert by_spec.valid.fingerprint == opened.valid.fingerprint
     sizes = len(opened.train), len(opened.valid), whole(opened.valid).x.min() == 200
     assert sizes == ((20, 3, True) if kind == "valid" else (18, 2, False))
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from math import isfinite, nan
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -115,17 +115,6 @@ def _judge(output: Output, term: Term, values: Array, target: Array) -> tuple[in
     return int(np.count_nonzero(hits)), hits.size
 
 
-def is_score(name: str) -> bool:
-    """Of the keys that results and the history have, less any `valid_`."""
-    return name == "loss" or name.startswith("accuracy")
-
-
-def without_repeat(names: Collection[str]) -> list[str]:
-    """Where each output has its accuracy, the plain one only repeats the first."""
-    has_each = any(name.startswith("accuracy_") for name in names)
-    return [name for name in names if not (has_each and name in ("accuracy", "valid_accuracy"))]
-
-
 def loss_in_target_units(signature: Signature, batch: Batch, read: ReadOutput) -> float:
     """The loss of a regression whose compiled code has seen only scaled targets."""
     term = signature.regression
@@ -141,26 +130,3 @@ def loss_in_target_units(signature: Signature, batch: Batch, read: ReadOutput) -
             near = np.minimum(errors, term.huber_delta)
             return float(near.dot(errors - near / 2)) / errors.size
         return float(errors.sum()) / errors.size
-
-
-def as_json(scores: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN or infinity, so those become null."""
-    return {name: value if isfinite(value) else None for name, value in scores.items()}
-
-
-def format_scores(scores: Mapping[str, Any]) -> str:
-    """`scores` is in JSON's terms, where None stands for a number that is not finite."""
-    return "  ".join(
-        f"{_title(name)} {four_digits(scores[name])}"
-        for name in without_repeat(scores)
-        if is_score(name.removeprefix("valid_"))
-    )
-
-
-def _title(score: str) -> str:
-    """An output's own name stays whole."""
-    return score.replace("_", " ", 1 + score.startswith("valid_"))
-
-
-def four_digits(score: float | None) -> str:
-    return "nan" if score is None else f"{score:#.4g}".removesuffix(".")
