@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -29,13 +28,11 @@ from runtime.executors.base import (
     gradient_name,
 )
 from runtime.parallel import Ranks
-from runtime.pieces import Pieces
+from runtime.pieces import Pieces, joined
 from runtime.scores.tally import Tally
-from runtime.settings import Settings
+from runtime.settings import Settings, warn_of_schedule
 from runtime.state import State
 from runtime.weighing import Weighing
-
-_log = logging.getLogger(__name__)
 
 _NO_CONTROLS = Controls()
 
@@ -45,6 +42,7 @@ class Engine:
 
     ranks = Ranks()
     counters: Counters
+    _warning_due: float  # the update from which the schedule is of no use
     records: Learned  # the state that compiled code never sees; its other fields are not kept up
 
     def __init__(
@@ -94,7 +92,8 @@ class Engine:
         if self._divisors:
             self._write_divisors({})
         if self.counters.updates >= self._warning_due:
-            self._warn_of_schedule()
+            warn_of_schedule(self._warning_due)
+            self._warning_due = inf
         return self.train(batch, lr)
 
     def train(self, batch: Batch, lr: float, tally: Tally | None = None) -> float:
@@ -182,7 +181,9 @@ class Engine:
     def predict(self, batch: Batch) -> dict[str, Feed]:
         """The outputs by name, which are valid until the next call."""
         if self._pieces:
-            return self._pieces.predict(batch, self.signature.outputs, self._predict)
+            pieces = self._pieces.cut("predict", batch)
+            parts = ((piece.place, self._predict(piece.batch)) for piece in pieces)
+            return joined(self.signature.outputs, batch.sizes, parts)
         return self._predict(batch)
 
     def _predict(self, batch: Batch) -> dict[str, Feed]:
@@ -309,20 +310,6 @@ class Engine:
         self._state.begin_changing()
         # An unfinished run cannot go on after other training.
         self.note(latest={}, best={})
-
-    def _warn_of_schedule(self) -> None:
-        ended, self._warning_due = self._warning_due, inf
-        if not ended:
-            _log.warning(
-                "warning: the schedule takes its length from a run, and there has been none, so "
-                "steps keep one rate; train with `fit`, or give the schedule its `steps`"
-            )
-            return
-        _log.warning(
-            "warning: the schedule's learning rate reached 0 after %d updates, so steps now learn "
-            "nothing; `fit` starts the schedule again, and a build can lengthen it",
-            ended,
-        )
 
     def _clear_gradients(self) -> None:
         self.executor.combine_gradients(lambda gradients: gradients.fill(0))

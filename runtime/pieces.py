@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import nan, prod
 from typing import Any, NamedTuple
 
@@ -61,18 +61,6 @@ class Pieces:
             yield Piece(room.entry, place, batch.part(place))
             first += count
 
-    def predict(
-        self,
-        batch: Batch,
-        outputs: Sequence[Output],
-        predict: Callable[[Batch], Mapping[str, Feed]],
-    ) -> dict[str, Feed]:
-        joined = {output.name: empty(output.shape, batch.sizes) for output in outputs}
-        for piece in self.cut("predict", batch):
-            for name, own in predict(piece.batch).items():
-                flat(joined[name][piece.place])[...] = flat(own)
-        return joined
-
     def run(
         self,
         executor: Executor,
@@ -105,3 +93,16 @@ class Pieces:
             observe(piece.batch, loss)
             total += loss * share if weight else 0
         return total if whole else nan
+
+
+def joined(
+    outputs: Sequence[Output],
+    sizes: Mapping[str, Any],
+    parts: Iterable[tuple[slice, Mapping[str, Feed]]],
+) -> dict[str, Feed]:
+    """All samples' outputs, from those of runs of them. Each is copied before the next is made."""
+    whole = {output.name: empty(output.shape, sizes) for output in outputs}
+    for place, part in parts:
+        for name, own in part.items():
+            flat(whole[name][place])[...] = flat(own)
+    return whole

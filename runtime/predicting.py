@@ -11,10 +11,11 @@ from runtime.data import Batch, Given, Reading, open_prediction
 from runtime.data.conversion import Conversion, in_target_units
 from runtime.data.given import are_pictures, as_arrays, holds_texts
 from runtime.data.lengths import is_list
-from runtime.data.ragged import Feed, Ragged, empty, flat, varying_axes
+from runtime.data.ragged import Feed, Ragged, varying_axes
 from runtime.data.request import Request
 from runtime.engine import Engine
 from runtime.errors import UserError
+from runtime.pieces import joined
 
 
 def predict(engine: Engine, x: Any, request: Request) -> dict[str, Any]:
@@ -61,13 +62,12 @@ def _outputs(engine: Engine, x: Any, reading: Reading) -> dict[str, Feed]:
         return {name: output[:0] for name, output in _outputs(engine, one, reading).items()}
     conversion = Conversion.of(batch.feeds, signature, reading)
     samples, most = batch.sizes["batch"], signature.batch
+
+    def predicted(part: Batch) -> dict[str, Feed]:
+        return in_target_units(engine.predict(conversion.batch(part)), reading)
+
     if samples <= most:
-        return in_target_units(engine.predict(conversion.batch(batch)), reading)
-    outputs = {output.name: empty(output.shape, batch.sizes) for output in signature.outputs}
-    for first in range(0, samples, most):
-        here = slice(first, first + most)
-        feeds = {name: feed[here] for name, feed in batch.samples.items()}
-        part = Batch.of(feeds, {**batch.sizes, "batch": min(most, samples - first)}, None)
-        for name, own in in_target_units(engine.predict(conversion.batch(part)), reading).items():
-            flat(outputs[name][here])[...] = flat(own)
-    return outputs
+        return predicted(batch)
+    places = (slice(first, first + most) for first in range(0, samples, most))
+    parts = ((place, predicted(batch.part(place))) for place in places)
+    return joined(signature.outputs, batch.sizes, parts)

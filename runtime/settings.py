@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil, inf, log, prod
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 from runtime.artifact import Meta
 from runtime.data.signature import Slot
 from runtime.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 # A rate that has fallen by this factor no longer moves a float32 weight.
 _VANISHED = 1e-8
@@ -76,3 +79,18 @@ class Settings:
                 f"batch_norm '{path}' needs more than 1 value per channel when training: "
                 "give it batches of at least 2 samples"
             )
+
+
+def warn_of_schedule(ended: float) -> None:
+    """For steps outside a run. It ended after so many updates, or with 0 has no length yet."""
+    if not ended:
+        _log.warning(
+            "warning: the schedule takes its length from a run, and there has been none, so "
+            "steps keep one rate; train with `fit`, or give the schedule its `steps`"
+        )
+        return
+    _log.warning(
+        "warning: the schedule's learning rate reached 0 after %d updates, so steps now learn "
+        "nothing; `fit` starts the schedule again, and a build can lengthen it",
+        ended,
+    )

@@ -27,7 +27,7 @@ CASES = {
 
 DECODER = spec(
     "x: i32[..64]",
-    "embedding(9, 16); repeat 5 { residual { dense(16); attend(2, causal=true, dropout=0.2) <- it, it, it; dropout(0.1); tanh } }; dense(9)",
+    "embedding(9, 16); repeat 5 { residual { dense(16); attend(2, causal=true, dropout=0.2) <- it, it, it; dropout(0.1); tanh } }; dense(700)",
     loss="cross_entropy",
     adapter="lora(2, dropout=0.1)",
     batch=6,
@@ -36,8 +36,9 @@ DECODER = spec(
 
 def budget_for(text, share):
     """That leaves this share of the arena, and room to add up the gradients."""
-    memory = pipeline(text, "native").program.memory
-    return int(memory["total"] - (1 - share) * memory["arena"]) + memory["params"]
+    program = pipeline(text, "native").program
+    gradients = sum(program.stored[name].type.bytes + 64 for name in program.network.trained)
+    return int(program.memory["total"] - (1 - share) * program.memory["arena"]) + gradients
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -83,6 +84,7 @@ def test_masks_losses_and_scores_are_the_whole_batchs(decoders):
 
 def test_only_long_samples_are_recomputed_and_short_ones_share_a_piece(decoders):
     meta = read_meta(decoders[1])
+    assert "pool_scores" in {kernel["kernel"] for kernel in meta["report"]["timeline"]}
     quickest, *_, longest = meta["report"]["pieces"]
     assert quickest["recomputed"] == 0 < longest["recomputed"]
     room = quickest["lengths"]["x_length"]

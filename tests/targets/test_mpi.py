@@ -18,7 +18,7 @@ import pytest
 
 import compiler
 from benchmarks.ranks import LAUNCHER, launch
-from runtime.artifact import ArtifactWriter, read_learned
+from runtime.artifact import ArtifactWriter, read_learned, read_meta
 from runtime.cli import main
 from runtime.data.dataset import Share
 from tests.runtime import test_lengths as lengths
@@ -123,6 +123,21 @@ def test_samples_of_different_lengths_weigh_by_their_positions(fresh, tmp_path, 
     samples = ({"ids": ids.tolist(), "y": tags.tolist()} for ids, tags in pairs)
     options = ["--data", lengths.lines(tmp_path / "a.jsonl", *samples), "--epochs", "2"]
     together, alone = fresh(name), fresh(name)
+    train(2, together, *options)
+    assert main(["train", str(alone), *options]) == 0
+    assert_same_training(together, alone)
+
+
+@needs_mpi
+def test_each_rank_cuts_its_share_into_pieces(fresh, tmp_path):
+    pairs = zip(*lengths.tagged(13), strict=True)
+    samples = ({"ids": ids.tolist(), "y": tags.tolist()} for ids, tags in pairs)
+    options = ["--data", lengths.lines(tmp_path / "a.jsonl", *samples), "--epochs", "2"]
+    alone = fresh("sequences by a formula")
+    memory = read_meta(alone)["memory"]
+    budget = memory["total"] + memory["params"] - memory["arena"] * 3 // 4
+    together = compiler.build(alone, tmp_path / "cut", memory=budget)
+    assert read_meta(together)["report"]["pieces"][0]["lengths"]["ids_length"] < 14
     train(2, together, *options)
     assert main(["train", str(alone), *options]) == 0
     assert_same_training(together, alone)
