@@ -13,6 +13,7 @@ from torch.nn import functional
 from benchmarks.twins.arguments import chosen_arguments
 from benchmarks.twins.axes import batched_axis, reshaped_sizes
 from benchmarks.twins.torch_formulas import FORMULA_BUILDERS, Function
+from benchmarks.twins.torch_sound import log_mel
 from compiler.layers.adapter import Lora
 from compiler.network import Node
 from compiler.sizes import largest
@@ -228,6 +229,7 @@ _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "attention": SelfAttention,
     "attend": Attend,
     "rotary": lambda node, **arguments: Function(partial(rotary, **arguments)),
+    "log_mel": lambda node, **_: Function(partial(log_mel, **vars(node.layer))),
     "relu": _as_is(nn.ReLU),
     "relu6": _as_is(nn.ReLU6),
     "leaky_relu": _as_is(nn.LeakyReLU),

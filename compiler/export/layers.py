@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from compiler import layers
-from compiler.export import formulas, sequences
+from compiler.export import formulas, sequences, sound
 from compiler.export.graph import OnnxGraph
 from compiler.layers.adapter import Adapted
 from compiler.network import Node
@@ -49,6 +49,8 @@ def translate(node: Node, graph: OnnxGraph, sources: Sequence[str], weights: Ten
             return sequences.rotary(layer, graph, x, node.shape)
         case layers.recurrent.Recurrent():
             return sequences.recurrence(layer, graph, x, weights)
+        case layers.sound.LogMel():
+            return sound.log_mel(layer, graph, x, node.sources[0].shape, node.shape)
 
         case layers.pooling.Pool():
             return _pool(layer, graph, x)

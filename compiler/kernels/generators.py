@@ -12,6 +12,7 @@ from compiler.primitives.contraction import Convolve, ConvolveTransposed, Weight
 from compiler.primitives.matmul import BatchedProduct
 from compiler.primitives.recurrence import Recur, RecurBack
 from compiler.primitives.reduction import AxisSum
+from compiler.primitives.spectrum import Spectrogram, SpectrogramBack
 from compiler.primitives.starts import Starts
 
 OwnDraft = TypeVar("OwnDraft", bound=Draft)
@@ -25,6 +26,7 @@ class Generators(Generic[OwnDraft]):
     attend: Callable[[OwnDraft], None]
     attend_back: Callable[[OwnDraft], None]
     recur: Callable[[OwnDraft], None]
+    spectrogram: Callable[[OwnDraft], None]
     sum_axes: Callable[[OwnDraft], None]
     starts: Callable[[OwnDraft], None]
     sweep: Callable[[OwnDraft], None]  # for any gather, and for a kernel with no heavy primitive
@@ -41,6 +43,8 @@ class Generators(Generic[OwnDraft]):
             AttendBack: self.attend_back,
             Recur: self.recur,
             RecurBack: self.recur,
+            Spectrogram: self.spectrogram,
+            SpectrogramBack: self.spectrogram,
             AxisSum: self.sum_axes,
             Starts: self.starts,
         }

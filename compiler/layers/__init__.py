@@ -16,6 +16,7 @@ from compiler.layers import (
     recurrent,
     reductions,
     shaping,
+    sound,
     values,
 )
 from compiler.layers.base import Layer
@@ -37,6 +38,7 @@ __all__ = [
     "recurrent",
     "reductions",
     "shaping",
+    "sound",
     "values",
 ]
 

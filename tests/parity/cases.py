@@ -50,6 +50,7 @@ LAYERS = {
     "recurrences_on_varying_length": spec("x: i32[..9]", "embedding(11, 5); lstm(16, bidirectional=true); gru(1, bidirectional=true); gru(3); last"),
     "attention": spec("x: f32[7, 5]", "dense(33); attention(3); attention(1, causal=true)"),
     "attention_on_varying_length": spec("x: f32[..35, 3]", "dense(32); attention(2, causal=true); attention(32)", batch=3),
+    "log_mel": spec("x: f32[2, ..150]", "conv1d(3, 2); log_mel(1000, 5, hop=11); conv2d(4, [2, 1])", batch=3, optimizer="sgd(lr=0.001)"),
     "shapes": spec("x: f32[3, 4, 5]", "conv2d(7, 1); transpose([2, 0, 1]); dense(3); reshape([3, -1, 5]); conv2d(2, 2); mean(-1); transpose([1, 0]); last; dense(6); reshape([2, 3]); flatten"),
     "broadcasts": spec("x: f32[3, 4, 5]", "a: conv2d(7, 1); global_avg_pool; b: reshape([7, 1, 1]); mean(0) <- a; c: mean(0); d: conv2d(1, 1) <- a; e: mul <- a, b; f: add <- c, e, d; mul <- f, c"),
     "concat": spec("x: f32[3, 4, 5]", "a: conv2d(7, 1); b: conv2d(33, 1); c: concat <- a, x, b; d: tanh; e: concat(axis=-1) <- c, d; concat(axis=1) <- e, e; conv2d(2, 2)"),

@@ -14,6 +14,7 @@ from compiler.kernels.cpu.matmul import batched_product
 from compiler.kernels.cpu.recurrence import recur
 from compiler.kernels.cpu.sort import sort_by_digit
 from compiler.kernels.cpu.sorted_rows import add_sorted_rows
+from compiler.kernels.cpu.spectrogram import spectrogram
 from compiler.kernels.cpu.sweep import sweep
 from compiler.kernels.cpu.team import Team
 from compiler.kernels.cpu.weight_gradient import weight_gradient
@@ -41,6 +42,7 @@ _GENERATORS = Generators(
     attend=attend,
     attend_back=attend_back,
     recur=recur,
+    spectrogram=spectrogram,
     sum_axes=sweep,
     starts=_starts,
     sweep=sweep,

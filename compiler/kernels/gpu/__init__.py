@@ -17,6 +17,7 @@ from compiler.kernels.gpu.convolve import convolve
 from compiler.kernels.gpu.matmul import batched_product
 from compiler.kernels.gpu.recurrence import recur
 from compiler.kernels.gpu.scatter import add_rows
+from compiler.kernels.gpu.spectrogram import spectrogram
 from compiler.kernels.gpu.sweep import sum_axes, sweep
 from compiler.kernels.gpu.weight_gradient import weight_gradient
 from compiler.kernels.starts import write_starts
@@ -40,6 +41,7 @@ _GENERATORS = Generators(
     attend=attend,
     attend_back=attend_back,
     recur=recur,
+    spectrogram=spectrogram,
     sum_axes=sum_axes,
     starts=_starts,
     sweep=sweep,

@@ -18,6 +18,8 @@ def random_layer(draft: Draft) -> str:
         direction = f"layers={draft.pick([1, 1, 2])}, bidirectional={draft.flag(0.3)}"
         specific.append(f"{draft.pick(['lstm', 'gru'])}({min(width, 33)}, {direction})")
         specific.append(f"attention({draft.divisor(last)}, causal={draft.flag(0.5)})")
+    if last > 8 and len(shape) < 3 and len(draft.statements) % 4 == 1:
+        specific.append(f"log_mel(400, 3, {min(last, 20)}, {1 + first % 5}, floor=1e-3)")
     general = [
         *("batch_norm", "layer_norm", "rms_norm", f"group_norm({draft.divisor(first)})"),
         *(f"{name}({draft.pick([-1, *axes])})" for name in ("softmax", "log_softmax")),
