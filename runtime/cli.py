@@ -18,7 +18,13 @@ if TYPE_CHECKING:
 
 SIGNALLED = 128  # plus a signal's number, as an exit status
 # The modules that a runtime-only install leaves out, and the package of each.
-_PACKAGES = {"PIL": "pillow", "duckdb": "duckdb", "matplotlib": "matplotlib", "mpi4py": "mpi4py"}
+_PACKAGES = {
+    "PIL": "pillow",
+    "duckdb": "duckdb",
+    "matplotlib": "matplotlib",
+    "mpi4py": "mpi4py",
+    **dict.fromkeys(("soundfile", "soxr"), "soundfile soxr"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -86,7 +92,8 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
             "--data",
             required=True,
             metavar="D",
-            help="a table, a .txt, .jsonl, .npz or .npy file, or a folder of images or arrays",
+            help="a table, a .txt, .jsonl, .npz or .npy file, or a folder of images, sounds "
+            "or arrays",
         )
         add_data_arguments(parsers[name], training=name == "train")
     _add_training_arguments(parsers["train"])

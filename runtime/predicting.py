@@ -9,10 +9,11 @@ import numpy as np
 
 from runtime.data import Batch, Given, Reading, open_prediction
 from runtime.data.conversion import Conversion, in_target_units
-from runtime.data.given import are_pictures, as_arrays, holds_texts
+from runtime.data.given import are_files, as_arrays, holds_texts
 from runtime.data.lengths import is_list
 from runtime.data.ragged import Feed, Ragged, varying_axes
 from runtime.data.request import Request
+from runtime.data.texts import warn_of
 from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.pieces import joined
@@ -20,8 +21,8 @@ from runtime.pieces import joined
 
 def predict(engine: Engine, x: Any, request: Request) -> dict[str, Any]:
     """The outputs by name. One that varies in length is a list, if the samples were."""
-    if are_pictures(x, request.signature):
-        return _of_pictures(engine, x, request)
+    if are_files(x, request.signature):
+        return _of_files(engine, x, request)
     arrays, _, reading = as_arrays(x, None, request)
     outputs: dict[str, Any] = _outputs(engine, arrays, reading)
     if type(x) is np.ndarray and x.dtype.kind in "fiub":
@@ -35,12 +36,18 @@ def predict(engine: Engine, x: Any, request: Request) -> dict[str, Any]:
     return outputs
 
 
-def _of_pictures(engine: Engine, paths: Any, request: Request) -> dict[str, Any]:
+def _of_files(engine: Engine, paths: Any, request: Request) -> dict[str, Any]:
     dataset = open_prediction(Given(paths), request.signature, request.reading, request.options)
     parts: list[Any] = [
         in_target_units(one, request.reading) for one in engine.predictions(dataset)
     ]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    warn_of(dataset.notes, request.signature)
+    return {
+        one.name: [sample for part in parts for sample in part[one.name]]
+        if dataset.are_lists and varying_axes(one.shape)
+        else np.concatenate([part[one.name] for part in parts])
+        for one in request.signature.outputs
+    }
 
 
 def _are_lists(x: Any, request: Request) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from compiler.layers.adapter import UP
 from compiler.layers.arguments import Configured, show
 from compiler.layers.parameters import Parameter
+from compiler.layers.sound import LogMel
 from compiler.network import Input, Network, Node, Objective, Source, ancestors
 from compiler.package.units import Units, ending
 from compiler.sizes import Length, Varying, describe_shape, largest
@@ -56,7 +57,8 @@ def describe(network: Network) -> dict[str, Any]:
             for name, one in network.outputs.items()
         ],
         "pretrained": network.pretrained and _arguments(network.pretrained),
-        "data": {name: one for name, one in _arguments(network.data).items() if one is not None},
+        "data": _sample_rate(network)
+        | {name: one for name, one in _arguments(network.data).items() if one is not None},
         "notes": list(network.notes),
         "parameters": [
             {
@@ -90,6 +92,17 @@ def input_lengths(inputs: Iterable[Input]) -> dict[Length, tuple[Input, int]]:
         for axis, size in enumerate(one.shape)
         if isinstance(size, Varying)
     }
+
+
+def _sample_rate(network: Network) -> dict[str, int]:
+    """That of a lone input which `log_mel` reads, at a length that nothing has changed."""
+    rates = {
+        node.layer.rate
+        for node in network.nodes
+        if isinstance(node.layer, LogMel)
+        and [node.sources[0].shape[-1:]] == [one.shape[-1:] for one in network.inputs]
+    }
+    return {"sample_rate": rates.pop()} if len(rates) == 1 else {}
 
 
 def _declared_targets(network: Network) -> tuple[Input, ...]:

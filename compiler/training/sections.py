@@ -81,6 +81,7 @@ class Data(Configured):
     classes: Annotated[tuple[str, ...] | None, _read_classes] = None
     resize: Annotated[int | tuple[int, ...] | None, _read_resize] = None
     resample: Annotated[str | None, _read_resampling] = None
+    sample_rate: Annotated[int | None, whole(1)] = None
 
 
 SECTIONS: dict[str, type[Configured]] = {kind.name: kind for kind in (Pretrained, Data)}

@@ -74,7 +74,7 @@ class Dataset:
     indices: Array | range
     path: Path | None = None
     summary: str = "arrays"  # where the samples come from, for a progress line
-    names: Sequence[str] = ()  # by source index, where samples have names (image files)
+    names: Sequence[str] = ()  # by source index, where samples have names (files)
     strata: Array | None = None  # each source sample's class, to hold out in proportion
     hashes: Array | None = None  # of each source sample, where its numbers do not identify it
     gaps: Sequence[int] = ()  # the sample that follows each of a table's empty rows

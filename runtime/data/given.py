@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,11 +68,13 @@ def read_given(given: Given, request: Request) -> Samples:
         dataset = tokenised(texts, labels, request)
         summary = "a data frame" if is_frame(given.x) else "texts"
         return Samples(replace(dataset, summary=summary, notes=[*notes, *dataset.notes]), reading)
-    if are_pictures(given.x, request.signature):
-        from runtime.data.readers import images
+    if are_files(given.x, request.signature):
+        from runtime.data.readers import folders, images, sounds
 
         labels, reading = ({}, request.reading) if given.y is None else _targets(given.y, request)
-        return images.read_files(given.x, labels, replace(request, reading=reading))
+        are_sounds = request.signature.data.sample_rate or folders.is_sound(Path(given.x[0]))
+        read_files = sounds.read_files if are_sounds else images.read_files
+        return read_files(given.x, labels, replace(request, reading=reading))
     x, y, reading = as_arrays(given.x, given.y, request)
     dataset = checked_arrays(request.signature, request.signature.feeds(x, y))
     summary = "a data frame" if is_frame(given.x) else "arrays"
@@ -179,8 +182,8 @@ def holds_texts(x: Any, signature: Signature) -> bool:
     return signature.inputs[0].is_integer and are_texts(x)
 
 
-def are_pictures(x: Any, signature: Signature) -> bool:
-    """Whether these are the paths of image files."""
+def are_files(x: Any, signature: Signature) -> bool:
+    """Whether these are the paths of image or sound files."""
     if not isinstance(x, list | tuple) or not x or signature.inputs[0].is_integer:
         return False
     return all(isinstance(one, str | PathLike) for one in x)

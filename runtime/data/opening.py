@@ -168,6 +168,7 @@ def _far_from_unit(train: Dataset, signature: Signature, reading: Reading) -> di
         for slot in signature.slots.values()
         if not (slot.is_integer or slot.is_probability or slot.is_rescaled)
         and slot.name not in reading.scales
+        and reading.units.get(slot.name) != "sound"
         and scaling.is_in_formula(slot, signature)
     ]
     return _needed_scales(groups, train, signature, reading)
@@ -210,7 +211,8 @@ def _with_units(samples: Samples, signature: Signature) -> Reading:
     if reading.is_of_first_release or not slots:
         return reading
     typical = samples.dataset.typical()
-    found = {one.name: pixels.unit_of(typical[one.name], bool(reading.columns)) for one in slots}
+    is_table, has_rate = bool(reading.columns), bool(signature.data.sample_rate)
+    found = {one.name: pixels.unit_of(typical[one.name], is_table, has_rate) for one in slots}
     return replace(reading, units={**found, **reading.units})
 
 
@@ -259,7 +261,8 @@ def _with_scales(train: Dataset, signature: Signature, reading: Reading) -> Read
 
     def is_free(slot: Slot) -> bool:
         is_scalable = scaling.is_scalable(slot, signature)
-        return is_scalable and reading.is_open(slot) and reading.units.get(slot.name) != "8-bit"
+        has_range = reading.units.get(slot.name) in ("8-bit", "sound")
+        return is_scalable and reading.is_open(slot) and not has_range
 
     # A siamese network must see a sample alike through either of its inputs.
     twins: dict[str, list[Slot]] = {}

@@ -23,6 +23,7 @@ class Stated:
     classes: Sequence[str] = ()
     resize: int | Sequence[int] | None = None  # an image's shorter side, or its height and width
     resample: str | None = None
+    sample_rate: int | None = None  # of sounds: the setting, or else that of `log_mel`
 
     @staticmethod
     def from_meta(meta: Mapping[str, Any]) -> Stated:

@@ -13,6 +13,8 @@ import numpy as np
 from runtime.data.slots import Array, Axis, axis_size
 from runtime.errors import SampleError
 
+_LONG = 256  # values in a sample, from which copying it whole beats indexing each
+
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
@@ -64,6 +66,9 @@ class Ragged:
         if isinstance(samples, slice):
             first, last, _ = samples.indices(len(self))
             values = self.values[self.starts[first] : self.starts[last]]
+        elif len(samples) and self.values.size > _LONG * len(self):
+            spans = zip(self.starts[samples], self.starts[samples + 1], strict=True)
+            values = np.concatenate([self.values[first:last] for first, last in spans])
         else:
             starts = self.starts[samples]
             values = self.values[counting_from(starts, self.starts[samples + 1] - starts)]

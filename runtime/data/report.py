@@ -72,7 +72,7 @@ def _slots(data: TrainingData, signature: Signature) -> Iterator[str]:
     remaining = iter(reading.columns if len(signature.inputs) > 1 else ())
     for slot in signature.inputs:
         own = list(islice(remaining, prod(slot.sized(data.train.source.lengths))))
-        kind = _texts(slot, data, signature) or _input(slot, reading)
+        kind = _texts(slot, data, signature) or _input(slot, reading, signature)
         yield f"{slot.title}{f' from {listed(own)}' if own else ''}: {kind}{_lengths(slot, data)}"
     for slot in signature.targets:
         kind = _texts(slot, data, signature) or _target(slot, data, signature)
@@ -139,12 +139,14 @@ def _range_of(lengths: Array) -> str:
     )
 
 
-def _input(slot: Slot, reading: Reading) -> str:
+def _input(slot: Slot, reading: Reading, signature: Signature) -> str:
     if slot.is_integer:
         return f"{len(reading.vocabulary)} characters" if reading.vocabulary else "tokens"
     kind, unit = "numbers", reading.units.get(slot.name, "")
     if unit in BRIGHTEST:
         kind = f"pixels, with {BRIGHTEST[unit]} as 1"
+    if unit == "sound" and signature.data.sample_rate:
+        kind = f"sound from -1 to 1, at {signature.data.sample_rate:,} Hz"
     if slot.name in reading.frames:
         kind = f"the columns {listed(reading.frames[slot.name])}"
     return kind + _scale(slot, reading)

@@ -127,7 +127,9 @@ def _axis(slot: Slot, signature: Signature) -> int | None:
     if not slot.shape:
         return None
     ends = _ending(slot, signature) if slot.is_target else signature.layers
-    outer = takewhile(lambda name: name not in ("dense", "gru", "lstm", "transpose"), ends)
+    outer = [*takewhile(lambda name: name not in ("dense", "gru", "lstm", "transpose"), ends)]
+    if "log_mel" in outer and not slot.is_target:
+        return None
     has_channels = len(slot.shape) > 2 or "conv1d" in outer
     axis = 0 if has_channels else len(slot.shape) - 1
     return axis if isinstance(slot.shape[axis], int) else None

@@ -45,6 +45,7 @@ class Signature:
     data: Stated = field(default_factory=Stated)
     tokenizer: Tokenizer | None = field(default=None, compare=False)
     partner: str | None = None  # with a tokenizer, the target that is a second text
+    warnings: list[str] = field(default_factory=list, compare=False)  # that a caller has had
     _known_sizes: dict[Any, dict[str, int]] = field(
         default_factory=dict, init=False, compare=False, repr=False
     )

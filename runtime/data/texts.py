@@ -81,8 +81,8 @@ def feeds_of(texts: Texts, signature: Signature) -> tuple[dict[str, Feed], list[
 
 def warn_of(notes: Sequence[str], signature: Signature) -> None:
     """Once for a model, since a program may call it without end."""
-    if notes and signature.tokenizer and not signature.tokenizer.has_warned:
-        signature.tokenizer.has_warned = True
+    if notes and not signature.warnings:
+        signature.warnings.extend(notes)
         _log.warning("warning: %s; later calls will not say so", "; ".join(notes))
 
 

@@ -46,7 +46,6 @@ class Tokenizer:
     ) -> None:
         self._content, self._threads, self.language = content, threads, language
         self._keeps_end = False
-        self.has_warned = False  # of texts that it cut
 
     @staticmethod
     def among(files: Mapping[str, bytes], threads: int | None = None) -> Tokenizer | None:

@@ -19,7 +19,7 @@ DISTRIBUTIONS = {
     "tvm": "apache-tvm",
     "tvm_ffi": "apache-tvm-ffi",
 }
-OPTIONAL = ["PIL", "duckdb", "matplotlib", "mpi4py", "tokenizers"]
+OPTIONAL = ["PIL", "duckdb", "matplotlib", "mpi4py", "soundfile", "soxr", "tokenizers"]
 
 
 def requirements(folder, extras):
@@ -45,7 +45,7 @@ def test_the_whole_declares_every_import():
 
 
 def test_the_runtime_declares_every_import_at_the_versions_of_the_whole():
-    own = requirements("runtime", ["tables", "images", "text", "plot", "mpi"])
+    own = requirements("runtime", ["tables", "images", "sounds", "text", "plot", "mpi"])
     # Only the vm executor needs TVM.
     assert imported("runtime") - {"apache-tvm-ffi"} == own.keys()
     assert own.items() <= requirements(".", ["mpi"]).items()

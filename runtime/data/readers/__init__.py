@@ -18,6 +18,7 @@ from runtime.data.readers import (
     json_lines,
     language_files,
     numpy_files,
+    sounds,
     text,
     text_rows,
     text_tables,
@@ -33,6 +34,7 @@ _BY_SUFFIX: dict[str, Reader] = {
     **dict.fromkeys(delimited.SUFFIXES, delimited.read),
     **dict.fromkeys(json_lines.SUFFIXES, fields.read),
     **dict.fromkeys(folders.IMAGE_SUFFIXES, images.read),
+    **dict.fromkeys(folders.SOUND_SUFFIXES, sounds.read),
 }
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
@@ -80,7 +82,9 @@ def _reader(path: Path, request: Request) -> Reader:
     if path.is_dir():
         if idx.is_in(path):
             return idx.read
-        return numpy_files.read_folder if numpy_files.is_in(path, request) else images.read
+        if numpy_files.is_in(path, request):
+            return numpy_files.read_folder
+        return sounds.read if sounds.is_in(path, request) else images.read
     require_readable(path)
     suffix = path.suffix.lower()
     if request.signature.language and suffix in language_files.SUFFIXES:
@@ -93,6 +97,6 @@ def _reader(path: Path, request: Request) -> Reader:
     if suffix not in _BY_SUFFIX:
         raise UserError(
             "not a kind of data that can be read; give a .csv, .tsv, .data, .txt, .jsonl, .npz or "
-            ".npy file, or a folder of images, IDX files or .npy files"
+            ".npy file, or a folder of images, sounds, IDX files or .npy files"
         )
     return _BY_SUFFIX[suffix]

@@ -1,20 +1,27 @@
-"""What the folders of a set of images stand for: parts of the set, classes, or only a wrapping."""
+"""What the folders of images or sounds stand for: parts of the set, classes, or only a wrapping."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from runtime.data.classes import encode, refuse_doubtful_order
 from runtime.data.request import Request, listed
+from runtime.data.signature import Array
 from runtime.errors import UserError
 
 # Pillow cannot read HEIC. Listing it turns a phone's photos into an error, not a smaller data set.
 IMAGE_SUFFIXES = frozenset(
     f".{name}"
     for name in "avif bmp gif heic heif jfif jpeg jpg pbm pgm png ppm tif tiff webp".split()  # noqa: SIM905
+)
+# Likewise for AAC and WMA, which libsndfile cannot read.
+SOUND_SUFFIXES = frozenset(
+    f".{name}"
+    for name in "aac aif aiff au flac m4a mp3 oga ogg opus wav wma".split()  # noqa: SIM905
 )
 Role = Literal["train", "valid", "test"]
 # A name such as Train, training_set, seg_test or val2017.
@@ -60,6 +67,26 @@ def find_part(path: Path, request: Request) -> Part:
     return Part(_unwrapped(trains[0], request), held_out, role if held_out else None)
 
 
+def folder_classes(
+    files: Sequence[Path], root: Path, request: Request, kind: Literal["image", "sound"]
+) -> tuple[Array, tuple[str, ...]]:
+    """Each file's target, by its top folder, and the classes to remember."""
+    if not request.takes_one_class:
+        masks = "; for a target at each pixel, give a folder that holds images/ and masks/"
+        raise UserError(
+            f"folders give each {kind} one class, which is not this model's target"
+            + masks * (kind == "image")
+        )
+    if not files:
+        raise UserError(f"these {kind}s have no labels; put them in a folder for each class")
+    folders = [file.relative_to(root).parts[0] for file in files]
+    refuse_doubtful_order(set(folders), request)
+    targets, names = encode(folders, request, lambda i: f"folder {folders[i]!r}")
+    if len(names) == 1:
+        raise UserError(f"all {kind}s are in {names[0]!r}; put them in a folder for each class")
+    return targets, names
+
+
 def subfolders(folder: Path) -> list[Path]:
     return sorted(Path(entry) for entry in _visible(folder) if entry.is_dir())
 
@@ -82,6 +109,18 @@ def is_image(file: Path) -> bool:
 
 def has_images(folder: Path) -> bool:
     return any(map(is_image, walk(folder)))
+
+
+def is_sound(file: Path) -> bool:
+    return file.suffix.lower() in SOUND_SUFFIXES
+
+
+def has_sounds(folder: Path) -> bool:
+    return any(map(is_sound, walk(folder)))
+
+
+def has_samples(folder: Path) -> bool:
+    return any(is_image(file) or is_sound(file) for file in walk(folder))
 
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
@@ -116,7 +155,7 @@ def _are_parts(by_role: dict[Role, list[Path]], folders: list[Path], request: Re
         return any(one.name == "train" and subfolders(one) for one in named)
     if not by_role["train"]:
         return len(named) == len(folders) and all(map(subfolders, folders))
-    others = [one for one in folders if one not in named and has_images(one)]
+    others = [one for one in folders if one not in named and has_samples(one)]
     has_held_out = bool(by_role["valid"] or by_role["test"])
     inner = subfolders(by_role["train"][0])
     if not others:
@@ -132,5 +171,5 @@ def _are_parts(by_role: dict[Role, list[Path]], folders: list[Path], request: Re
     raise UserError(
         f"{train.name!r} could be the training set, or a class beside "
         f"{listed(one.name for one in others)}; give {train} for the first, or for the second "
-        "move its images out of their subfolders"
+        "move its files out of their subfolders"
     )

@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from runtime.data.arrays import ArraySource
 from runtime.data.dataset import Feeds, Source
 from runtime.data.readers.decoding import Decoder
+from runtime.data.readers.file_sets import (
+    KEPT_BYTES,
+    each_file,
+    file_hash,
+    listing_digest,
+    read_ahead,
+)
 from runtime.data.signature import Array
-from runtime.errors import UserError
-from runtime.executors.host import usable_cores
-
-# A set whose pixels come to no more than this is decoded once and kept.
-KEPT_BYTES = 512 << 20
-_RUNS_AHEAD = 3
-_FILES_AHEAD = 16  # for each thread
-_MOST_NAMED = 100
-
-Result = TypeVar("Result")
 
 
 class Prepared(NamedTuple):
@@ -85,35 +77,14 @@ class ImageSource:
         return Prepared(ArraySource(feeds, self.lengths), hashes, source.is_deep)
 
     def read(self, runs: Iterator[Array]) -> Iterator[Feeds]:
-        pool = _pool()
-        started: deque[tuple[Array, dict[str, Iterator[Array]]]] = deque()
-        readers = {self.input: self._sample, **self.masks}
-
-        def finish() -> Feeds:
-            indices, coming = started.popleft()
-            labels = {name: array[indices] for name, array in self.labels.items()}
-            return {**{name: np.stack(list(arrays)) for name, arrays in coming.items()}, **labels}
-
-        try:
-            for run in runs:
-                started.append((run, {name: pool.map(one, run) for name, one in readers.items()}))
-                if len(started) > _RUNS_AHEAD:
-                    yield finish()
-            while started:
-                yield finish()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        return read_ahead(runs, {self.input: self._sample, **self.masks}, self.labels, np.stack)
 
     def digest(self) -> bytes:
-        digest = hashlib.sha256(b"".join(array.tobytes() for array in self.labels.values()))
-        for name in self.names:
-            digest.update(os.fsencode(f"{name}\0{(self.root / name).stat().st_size}\0"))
-        return digest.digest() + self.mask_digest
+        return listing_digest(self.root, self.names, self.labels) + self.mask_digest
 
     def _hashed(self, index: int) -> tuple[Array, int]:
-        pixels = self.decoder.pixels(self.root, self.names[index])
-        with (self.root / self.names[index]).open("rb") as file:
-            return pixels, int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8])
+        name = self.names[index]
+        return self.decoder.pixels(self.root, name), file_hash(self.root / name)
 
     def _sample(self, index: int) -> Array:
         pixels = self._in_common_type(self.decoder.pixels(self.root, self.names[index]))
@@ -138,32 +109,3 @@ class ImageSource:
         for index, pixels in enumerate(kept[:filled]):
             wider[index] = pixels if kept.dtype == dtype else self._in_common_type(pixels)
         return wider
-
-
-def each_file(read: Callable[[int], Result], count: int) -> Iterator[tuple[int, Result]]:
-    """Each index with its result, in order. At the end, an error names every file that failed."""
-    pool, ahead, problems = _pool(), _FILES_AHEAD * usable_cores(), []
-    coming: deque[Future[Result]] = deque()
-    try:
-        for index in tqdm(range(count), "reading images", delay=1, leave=False, disable=None):
-            coming += (
-                pool.submit(read, i) for i in range(count)[index + len(coming) : index + ahead]
-            )
-            try:
-                result = coming.popleft().result()
-            except UserError as error:
-                problems.append(str(error))
-            else:
-                yield index, result
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    if len(problems) > 1:
-        more = [f"and {len(problems) - _MOST_NAMED:,} more"] * (len(problems) > _MOST_NAMED)
-        lines = [f"{len(problems):,} images cannot be read:", *problems[:_MOST_NAMED], *more]
-        raise UserError("\n  ".join(lines))
-    if problems:
-        raise UserError(problems[0])
-
-
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(usable_cores(), thread_name_prefix="tvmnet-decode")

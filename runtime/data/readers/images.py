@@ -11,10 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from runtime.data import classes
 from runtime.data.arrays import checked_arrays, strata
 from runtime.data.dataset import Dataset
-from runtime.data.readers.folders import Part, find_part, has_images, is_image, subfolders, walk
+from runtime.data.readers.folders import (
+    Part,
+    find_part,
+    folder_classes,
+    has_images,
+    is_image,
+    subfolders,
+    walk,
+)
 from runtime.data.reading import Reading
 from runtime.data.request import Request, Samples
 from runtime.data.signature import Array, Slot
@@ -42,7 +49,7 @@ def read(path: Path, request: Request) -> Samples:
     reconstruction = None if masks else request.reconstruction(slot)
     if target and not masks and not reconstruction:
         files = [file for file in files if file.parent != root]
-        labels[target.name], names = _folder_classes(files, root, request)
+        labels[target.name], names = folder_classes(files, root, request, "image")
         reading = reading.with_names(target.name, classes=names)
 
     paths = [file.relative_to(root).as_posix() for file in files]
@@ -174,24 +181,6 @@ def _flat_mask_shape(target: Slot, request: Request) -> tuple[int, ...]:
     image = request.signature.inputs[0].sized(request.signature.longest)
     count = request.elements(target)
     return next((one for one in (image, image[-2:]) if prod(one) == count > 1), ())
-
-
-def _folder_classes(
-    files: Sequence[Path], root: Path, request: Request
-) -> tuple[Array, tuple[str, ...]]:
-    if not request.takes_one_class:
-        raise UserError(
-            "folders give each image one class, which is not this model's target; "
-            "for a target at each pixel, give a folder that holds images/ and masks/"
-        )
-    if not files:
-        raise UserError("these images have no labels; put them in a folder for each class")
-    folders = [file.relative_to(root).parts[0] for file in files]
-    classes.refuse_doubtful_order(set(folders), request)
-    targets, names = classes.encode(folders, request, lambda i: f"folder {folders[i]!r}")
-    if len(names) == 1:
-        raise UserError(f"all images are in {names[0]!r}; put them in a folder for each class")
-    return targets, names
 
 
 def _flat_picture(slot: Slot, first: Path) -> tuple[int, ...]:

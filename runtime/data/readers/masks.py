@@ -15,8 +15,8 @@ from PIL import Image
 
 from runtime.data import classes
 from runtime.data.readers.decoding import Decoder, opened, upright, upright_size
+from runtime.data.readers.file_sets import each_file
 from runtime.data.readers.folders import is_image, walk
-from runtime.data.readers.image_sets import each_file
 from runtime.data.request import Request, listed
 from runtime.data.signature import Array
 from runtime.errors import UserError

@@ -13,7 +13,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from runtime.data.arrays import checked_arrays, fitted_feeds
-from runtime.data.readers.folders import has_images
+from runtime.data.readers.folders import has_samples
 from runtime.data.readers.labels import assigned, remedy
 from runtime.data.request import Request, Samples, listed
 from runtime.data.signature import Array, Slot
@@ -38,7 +38,7 @@ _DAMAGE = (
 def is_in(folder: Path, request: Request) -> bool:
     """A stray file, such as a mean image, does not make a folder of images one of arrays."""
     files, inputs = _files(folder), {slot.name for slot in request.signature.inputs}
-    return bool(files.keys() & {*inputs, "x", "X"} or (files and not has_images(folder)))
+    return bool(files.keys() & {*inputs, "x", "X"} or (files and not has_samples(folder)))
 
 
 def read_archive(path: Path, request: Request) -> Samples:
