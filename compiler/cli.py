@@ -87,9 +87,10 @@ def _prepare_new(parser: ArgumentParser) -> None:
     )
     add("--ignore", metavar="COLUMNS", help="columns to leave out, comma-separated")
     add("--columns", metavar="COLUMNS", help="the column of texts, or two for pairs")
-    for name in ("separator", "decimal", "encoding"):
+    for name in ("separator", "decimal", "encoding", "sheet"):
         add(f"--{name}", help="as in `train`")
-    add("--header", action=BooleanOptionalAction, help="as in `train`")
+    for name in ("header", "day-first"):
+        add(f"--{name}", action=BooleanOptionalAction, help="as in `train`")
     add("-o", "--out", metavar="SPEC", required=True, help="the .tvmnet file to write")
     add("--force", action="store_true", help="replace another file of that name")
     parser.set_defaults(handler=_new)

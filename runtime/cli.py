@@ -23,6 +23,7 @@ _PACKAGES = {
     "duckdb": "duckdb",
     "matplotlib": "matplotlib",
     "mpi4py": "mpi4py",
+    "python_calamine": "python-calamine",
     **dict.fromkeys(("soundfile", "soxr"), "soundfile soxr"),
 }
 
@@ -103,6 +104,9 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
         "--output",
         metavar="FILE",
         help=".csv, .tsv, .jsonl, .npy or .npz (default: CSV on standard output)",
+    )
+    parsers["predict"].add_argument(
+        "--id", metavar="COLUMNS", help="a table's columns to copy beside the predictions"
     )
     parsers["plot"].add_argument(
         "-o", "--output", metavar="FILE", help=".png, .svg or .pdf (default: ARTIFACT/history.png)"

@@ -14,7 +14,7 @@ from compiler.elaborate.objective import LossFormula
 from compiler.elaborate.one_hot import count_compared_classes
 from compiler.elaborate.outputs import check_outputs, idle_warnings, unused_warnings
 from compiler.elaborate.report import AlreadyReported, Report, Stopped
-from compiler.elaborate.sections import prepare_redrawing, read_section
+from compiler.elaborate.sections import check_columns, prepare_redrawing, read_section
 from compiler.elaborate.train import assign_groups, read_settings, select_updated, written_setting
 from compiler.network import Network
 from compiler.syntax import ast, parse
@@ -108,6 +108,8 @@ def _attempt(
     )
     if pretrained:
         prepare_redrawing(definitions.sections["pretrained"], pretrained, network, report)
+    if "data" in definitions.sections:
+        check_columns(definitions.sections["data"], network, report)
     notes = loss.notes + unused_warnings(network) + idle_warnings(network)
     if train and network.training:
         select_updated(train, network, report)

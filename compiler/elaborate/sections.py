@@ -16,6 +16,7 @@ from compiler.layers.parameters import Constant, Normal
 from compiler.network import Network
 from compiler.syntax import ast
 from compiler.training.sections import Pretrained
+from runtime.errors import UserError
 
 
 def read_section(
@@ -39,6 +40,30 @@ def read_section(
         report.add(section.span, f"`{kind.name}` needs `{missing[0]}`")
         return None
     return kind(**values)
+
+
+def check_columns(section: ast.Section, network: Network, report: Report) -> None:
+    """A described table's columns must fill the model's inputs."""
+    # These load NumPy, which a spec with no such section need not wait for.
+    from runtime.data.slots import Slot
+    from runtime.data.tables.layout import Layout
+
+    if not (layout := Layout.of(vars(network.data))):
+        return
+    inputs = [
+        Slot(
+            one.name,
+            one.dtype == "int32",
+            tuple(size if isinstance(size, int) else str(size) for size in one.shape),
+            None if any(one.limits) else one.index_limit,
+        )
+        for one in network.inputs
+    ]
+    try:
+        layout.roles(inputs)
+    except UserError as error:
+        message, _, help = str(error).partition("\nhelp: ")
+        report.add(section.span, message, help or None)
 
 
 def prepare_redrawing(

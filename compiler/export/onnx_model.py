@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,8 +18,9 @@ from compiler.package.source import Location, read_source
 from runtime.artifact import read_learned, read_meta
 from runtime.artifact.encoding import as_stored
 from runtime.artifact.streams import Streamed, Tensors, streams_of
-from runtime.data import Reading
+from runtime.data import Reading, Signature
 from runtime.data.scaling import Scale
+from runtime.data.tables.legend import legend
 from runtime.errors import UserError
 from runtime.files import replacing
 
@@ -74,6 +76,8 @@ def export_onnx(artifact: Location, out: Location | None) -> Path:
     note = "; it replaced an earlier file" if path.exists() else ""
     with replacing(path) as file:
         model = to_onnx(network, weights, reading.scales, reading.output_scales)
+        if meanings := legend(reading, Signature.from_meta(meta)):
+            onnx.helper.set_model_props(model, {"legend": json.dumps(meanings)})
         file.write(model.SerializeToString())
     _log.info("exported %s to %s%s", network.name, path, note)
     return path

@@ -47,7 +47,7 @@ def new(
     ignore  columns to leave out
     columns the column of texts, or two for pairs
     force   replace another file at `out`
-    table   `separator`, `decimal`, `header` and `encoding`, where `data` leaves them in doubt
+    table   `separator`, `decimal`, `header`, `encoding`, `sheet` and `day_first`, as in `train`
     """
     path = Path(out)
     if task is not None and task not in TASKS:

@@ -32,6 +32,7 @@ class Request:
 
 
 def _option(name: str, value: str | bool) -> str:
+    name = name.replace("_", "-")
     if isinstance(value, bool):
         return f" --{name}" if value else f" --no-{name}"
     return f" --{name} {_word(value, name.upper())}"

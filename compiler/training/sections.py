@@ -1,7 +1,7 @@
 """The `pretrained` and `data` sections: where the weights come from, and how files are read."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 from compiler.layers.arguments import (
     Configured,
@@ -35,6 +35,9 @@ def _read_columns(value: Value) -> tuple[str, ...]:
 
 def _read_strings(value: Value) -> tuple[str, ...]:
     return list_of(text)(value if isinstance(value, tuple) else (value,))
+
+
+Strings: TypeAlias = Annotated[tuple[str, ...] | None, _read_strings]
 
 
 def _read_classes(value: Value) -> tuple[str, ...]:
@@ -75,13 +78,21 @@ class Data(Configured):
 
     name = "data"
     label: Name = None
-    ignore: Annotated[tuple[str, ...] | None, _read_strings] = None
+    ignore: Strings = None
     columns: Annotated[tuple[str, ...] | None, _read_columns] = None
     holdout: Annotated[float | None, below_one] = None
     classes: Annotated[tuple[str, ...] | None, _read_classes] = None
     resize: Annotated[int | tuple[int, ...] | None, _read_resize] = None
     resample: Annotated[str | None, _read_resampling] = None
     sample_rate: Annotated[int | None, whole(1)] = None
+    # A described table's columns.
+    numbers: Strings = None
+    flags: Strings = None
+    dates: Strings = None
+    gaps: Strings = None
+    categories: Strings = None
+    texts: Strings = None
+    missing: Strings = None
 
 
 SECTIONS: dict[str, type[Configured]] = {kind.name: kind for kind in (Pretrained, Data)}

@@ -148,7 +148,7 @@ class Learned:
 
     def metadata(self, file: str) -> dict[str, str]:
         """For a file's header. Weights for scaled numbers mean nothing without the scales."""
-        is_scaled = file == PARAMS and self.data and self.data.get("scales")
+        is_scaled = file == PARAMS and self.data and {"scales", "table"} & self.data.keys()
         return {READING_KEY: json.dumps(self.data, sort_keys=True)} if is_scaled else {}
 
     @staticmethod

@@ -43,13 +43,13 @@ def is_word(cell: str) -> bool:
 
 def could_be_labels(cells: Sequence[str]) -> bool:
     """A column of measurements has fractions, and a picture's corner never changes."""
-    names = set(map(_name, set(cells)))
+    names = set(map(name_of, set(cells)))
     return (len(names) > 1 or len(cells) == 1) and not any(map(_FRACTION.fullmatch, names))
 
 
 def names_among(labels: Sequence[str]) -> tuple[str, ...]:
     """The different classes that these labels name."""
-    return tuple(sorted(set(map(_name, set(labels)))))
+    return tuple(sorted(set(map(name_of, set(labels)))))
 
 
 def encode(
@@ -70,7 +70,7 @@ def numbering(
     names: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for label, count in Counter(labels).items():
-        names[label] = _name(label)
+        names[label] = name_of(label)
         counts[names[label]] += count
 
     def mistake(name: str, problem: str) -> UserError:
@@ -134,7 +134,7 @@ def _word(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
-def _name(label: str) -> str:
+def name_of(label: str) -> str:
     name = tidy(label)
     whole = _WHOLE_NUMBER.fullmatch(name)
     return whole[1] if whole else name

@@ -12,10 +12,10 @@ from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
-from runtime.data.augment import Augmentation
 from runtime.data.conversion import NO_CONVERSION, Conversion
 from runtime.data.ragged import Feed, Ragged, by_position
 from runtime.data.signature import Array, Batch
+from runtime.data.spool import Strings
 from runtime.executors.base import TARGET
 
 Feeds = dict[str, Feed]
@@ -47,6 +47,13 @@ class Source(Protocol):
         """Something that changes when the samples do."""
 
 
+class Alteration(Protocol):
+    """Random changes to training samples. Its `repr` is part of a data set's fingerprint."""
+
+    def draw(self, random: np.random.Generator, count: int) -> Augment:
+        """Decide a whole epoch. The result alters the samples at some positions in it."""
+
+
 class Reconstruction(NamedTuple):
     """The pixel input that is also the target, and the target's shape."""
 
@@ -75,6 +82,7 @@ class Dataset:
     path: Path | None = None
     summary: str = "arrays"  # where the samples come from, for a progress line
     names: Sequence[str] = ()  # by source index, where samples have names (files)
+    ids: Mapping[str, Strings] = field(default_factory=dict)  # columns to copy, by source index
     strata: Array | None = None  # each source sample's class, to hold out in proportion
     hashes: Array | None = None  # of each source sample, where its numbers do not identify it
     gaps: Sequence[int] = ()  # the sample that follows each of a table's empty rows
@@ -82,7 +90,7 @@ class Dataset:
     are_lists: bool = False  # the samples came each with a length of its own, alike or not
     are_texts: bool = False  # that a tokenizer has read
     jitter: int = 1  # training reads each sample from up to `jitter - 1` indices further on
-    augmentation: Augmentation | None = None
+    augmentation: Alteration | None = None
     reconstruction: Reconstruction | None = None
     conversion: Conversion = NO_CONVERSION
     share: Share = field(default_factory=Share)  # of each batch: the rest is never read

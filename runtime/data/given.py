@@ -75,6 +75,9 @@ def read_given(given: Given, request: Request) -> Samples:
         are_sounds = request.signature.data.sample_rate or folders.is_sound(Path(given.x[0]))
         read_files = sounds.read_files if are_sounds else images.read_files
         return read_files(given.x, labels, replace(request, reading=reading))
+    if _is_described(given.x, request):
+        samples = _described(given.x, given.y, request)
+        return samples._replace(dataset=replace(samples.dataset, summary="a data frame"))
     x, y, reading = as_arrays(given.x, given.y, request)
     dataset = checked_arrays(request.signature, request.signature.feeds(x, y))
     summary = "a data frame" if is_frame(given.x) else "arrays"
@@ -90,6 +93,8 @@ def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
         if y is not None:
             request.signature.require_loss()
         return *given_language.feeds(x, y, request), reading
+    if _is_described(x, request):
+        return *_described_arrays(x, y, request), reading
     if reading.columns and isinstance(x, Mapping) and _holds_columns(x, request):
         x = _ByColumn(x)
     if request.signature.tokenizer and not holds_texts(x, request.signature):
@@ -128,6 +133,35 @@ def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
     return x, *_targets(y, replace(request, reading=reading))
 
 
+def _is_described(x: Any, request: Request) -> bool:
+    """Whether this is a table, for a spec that describes one."""
+    if not request.signature.data.layout:
+        return False
+    return is_frame(x) or (isinstance(x, Mapping) and _holds_columns(x, request))
+
+
+def _described(x: Any, y: Any, request: Request) -> Samples:
+    from runtime.data.readers import frames
+
+    label = _as_label(y)
+    targets: dict[str, Any] | None = {} if y is None else None
+    if y is not None and label is None:
+        targets, reading = _targets(y, request)
+        request = replace(request, reading=reading)
+    return frames.described(x if is_frame(x) else _ByColumn(x), label, targets, request)
+
+
+def _described_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any]:
+    if y is not None and not request.reading.table:
+        raise UserError(
+            "one batch is too little to learn a table's categories and scales from; "
+            "call fit first, with steps=1 if need be"
+        )
+    source = _described(x, y, request).dataset.source
+    (feeds,) = source.read(iter([np.arange(len(source))]))
+    return feeds, {s.name: feeds.pop(s.name) for s in request.targets if s.name in feeds} or None
+
+
 class _Column(list[Any]):
     def head(self, count: int) -> list[Any]:
         return self[:count]
@@ -156,7 +190,7 @@ def _holds_columns(x: Mapping[Any, Any], request: Request) -> bool:
         return all(map(np.isscalar, x.values()))
     names = {str(name).casefold() for name in x}
     is_flat = all(np.isscalar(own) or np.ndim(own) < 2 for own in x.values())
-    return is_flat and any(column.casefold() in names for column in request.reading.columns)
+    return is_flat and any(column.casefold() in names for column in request.known_columns)
 
 
 def _holds_words(x: Any, signature: Signature) -> bool:

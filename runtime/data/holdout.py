@@ -98,7 +98,7 @@ class Ledger:
     def _hashes(self) -> Array:
         if self.dataset.hashes is not None:
             return self.dataset.hashes
-        return _mixed(np.concatenate([self._sums(feeds) for feeds in self.dataset.runs()]))
+        return mixed(np.concatenate([self._sums(feeds) for feeds in self.dataset.runs()]))
 
     def _sums(self, feeds: Feeds) -> Array:
         """Of each sample's words, each times the factor of its place in the sample."""
@@ -231,11 +231,16 @@ def _best_of_each(strata: Array, chosen: Array, preference: Array) -> Array:
     return best
 
 
+def hashes_of(words: Array) -> Array:
+    """Of each row of 32-bit words."""
+    return mixed(np.einsum("ij,j->i", words, _factors(np.arange(words.shape[1]))))
+
+
 def _factors(places: Array) -> Array:
-    return _mixed(places.astype(np.uint64) + np.uint64(1))
+    return mixed(places.astype(np.uint64) + np.uint64(1))
 
 
-def _mixed(values: Array) -> Array:
+def mixed(values: Array) -> Array:
     """SplitMix64. Stored hashes rest on it, so it cannot be left to a library's version."""
     values = values * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):

@@ -83,6 +83,12 @@ def open_training(
             fraction = _stated_fraction(ledger, stated, notes)
         train, held_out, reading = _split(ledger, fraction, notes)
         _refuse_few_for_stopping(held_out, len(samples.dataset) * fraction, options)
+    if samples.learn:
+        source, reading = samples.learn(train, reading)
+        train, held_out = (
+            replace(train, source=source),
+            held_out and replace(held_out, source=source),
+        )
     reading = _with_scales(train, signature, reading).with_meanings(signature)
     reading = replace(reading, class_weights=balanced_weights(train, signature))
     if not reading.is_of_first_release:
@@ -97,7 +103,7 @@ def open_training(
         ledger = Ledger(held_out, signature, reading)
         if not samples.is_text and (count := np.count_nonzero(ledger.was_trained)):
             notes.append(f"{count:,} of the validation samples are also training samples")
-    train = replace(train, conversion=conversion, augmentation=augmentation)
+    train = replace(train, conversion=conversion, augmentation=augmentation or train.augmentation)
     far_from_unit = _far_from_unit(train, signature, reading)
     return TrainingData(train, held_out, reading, notes, far_from_unit, _ranges(train, signature))
 
@@ -115,9 +121,12 @@ def open_prediction(
 ) -> Dataset:
     """Samples without targets."""
     try:
-        return _open(data, signature, reading, options, "predict")
+        dataset = _open(data, signature, reading, options, "predict")
     except UserError as mistake:
         raise signature.for_prediction(mistake) from None
+    if options.id and not dataset.ids:
+        raise UserError(f"--id copies a table's columns, and {dataset.path} has none to copy")
+    return dataset
 
 
 def held_out_part(dataset: Dataset, signature: Signature, reading: Reading) -> Dataset | None:
@@ -187,8 +196,10 @@ def _warn_if_far(slot: Slot, scaled: Array, signature: Signature, reading: Readi
     """Columns that have slipped, or are in other units, give confident nonsense."""
     distances = np.median(np.abs(scaled.reshape(len(scaled), -1)), axis=0)
     if distances.max() > _FAR:
-        is_named = len(signature.inputs) == 1 and len(reading.columns) == len(distances)
-        place = f"column {reading.columns[distances.argmax()]!r}" if is_named else slot.title
+        names = [name for name, _ in reading.table.layout.parts]
+        names = names or list(reading.columns if len(signature.inputs) == 1 else ())
+        is_named = len(names) == len(distances)
+        place = f"column {names[distances.argmax()]!r}" if is_named else slot.title
         _log.warning(
             "warning: %s is typically %.3g deviations from its mean in training; "
             "check the order and the units of the columns",
@@ -260,7 +271,7 @@ def _with_scales(train: Dataset, signature: Signature, reading: Reading) -> Read
     """Only numbers that need it are scaled, so that other weights mean what PyTorch's would."""
 
     def is_free(slot: Slot) -> bool:
-        is_scalable = scaling.is_scalable(slot, signature)
+        is_scalable = scaling.is_scalable(slot, signature) and slot.name not in reading.scales
         has_range = reading.units.get(slot.name) in ("8-bit", "sound")
         return is_scalable and reading.is_open(slot) and not has_range
 
@@ -269,12 +280,17 @@ def _with_scales(train: Dataset, signature: Signature, reading: Reading) -> Read
     for slot in signature.slots.values():
         twins.setdefault(slot.twin or slot.name, []).append(slot)
     groups = [group for group in twins.values() if all(map(is_free, group))]
-    needed = _needed_scales(groups, train, signature, reading)
+    # The spec of a described table is written for any data, and so for targets of unit scale.
+    needed = _needed_scales(groups, train, signature, reading, bool(signature.data.layout))
     return replace(reading, scales={**reading.scales, **needed})
 
 
 def _needed_scales(
-    groups: Sequence[Sequence[Slot]], train: Dataset, signature: Signature, reading: Reading
+    groups: Sequence[Sequence[Slot]],
+    train: Dataset,
+    signature: Signature,
+    reading: Reading,
+    always: bool = False,
 ) -> dict[str, Scale]:
     """One for all the slots of each group whose numbers train poorly."""
     typical, unscaled = train.typical() if groups else {}, train.conversion.unscaled
@@ -282,7 +298,8 @@ def _needed_scales(
     for group in groups:
         slot, names = group[0], [one.name for one in group]
         some = np.concatenate([unscaled(name, typical[name]) for name in names])
-        if scaling.trains_poorly(slot, signature, some, reading.units.get(slot.name) == "16-bit"):
+        are_pixels = reading.units.get(slot.name) == "16-bit"
+        if always or scaling.trains_poorly(slot, signature, some, are_pixels):
             blocks = (unscaled(name, feeds[name]) for feeds in train.blocks() for name in names)
             scales |= dict.fromkeys(names, scaling.measure(slot, signature, some, blocks))
     return scales

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
+from runtime.data.tables.layout import Layout
 from runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -24,11 +25,13 @@ class Stated:
     resize: int | Sequence[int] | None = None  # an image's shorter side, or its height and width
     resample: str | None = None
     sample_rate: int | None = None  # of sounds: the setting, or else that of `log_mel`
+    layout: Layout = field(default_factory=Layout)  # of a described table
 
     @staticmethod
     def from_meta(meta: Mapping[str, Any]) -> Stated:
         section = meta.get("data", {})
-        return Stated(**{f.name: section[f.name] for f in fields(Stated) if f.name in section})
+        plain = {f.name: section[f.name] for f in fields(Stated) if f.name in section}
+        return Stated(**plain, layout=Layout.of(section))
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class Options:
     decimal: str | None = None
     header: bool | None = None
     encoding: str = "utf-8"
+    sheet: str | None = None
+    day_first: bool | None = None
+    id: str | None = None  # columns to copy beside the predictions
     class_order: str | None = None
     valid_fraction: float | None = None
     patience: int | None = None  # as the user gave it, which needs enough samples held out
@@ -86,6 +92,12 @@ def add_arguments(parser: ArgumentParser, *, training: bool) -> None:
         help="whether a table's first row names its columns (default: detected)",
     )
     add("--encoding", default="utf-8", help="of a table or text (default: utf-8)")
+    add("--sheet", metavar="NAME", help="of a workbook (default: the first)")
+    add(
+        "--day-first",
+        action=BooleanOptionalAction,
+        help="whether 01/02/2024 is in February (default: as other dates show)",
+    )
     add(
         "--class-order",
         choices=["numeric", "text"],

@@ -54,6 +54,12 @@ class Rows:
         parts = [self._columns(one, cast(Array, outputs[one.name])) for one in described]
         if self.dataset.names:
             parts.insert(0, (["file"], [self._sample(first + i) for i in range(len(parts[0][1]))]))
+        if self.dataset.ids:
+            own = self.dataset.indices[first : first + len(parts[0][1])]
+            cells = ([_as_text(column[i]) for i in own] for column in self.dataset.ids.values())
+            # A lone empty cell would be written as two quotes.
+            ids = [self.joined([*row, ""])[:-1] for row in zip(*cells, strict=True)]
+            parts.insert(0, (list(map(_as_text, self.dataset.ids)), ids))
         headers, rows = zip(*parts, strict=True)
         return list(chain(*headers)), list(map(self.separator.join, zip(*rows, strict=True)))
 
@@ -140,7 +146,8 @@ class Rows:
 
     def _sample(self, position: int) -> str:
         index = self.dataset.indices[position]
-        names = self.dataset.names
+        ids = list(self.dataset.ids.values())
+        names = ids[0] if ids else self.dataset.names
         return self.joined([_as_text(names[index])]) if names else str(index)
 
 

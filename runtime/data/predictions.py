@@ -59,6 +59,8 @@ def write_predictions(
     suffix = path.suffix.lower()
     if suffix not in (*_SEPARATORS, ".jsonl", ".npy", ".npz"):
         raise UserError(f"{path}: predictions are written as .csv, .tsv, .npy or .npz, or .jsonl")
+    if dataset.ids and suffix in (".npy", ".npz"):
+        raise UserError(f"{path}: --id copies columns to a .csv, .tsv or .jsonl file")
     if suffix == ".npy" and listed_axes:
         raise UserError(
             f"{path}: a .npy file holds samples of one length; write a .npz, .jsonl or .csv file"
@@ -150,6 +152,7 @@ def _json_lines(batches: Iterable[Outputs], dataset: Dataset) -> Iterator[bytes]
             if dataset.names:
                 name = dataset.names[dataset.indices[first + index]]
                 own = {"file": name.encode(errors="backslashreplace").decode(), **own}
+            own = {n: ids[dataset.indices[first + index]] for n, ids in dataset.ids.items()} | own
             yield orjson.dumps(own, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
 
 

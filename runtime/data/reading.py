@@ -17,6 +17,7 @@ import numpy as np
 from runtime.data.pixels import Unit
 from runtime.data.scaling import Scale
 from runtime.data.signature import Array, Signature, Slot
+from runtime.data.tables.encoding import Encoding
 from runtime.data.terms import Meaning, Term
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
@@ -45,6 +46,7 @@ class Reading:
     header: tuple[str, ...] = ()  # all of a table's columns, for reading one that has no header
     columns: tuple[str, ...] = ()  # its input columns, in the order that the model takes them
     texts: tuple[str, ...] = ()  # its columns of texts, for a model that has a tokenizer
+    table: Encoding = field(default_factory=Encoding)  # if the spec describes its columns
     frames: Mapping[str, list[str]] = field(default_factory=dict)  # columns, of a frame an input
     separator: str = ""  # of the table that gave `decimal`
     decimal: str = ""
@@ -87,6 +89,8 @@ class Reading:
         values["meanings"] = {
             name: Meaning(**one) for name, one in stored.get("meanings", {}).items()
         }
+        if "table" in stored:
+            values["table"] = Encoding.from_json(stored["table"])
         implicit = {"columns": stored.get("labels", ()), "classes": stored.get("classes", ())}
         values["targets"] = {
             name: TargetNames(tuple(one["columns"]), tuple(one["classes"]))
@@ -110,9 +114,10 @@ class Reading:
 
     def to_json(self) -> dict[str, Any]:
         """The filled fields, but for `files`."""
-        values = asdict(replace(self, files={}))
+        values = asdict(replace(self, files={}, table=Encoding()))
         if self.is_of_first_release:
             del values["stage"]
+        values["table"] = self.table and self.table.to_json()
         values["meanings"] = {name: one._asdict() for name, one in self.meanings.items()}
         values["labels"], values["classes"] = self.names_of(TARGET)
         values["targets"] = {
@@ -195,7 +200,7 @@ class Reading:
         )
 
     def without_columns(self) -> Reading:
-        reading = replace(self, header=(), columns=(), frames={})
+        reading = replace(self, header=(), columns=(), frames={}, table=Encoding())
         for target in self.targets:
             reading = reading.with_names(target, columns=())
         return reading
@@ -225,7 +230,11 @@ class Reading:
         room = signature.vocabulary_room
         if others or not first.is_integer or (room and len(self.vocabulary) > room):
             reading = reading.without_vocabulary()
-        if signature.lengths_for(signature.inputs, len(self.columns)) is None and self.columns:
+        do_fill = (
+            not self.table
+            and signature.lengths_for(signature.inputs, len(self.columns)) is not None
+        )
+        if self.columns and not (signature.data.layout or do_fill):
             reading = reading.without_columns()
         for name in (*self.targets, *self.class_weights) if signature.loss else ():
             if name not in signature.slots or not self._fits(signature.slots[name], signature):

@@ -17,6 +17,7 @@ from runtime.data.reading import Reading
 from runtime.data.request import listed
 from runtime.data.scaling import Scale
 from runtime.data.signature import Array, Signature, Slot
+from runtime.data.tables.legend import summary
 from runtime.data.tokens import TYPE_IDS
 from runtime.executors.base import TARGET
 
@@ -29,7 +30,7 @@ def report(data: TrainingData, signature: Signature) -> Iterator[str]:
     for verb, dataset in (("training", data.train), ("validating", data.valid)):
         if dataset:
             yield f"{verb} on {len(dataset):,} samples: {dataset.summary}"
-    if reading.columns:
+    if reading.columns and not reading.table:
         mark = f"; the decimal mark is {reading.decimal!r}" if reading.decimal == "," else ""
         yield f"columns: {listed(reading.columns)}{mark}"
     if isinstance(source := data.train.source, TokenSource):
@@ -70,7 +71,9 @@ def report(data: TrainingData, signature: Signature) -> Iterator[str]:
 def _slots(data: TrainingData, signature: Signature) -> Iterator[str]:
     reading = data.reading
     remaining = iter(reading.columns if len(signature.inputs) > 1 else ())
-    for slot in signature.inputs:
+    if reading.table:
+        yield from summary(reading.table, signature)
+    for slot in () if reading.table else signature.inputs:
         own = list(islice(remaining, prod(slot.sized(data.train.source.lengths))))
         kind = _texts(slot, data, signature) or _input(slot, reading, signature)
         yield f"{slot.title}{f' from {listed(own)}' if own else ''}: {kind}{_lengths(slot, data)}"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal, NamedTuple
 
-from runtime.data.dataset import Dataset, Reconstruction
+from runtime.data.dataset import Dataset, Reconstruction, Source
 from runtime.data.options import Options
 from runtime.data.reading import Reading, TargetNames
 from runtime.data.signature import Signature, Slot
@@ -29,6 +29,11 @@ class Request:
     def targets(self) -> tuple[Slot, ...]:
         """Those that are to be read."""
         return () if self.purpose == "predict" else self.signature.targets
+
+    @property
+    def known_columns(self) -> tuple[str, ...]:
+        """Those that a table for this model must have."""
+        return self.signature.data.layout.columns or self.reading.columns
 
     def about(self, target: Slot) -> Request:
         """As if the model had only this target. What follows is about such a lone one."""
@@ -93,6 +98,8 @@ class Samples(NamedTuple):
     own_part: Literal["valid", "test"] | None = None
     part: str = ""  # which of the path's contents were read, where that is not all of them
     is_text: bool = False
+    # From the training samples, once they are known: the source and reading with what they teach.
+    learn: Callable[[Dataset, Reading], tuple[Source, Reading]] | None = None
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:

@@ -17,11 +17,10 @@ from runtime.data.options import Options
 from runtime.data.readers import (
     blaming,
     folders,
-    json_lines,
     language_files,
     language_forms,
     require_readable,
-    text_tables,
+    table_files,
 )
 from runtime.data.readers.finder import Finder
 from runtime.data.readers.kinds import Kind, kind_of, label_column, text_columns
@@ -145,11 +144,11 @@ def survey(
         if path.is_dir():
             return _of_images(path, options)
         require_readable(path)
-        if path.suffix.lower() in json_lines.SUFFIXES:
-            return _of_table(json_lines.records(path, options), options)
-        if path.suffix.lower() not in text_tables.SUFFIXES:
-            raise UserError("give a .csv, .tsv or .jsonl file, or a folder of images")
-        return _of_table(text_tables.read(path, options, _named(options)), options)
+        if path.suffix.lower() not in table_files.SUFFIXES:
+            raise UserError(
+                "give a .csv, .tsv, .jsonl, .parquet or .xlsx file, or a folder of images"
+            )
+        return _of_table(table_files.records(path, options, _named(options)), options)
 
 
 def _named(options: Options) -> list[str]:
@@ -157,7 +156,7 @@ def _named(options: Options) -> list[str]:
     return [name for one in listings for name in (one, *one.split(","))]
 
 
-def _to_classify(options: Options, count: int = 2**31) -> Request:
+def to_classify(options: Options, count: int = 2**31) -> Request:
     """What `train` asks of the data for any model that gives a sample one of so many classes."""
     signature = Signature(
         inputs=(Slot("image", False, (3, 1, 1)),),
@@ -170,20 +169,20 @@ def _to_classify(options: Options, count: int = 2**31) -> Request:
     return Request(signature, Reading(), options, "train")
 
 
-def _check_classes(labels: Sequence[str], options: Options, place: Callable[[int], str]) -> None:
+def check_classes(labels: Sequence[str], options: Options, place: Callable[[int], str]) -> None:
     """What `train` would refuse must not size a head."""
-    classes.numbering(labels, _to_classify(options, len(classes.names_among(labels))), place)
+    classes.numbering(labels, to_classify(options, len(classes.names_among(labels))), place)
 
 
 def _of_images(path: Path, options: Options) -> Survey:
-    part = folders.find_part(path, _to_classify(options))
+    part = folders.find_part(path, to_classify(options))
     files = [one.relative_to(part.folder) for one in folders.walk(part.folder)]
     images = list(filter(folders.is_image, files))
     if not images:
         raise UserError("found no images here")
     labels = [image.parts[0] for image in images if len(image.parts) > 1]
     if labels:
-        _check_classes(labels, options, lambda sample: f"folder {labels[sample]!r}")
+        check_classes(labels, options, lambda sample: f"folder {labels[sample]!r}")
     return Survey(
         "images",
         len(labels or images),
@@ -226,7 +225,7 @@ def _of_table(table: Records, options: Options) -> Survey:
     named = classes.names_among(cells[label]) if are_classes else ()
     found = replace(found, label=names[label], classes=named, are_numbers=are_numbers)
     if not are_numbers and not found.labels_seldom_repeat:
-        _check_classes(cells[label], options, lambda sample: table.place(sample, label))
+        check_classes(cells[label], options, lambda sample: table.place(sample, label))
     return found
 
 

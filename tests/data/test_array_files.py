@@ -60,8 +60,8 @@ def test_npz_mistakes(tmp_path, signature, train, arrays, message):
         ("x.npy", b"not an array", "damaged"),
         ("x.npy", b"\x93NUMPY\1\0\x0e\0{b'a':1,'b':2}", "damaged"),
         ("d.csv", b"", "empty"),
-        ("d.xlsx", b"PK", "save its sheet as CSV"),
-        ("d.parquet", b"{}", "not a kind of data"),
+        ("d.numbers", b"PK", "export it as .xlsx or CSV"),
+        ("d.pickle", b"{}", "not a kind of data"),
         ("missing.npz", None, "No such file"),
     ],
 )

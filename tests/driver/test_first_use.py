@@ -57,7 +57,7 @@ def test_a_raw_table_trains_well_and_says_how_it_is_read(table, capsys):
         assert "did you mean build/plan?" in capsys.readouterr().err
     Path("plans.xlsx").write_bytes(b"PK")
     assert main(["eval", "build/plan", "--data", "plans.xlsx"]) == 2
-    assert "save its sheet as CSV" in capsys.readouterr().err
+    assert "cannot be read as a workbook" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("words", ["export -o new/model.onnx", "inspect --plot new/memory.png"])

@@ -16,10 +16,20 @@ ROOT = Path(compiler.__file__).parent.parent
 DISTRIBUTIONS = {
     "PIL": "pillow",
     "huggingface_hub": "huggingface-hub",
+    "python_calamine": "python-calamine",
     "tvm": "apache-tvm",
     "tvm_ffi": "apache-tvm-ffi",
 }
-OPTIONAL = ["PIL", "duckdb", "matplotlib", "mpi4py", "soundfile", "soxr", "tokenizers"]
+OPTIONAL = [
+    "PIL",
+    "duckdb",
+    "matplotlib",
+    "mpi4py",
+    "python_calamine",
+    "soundfile",
+    "soxr",
+    "tokenizers",
+]
 
 
 def requirements(folder, extras):
@@ -45,7 +55,9 @@ def test_the_whole_declares_every_import():
 
 
 def test_the_runtime_declares_every_import_at_the_versions_of_the_whole():
-    own = requirements("runtime", ["tables", "images", "sounds", "text", "plot", "mpi"])
+    own = requirements(
+        "runtime", ["tables", "workbooks", "images", "sounds", "text", "plot", "mpi"]
+    )
     # Only the vm executor needs TVM.
     assert imported("runtime") - {"apache-tvm-ffi"} == own.keys()
     assert own.items() <= requirements(".", ["mpi"]).items()

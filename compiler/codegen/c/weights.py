@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
+
 from runtime.artifact import Learned, Meta
 from runtime.artifact.encoding import encodings_of
 from runtime.artifact.streams import Streamed, streams_of
 from runtime.data import Reading, Signature
+from runtime.data.tables.legend import legend
 from runtime.executors.base import average_name
 from runtime.weighing import given_tensors, most_targets
 
@@ -15,7 +18,7 @@ def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
     if meta["target"]["backend"] != "c":
         return {}
     # This loads Jinja, which other targets never wait for.
-    from compiler.codegen.c.rendering import render
+    from compiler.codegen.c.rendering import FOLDER, render
 
     streams = streams_of(learned.parameters, learned.averages, learned.optimizer, learned.gradients)
     streams |= {name: own.encode(streams[name]) for name, own in encodings_of(meta).items()}
@@ -30,7 +33,9 @@ def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
     reading, signature = Reading.of_learned(learned, meta), Signature.from_meta(meta)
     scales = [reading.scales.get(name) for name in signature.slots]
     scales += [reading.output_scales.get(output.name) for output in signature.outputs]
-    return render(
+    meanings = legend(reading, signature)
+    files = {f"{FOLDER}/legend.json": json.dumps(meanings, indent=1).encode()} if meanings else {}
+    return files | render(
         "weights.c",
         meta["name"],
         tensors=tensors,

@@ -10,15 +10,13 @@ from pathlib import Path
 from tempfile import gettempdir
 
 from runtime.data.readers import (
-    delimited,
-    fields,
     folders,
     idx,
     images,
-    json_lines,
     language_files,
     numpy_files,
     sounds,
+    table_files,
     text,
     text_rows,
     text_tables,
@@ -31,12 +29,10 @@ Reader = Callable[[Path, Request], Samples]
 _BY_SUFFIX: dict[str, Reader] = {
     ".npz": numpy_files.read_archive,
     ".npy": numpy_files.read_array,
-    **dict.fromkeys(delimited.SUFFIXES, delimited.read),
-    **dict.fromkeys(json_lines.SUFFIXES, fields.read),
+    **dict.fromkeys(table_files.SUFFIXES, table_files.read),
     **dict.fromkeys(folders.IMAGE_SUFFIXES, images.read),
     **dict.fromkeys(folders.SOUND_SUFFIXES, sounds.read),
 }
-_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 def read(path: Path, request: Request) -> Samples:
@@ -65,13 +61,13 @@ def blaming(path: Path) -> Iterator[None]:
 def require_readable(file: Path) -> None:
     if file.stat().st_size == 0 and file.is_file():
         raise UserError("the file is empty")
-    if file.suffix.lower() in _WORKBOOKS:
-        raise UserError("a workbook cannot be read; save its sheet as CSV in UTF-8")
+    if file.suffix.lower() == ".numbers":
+        raise UserError("a Numbers workbook cannot be read; export it as .xlsx or CSV")
 
 
 def _read_text_as_table(path: Path, request: Request) -> Samples:
     try:
-        return delimited.read(path, request)
+        return table_files.read(path, request)
     except UserError as error:
         raise UserError(
             f"{error}\nhelp: it was read as a table, since a text needs an input i32[T]"
@@ -89,14 +85,15 @@ def _reader(path: Path, request: Request) -> Reader:
     suffix = path.suffix.lower()
     if request.signature.language and suffix in language_files.SUFFIXES:
         return language_files.read
-    if request.signature.tokenizer and suffix in text_tables.SUFFIXES:
-        return text_rows.read
-    if suffix == ".txt":
+    if request.signature.tokenizer and suffix in table_files.SUFFIXES:
+        return text_rows.read if suffix in text_tables.SUFFIXES else table_files.read_records
+    if suffix == ".txt" and not request.signature.data.layout:
         is_text = request.signature.inputs[0].is_integer and not request.reading.columns
         return text.read if is_text else _read_text_as_table
     if suffix not in _BY_SUFFIX:
         raise UserError(
-            "not a kind of data that can be read; give a .csv, .tsv, .data, .txt, .jsonl, .npz or "
-            ".npy file, or a folder of images, sounds, IDX files or .npy files"
+            "not a kind of data that can be read; give a .csv, .tsv, .data, .txt, .jsonl, "
+            ".parquet, .xlsx, .npz or .npy file, or a folder of images, sounds, IDX files or "
+            ".npy files"
         )
     return _BY_SUFFIX[suffix]

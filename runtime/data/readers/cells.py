@@ -1,28 +1,37 @@
-"""The cells of a text file's table, read in bulk by DuckDB."""
+"""The cells of a text file's table, read by DuckDB a few megabytes at a time."""
 
 from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import IO
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
+from runtime.data.readers import database
 from runtime.data.readers import numbers as spelling
 from runtime.data.readers.dialect import BLANKS, Dialect, Row
-from runtime.data.readers.heading import title
-from runtime.data.readers.layout import Layout, doubtful_header
+from runtime.data.readers.heading import Heading
+from runtime.data.readers.layout import decimal_mark, detect, doubtful_header
 from runtime.data.readers.numbers import is_number
+from runtime.data.readers.pieces import Piece, Table
 from runtime.data.readers.text_files import open_text
 from runtime.data.request import Request
 from runtime.data.signature import Array
 from runtime.errors import UserError
 
-_CHUNK = 1 << 20  # characters
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+Result = dict[str, Array]
+
+_PIECE = 1 << 23  # characters
+_WIDE = 512  # columns, beyond which a piece grows, since planning its query takes long
 _QUERY = """
     SELECT {wanted}, CASE WHEN {has_number} THEN true ELSE {filled} END AS filled,
         CASE WHEN {spare} IS NULL THEN false ELSE {overlong} END AS overlong
@@ -34,61 +43,65 @@ _QUERY = """
 """
 
 
-class TextCells:
-    """`body` is a file with no name, so that nothing is left of it however the process ends.
+class _MalformedError(Exception):
+    """A piece has a row that is too long, or a quote out of place."""
 
-    The copy there spares DuckDB other encodings, mixed line ends, and names that look like globs.
-    """
+    def __init__(self, cause: str = "", samples: int = 0) -> None:
+        self.cause, self.samples = cause, samples  # DuckDB's, or those up to an open quote
 
-    gaps: Sequence[int] = ()  # the sample that follows each empty row
 
-    def __init__(
-        self,
-        body: IO[str],
-        dialect: Dialect,
-        layout: Layout,
-        decimal: str,
-        names: Sequence[str],
-        request: Request,
-    ) -> None:
-        self._body, self._dialect, self._layout = body, dialect, layout
-        self._decimal, self._names, self._request = decimal, names, request
-        self._lines_if_quoted = 0
-        if dialect.separator == BLANKS or layout.width == 1:
-            self._copy_by_line()
-        else:
-            self._copy_in_bulk()
+class TextCells(Table):
+    """DuckDB gets a copy of each piece, which spares it other encodings and mixed line ends."""
 
-    def read(self, numbers: Sequence[int], words: Sequence[int]) -> dict[int, Array]:
-        wanted = {i: self._plain_number(f"c{i}") for i in numbers}
-        wanted |= {i: f"coalesce(c{i}, '')" for i in words}
-        values = self._select(wanted, numbers)
-        # Few tables have such spellings, and looking for them in every cell would be slow.
-        if odd := [i for i in numbers if np.isnan(values[i]).any()]:
-            values |= self._select({i: self._any_number(f"c{i}") for i in odd}, odd)
-        return values
+    def __init__(self, path: Path, request: Request) -> None:
+        self._request, self._dialect = request, Dialect.detect(path, request)
+        self._layout = layout = detect(self._dialect, request)
+        super().__init__(Heading(layout.header, layout.width, layout.unused))
+        self.separator = self._dialect.separator
+        self._piece = _PIECE * max(1, layout.width // _WIDE)
 
-    def first(self, column: int) -> str:
-        return "".join(self._layout.first_row.cells[column : column + 1])
+    def settle_decimal(self, numeric: Sequence[int]) -> None:
+        self.decimal = decimal_mark(self._dialect, self._layout, numeric, self._request)
 
-    def place(self, sample: int, column: int) -> str:
-        return f"row {self._row(sample).number}, {title(self._names, column)}"
+    def pieces(self, numbers: Sequence[int], words: Sequence[int]) -> Iterator[Piece]:
+        total, gaps = 0, []
+        with database.connect() as connection, TemporaryFile("w", encoding="utf-8") as copy:
+            try:
+                for result in self._results(partial(self._parse, connection, copy, numbers, words)):
+                    filled = result["filled"]
+                    count = int(np.count_nonzero(filled))
+                    if self._request.purpose == "predict":
+                        gaps += (total + np.cumsum(filled)[~filled]).tolist()
+                    samples = slice(count) if filled[:count].all() else filled
+                    total += count
+                    yield Piece(
+                        {i: result[f"n{i}"][samples] for i in numbers},
+                        {i: result[f"w{i}"][samples] for i in words},
+                    )
+            except _MalformedError as error:
+                raise self._diagnosis(error, total) from error
+        self.gaps = [gap for gap in gaps if gap < total]
+
+    def row(self, sample: int) -> str:
+        return f"row {self._row(sample).number}"
+
+    def cell(self, sample: int, column: int) -> str:
+        return "".join(self._row(sample).cells[column : column + 1])
 
     def mistake(self, sample: int, column: int, wanted: str) -> UserError:
-        row = self._row(sample)
-        cell = row.cells[column] if column < len(row.cells) else ""
+        row, cell = self._row(sample), self.cell(sample, column)
         problem = f"{cell[:60]!r} is not {wanted}" if cell else "the cell is empty"
-        other_marks = rf"[{spelling.other_mark(self._decimal or '.')}\s]"
-        if spelling.is_either(cell) and not self._decimal and "," in cell:
+        other_marks = rf"[{spelling.other_mark(self.decimal or '.')}\s]"
+        others = (one.cells[column : column + 1] for one in self._layout.head)
+        is_numeric = any(is_number(one) for cells in others for one in cells)
+        if spelling.is_either(cell) and not self.decimal and "," in cell:
             problem = spelling.in_doubt(cell)
         elif is_number(cell) and re.search(other_marks, cell):
             problem += "; give the table's decimal mark with --decimal, and write all numbers so"
-        elif not any(map(is_number, row.cells)):
+        elif is_numeric and cell and not any(map(is_number, row.cells)):
             problem += "; a table has one row of column names, and only samples below it"
-        elif sample == 0 and self._layout.header is None:
+        elif is_numeric and sample == 0 and self._layout.header is None and cell.isidentifier():
             problem += "; if this row names the columns, pass --header"
-        elif sample == 0 and cell.isalpha() and cell.lower() not in ("nan", "inf", "infinity"):
-            problem += "; name a column of text with --label, or leave it out with --ignore"
         return UserError(f"{self.place(sample, column)}: {problem}")
 
     def check_labels(self, labels: Sequence[str], known: Sequence[str]) -> None:
@@ -99,109 +112,127 @@ class TextCells:
             if labels[0] not in others and len(labels) > 2 * len(others):
                 raise doubtful_header(self._layout.first_row)
 
-    def _copy_in_bulk(self) -> None:
-        lines, has_quotes = 0, False
+    def _results(self, parse: Callable[[str], Result]) -> Iterator[Result]:
+        """In bulk for as long as each line is a row, and from there on with a look at each."""
+        done = self._layout.skipped_lines
+        if self.separator != BLANKS and self._layout.width > 1:
+            for text in self._texts_in_bulk():
+                lines, has_quotes = text.count("\n"), '"' in text
+                try:
+                    result = parse(text)
+                except _MalformedError:
+                    break
+                # With fewer rows than lines, a stray quote may have joined some.
+                if has_quotes and len(result["filled"]) < lines:
+                    break
+                done += lines
+                yield result
+            else:
+                return
+        yield from map(parse, self._texts_by_line(done))
+
+    def _texts_in_bulk(self) -> Iterator[str]:
         with open_text(self._dialect.path, self._dialect.encoding) as file:
             deque(islice(file, self._layout.skipped_lines), 0)
-            for chunk in iter(partial(file.read, _CHUNK), ""):
-                lines, has_quotes = lines + chunk.count("\n"), has_quotes or '"' in chunk
-                self._body.write(chunk)
-                is_unended = not chunk.endswith("\n")
-        self._lines_if_quoted = has_quotes * (lines + is_unended)
-        self._end_body()
+            while text := file.read(self._piece) + file.readline():
+                yield text if text.endswith("\n") else f"{text}\n"
 
-    def _copy_by_line(self) -> None:
-        self._lines_if_quoted = 0
-        self._body.seek(0)
-        self._body.truncate()
-        lines: Iterator[str] = islice(self._dialect.lines(), self._layout.skipped_lines, None)
-        if self._layout.width == 1:
-            # DuckDB passes over an empty line, which here is a row with an empty cell.
-            lines = (line if line.strip() else '""\n' for line in lines)
-        self._body.writelines(lines)
-        self._end_body()
+    def _texts_by_line(self, skipped: int) -> Iterator[str]:
+        lines, size = [], 0
+        for line, is_open in islice(self._dialect.lines_with_state(), skipped, None):
+            # DuckDB passes over an empty line, which in a lone column is a row with an empty cell.
+            lines.append(line if self._layout.width > 1 or line.strip() else '""\n')
+            size += len(line)
+            if size >= self._piece and not is_open:
+                yield "".join(lines)
+                lines, size = [], 0
+        if lines:
+            yield "".join(lines).removesuffix("\n") + "\n"
 
-    def _end_body(self) -> None:
-        """With an overlong row. A quote that is never closed swallows this mark with the rest."""
-        self._body.write(f"\n{self._dialect.separator * self._layout.width}end\n")
-        self._body.flush()
+    def _parse(
+        self,
+        connection: DuckDBPyConnection,
+        copy: IO[str],
+        numbers: Sequence[int],
+        words: Sequence[int],
+        text: str,
+    ) -> Result:
+        copy.seek(0)
+        # An overlong row marks the end. A quote that is never closed swallows it with the rest.
+        copy.writelines([text, f"{self.separator * self._layout.width}end\n"])
+        copy.truncate()
+        plain = {i: self._plain_number(f"c{i}") for i in numbers}
+        result = self._query(connection, copy, plain, {i: f"c{i}" for i in words})
+        # Few tables have such spellings, and looking for them in every cell would be slow.
+        if odd := [i for i in {*numbers} - {*words} if np.isnan(result[f"n{i}"]).any()]:
+            result |= self._query(connection, copy, {i: self._any_number(f"c{i}") for i in odd}, {})
+        return result
 
-    def _select(self, wanted: dict[int, str], numbers: Sequence[int]) -> dict[int, Array]:
-        result = None
-        if self._lines_if_quoted:
-            with suppress(UserError):
-                result = self._query(wanted, numbers)
-            # With fewer rows than lines, a stray quote may have joined some.
-            if result is None or len(result["filled"]) < self._lines_if_quoted:
-                self._copy_by_line()
-                result = None
-        result = result or self._query(wanted, numbers)
-        filled = result["filled"]
-        count = int(np.count_nonzero(filled))
-        samples = slice(count) if filled[:count].all() else filled
-        if self._request.purpose == "predict" and samples is filled:
-            following = np.cumsum(filled)[~filled]
-            self.gaps = following[following < count].tolist()
-        return {index: result[f"v{index}"][samples] for index in wanted}
-
-    def _query(self, wanted: dict[int, str], numbers: Sequence[int]) -> dict[str, Array]:
+    def _query(
+        self,
+        connection: DuckDBPyConnection,
+        copy: IO[str],
+        numbers: dict[int, str],
+        words: dict[int, str],
+    ) -> Result:
         import duckdb
 
         cells = [f"c{index}" for index in range(self._layout.width + 1)]
         query = _QUERY.format(
-            wanted=", ".join(f"{expression} AS v{i}" for i, expression in wanted.items()),
-            has_number=f"NOT isnan(v{numbers[0]})" if numbers else "false",
+            wanted=database.selection(numbers, words),
+            has_number=f"NOT isnan(n{next(iter(numbers))})" if numbers else "false",
             filled=_any_filled(cells),
             spare=cells[-1],
             overlong=_any_filled(cells[-1:]),
         )
         arguments = {
-            "path": f"/proc/self/fd/{self._body.fileno()}",
+            "path": database.path_of(copy),
             "columns": dict.fromkeys(cells, "VARCHAR"),
-            "separator": self._dialect.separator,
+            "separator": self.separator,
         }
         try:
-            with duckdb.connect(config={"temp_directory": ""}) as database:
-                database.execute("SET enable_progress_bar = false")
-                result = database.execute(query, arguments).fetchnumpy()
+            result = connection.execute(query, arguments).fetchnumpy()
         except duckdb.Error as error:
-            self._refuse_overlong_rows()
-            cause = "; ".join(line[:120] for line in str(error).splitlines()[1:3]) or error
-            raise UserError(f"cannot be read as a table: {cause}") from error
+            cause = "; ".join(line[:120] for line in str(error).splitlines()[1:3])
+            raise _MalformedError(cause or str(error)) from error
         overlong = np.asarray(result["overlong"])
-        if overlong[:-1].any():
-            self._refuse_overlong_rows()
         if not overlong[-1:].any():
-            row = self._row(max(0, int(np.count_nonzero(result["filled"])) - 1))
-            raise UserError(f"row {row.number} opens a quote that is never closed")
+            raise _MalformedError(samples=int(np.count_nonzero(result["filled"])))
+        if overlong[:-1].any():
+            raise _MalformedError("a row has too many cells")
         return {name: np.asarray(column)[:-1] for name, column in result.items()}
+
+    def _diagnosis(self, error: _MalformedError, earlier_samples: int) -> UserError:
+        if not error.cause:
+            row = self.row(max(0, earlier_samples + error.samples - 1))
+            return UserError(f"{row} opens a quote that is never closed")
+        width = self._layout.width
+        if long := next((row for row in self._rows() if len(row.cells) > width), None):
+            return UserError(
+                f"row {long.number} has {len(long.cells)} cells, and the table {width}"
+            )
+        return UserError(f"cannot be read as a table: {error.cause}")
 
     def _rows(self) -> Iterator[Row]:
         first = self._layout.first_row.number
         return (row for row in self._dialect.rows() if row.number >= first)
 
     def _row(self, sample: int) -> Row:
+        if sample < len(self._layout.head):
+            return self._layout.head[sample]
         return next(islice(self._rows(), sample, None), self._layout.first_row)
 
-    def _refuse_overlong_rows(self) -> None:
-        for row in self._rows():
-            if len(row.cells) > self._layout.width:
-                raise UserError(
-                    f"row {row.number} has {len(row.cells)} cells, "
-                    f"and the table {self._layout.width}"
-                )
-
     def _plain_number(self, cell: str) -> str:
-        if self._decimal == ",":
+        if self.decimal == ",":
             # This also spoils a number that has a point.
             cell = f"replace(replace({cell}, '.', '?'), ',', '.')"
-        return f"coalesce(TRY_CAST({cell} AS DOUBLE), 'NaN'::DOUBLE)"
+        return f"TRY_CAST({cell} AS DOUBLE)"
 
     def _any_number(self, cell: str) -> str:
         # Spreadsheets in Nordic locales write a typographic minus sign.
         cell = f"replace({cell}, '\u2212', '-')"
-        decimal = self._decimal or "."
-        mark = rf"[{spelling.other_mark(decimal) if self._decimal else ''}\pZ]"
+        decimal = self.decimal or "."
+        mark = rf"[{spelling.other_mark(decimal) if self.decimal else ''}\pZ]"
         grouped = rf"\s*[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+([{decimal}]\d*)?\s*"
         bare = f"regexp_replace({cell}, '{mark}', '', 'g')"
         return self._plain_number(f"if(regexp_full_match({cell}, '{grouped}'), {bare}, {cell})")

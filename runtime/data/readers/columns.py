@@ -41,7 +41,7 @@ def choose(heading: Heading, request: Request) -> Columns:
         _add_stored(targets, finder, request)
         others = sorted(set(range(len(names))) - unused - set(inputs))
         for slot in _add_namesakes(targets, finder, others, request.targets, request):
-            targets[slot.name] = _new_target(slot, finder, spare(others, targets), request)
+            targets[slot.name] = new_target(slot, finder, spare(others, targets), request)
         if clash := unused.union(*targets.values()).intersection(inputs):
             raise UserError(f"the model was trained with {names[min(clash)]!r} as an input")
     else:
@@ -64,6 +64,9 @@ def choose(heading: Heading, request: Request) -> Columns:
         labels = [names[i] for i in chain(*targets.values())]
         beside = f" beside the target {listed(labels)}" if labels else ""
         advice = "; leave columns out with --ignore" if count > wanted else ""
+        advice += "\nhelp: `tvmnet new --data` writes a spec that fits a table" * (
+            not stored.columns
+        )
         raise UserError(
             f"the model takes {'up to ' * bool(signature.lengths)}{wanted} numbers a sample, and "
             f"the table has {count}{beside}: {listed(names[i] for i in inputs)}{advice}"
@@ -204,7 +207,7 @@ def _refuse_other_target(given: Sequence[str], names: Sequence[str], request: Re
         )
 
 
-def _new_target(target: Slot, finder: Finder, others: list[int], request: Request) -> list[int]:
+def new_target(target: Slot, finder: Finder, others: list[int], request: Request) -> list[int]:
     """For a model that knows its inputs, and has a new head."""
     if len(request.targets) > 1:
         raise not_found(target, finder, request)

@@ -14,7 +14,7 @@ from statistics import mode
 from typing import NamedTuple
 
 from runtime.data.classes import tidy
-from runtime.data.readers.numbers import is_one_number
+from runtime.data.readers.numbers import is_one_number, unsigned
 from runtime.data.readers.text_files import open_text
 from runtime.data.request import Request
 from runtime.errors import UserError
@@ -55,6 +55,10 @@ class Dialect:
 
     def lines(self) -> Iterator[str]:
         """The file's lines, such that no stray quote takes the rows after it into its cell."""
+        return (line for line, _ in self.lines_with_state())
+
+    def lines_with_state(self) -> Iterator[tuple[str, bool]]:
+        """With each, whether it ends inside a quoted cell."""
         separator = re.escape(self.separator)
         closed = rf'(?: *"(?:[^"]|"")*+" *|(?! *")[^{separator}]*+)'
         is_whole = re.compile(rf"(?:{closed}{separator})*+{closed}\n?").fullmatch
@@ -63,21 +67,18 @@ class Dialect:
         with open_text(self.path, self.encoding) as file:
             pairs = pairwise(chain(_evened(file, self.separator), [""]))
             for number, (line, following) in enumerate(pairs, 1):
-                if '"' not in line:
-                    yield line
+                if '"' not in line or (not is_inside and is_whole(line)):
+                    pass
                 elif is_inside:
                     is_inside = bool(is_open(f'"{line}'))
-                    yield line
-                elif is_whole(line):
-                    yield line
                 elif self._is_row(line) and (
                     not is_open(line)
                     or ((not following.strip() or self._is_row(following)) and self._lines_are_rows)
                 ):
-                    yield self._with_literal_quotes(line, number)
+                    line = self._with_literal_quotes(line, number)
                 else:
                     is_inside = bool(is_open(line))
-                    yield line
+                yield line, is_inside
 
     def rows(self) -> Iterator[Row]:
         """The rows that hold anything."""
@@ -147,8 +148,9 @@ def _separator(head: Sequence[str], request: Request) -> str:
     fits = {one: fit for one in SEPARATORS if (fit := _fit(head, one))}
     best = max(fits, key=fits.__getitem__, default=",")
     if (best not in fits or not fits[best][0]) and (blanks := _fit(head, BLANKS)) and blanks[0]:
-        # A lone column may have spaces between its thousands.
-        return best if takes_one_column and not request.targets else BLANKS
+        # A lone column may have spaces between its thousands, and texts may have numbers in them.
+        is_less_even = best in fits and blanks[1] < fits[best][1] - 1
+        return best if is_less_even or (takes_one_column and not request.targets) else BLANKS
     return best
 
 
@@ -167,5 +169,5 @@ def _fit(head: Sequence[str], separator: str) -> tuple[bool, int, float] | None:
         return None
     width = mode(map(len, tail))
     cells = [cell.strip() for row in tail for cell in row[:_JUDGED_CELLS]]
-    share = sum(map(is_one_number, cells)) / len(cells)
+    share = sum(is_one_number(unsigned(cell)[0]) for cell in cells) / len(cells)
     return share > 0, sum(len(row) == width for row in rows) - len(rows), share

@@ -1,18 +1,18 @@
-"""A JSON Lines file as samples: of texts, of lists of numbers, or of a table's plain cells."""
+"""Records as samples: of texts, or of lists of numbers."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from runtime.data import positions
 from runtime.data.arrays import checked_arrays
 from runtime.data.readers import columns as naming
-from runtime.data.readers import json_lines, text_rows
+from runtime.data.readers import text_rows
 from runtime.data.readers.finder import Finder
+from runtime.data.readers.ids import with_ids
 from runtime.data.readers.labels import labelled, left_out, remedy
 from runtime.data.readers.records import Records
 from runtime.data.readers.table import read_feeds
@@ -22,23 +22,15 @@ from runtime.data.signature import Slot
 from runtime.errors import UserError
 
 
-def read(path: Path, request: Request) -> Samples:
-    return samples(json_lines.records(path, request.options), request)
-
-
 def samples(table: Records, request: Request) -> Samples:
     signature = request.signature
     nested = [column for column in range(table.heading.width) if table.is_nested(column)]
-    has_lists = are_lists(table.names, nested, request)
-    if signature.tokenizer and not has_lists:
+    if not are_lists(table.names, nested, request):
         return text_rows.samples(table, request)
     with table.naming_rows():
-        if has_lists:
-            x, y, reading = by_name(table, nested, request)
-            dataset = checked_arrays(signature, signature.feeds(x, y or None))
-            return Samples(replace(dataset, are_lists=True), reading)
-        feeds, reading = read_feeds(table, naming.choose(table.heading, request), request)
-        return Samples(checked_arrays(signature, feeds, is_table=True), reading)
+        x, y, reading = by_name(table, nested, request)
+        dataset = checked_arrays(signature, signature.feeds(x, y or None))
+    return Samples(with_ids(replace(dataset, are_lists=True), table, request.options), reading)
 
 
 def are_lists(names: Sequence[str], nested: list[int], request: Request) -> bool:

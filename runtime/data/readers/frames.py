@@ -18,14 +18,18 @@ from runtime.data.given import is_frame, texts
 from runtime.data.readers import columns as naming
 from runtime.data.readers import fields, text_columns
 from runtime.data.readers.finder import Finder
-from runtime.data.readers.heading import Heading, numbered, title
+from runtime.data.readers.heading import Heading, numbered
+from runtime.data.readers.pieces import Piece, Table
 from runtime.data.readers.records import Records
 from runtime.data.readers.table import read_feeds
 from runtime.data.reading import Reading
-from runtime.data.request import Request
+from runtime.data.request import Request, Samples
 from runtime.data.signature import Array
+from runtime.data.tables import samples
 from runtime.data.texts import TextTable
 from runtime.errors import UserError
+
+_DATE_ADVICE = "turn the column into dates first, as with pandas.to_datetime"
 
 
 def with_targets(frame: Any, label: str, request: Request) -> tuple[Feeds, Feeds, Reading]:
@@ -33,6 +37,16 @@ def with_targets(frame: Any, label: str, request: Request) -> tuple[Feeds, Feeds
     request = replace(request, options=replace(request.options, label=label or None))
     feeds, reading = _read(frame, request)
     return feeds, {slot.name: feeds.pop(slot.name) for slot in request.targets}, reading
+
+
+def described(frame: Any, label: str | None, given: Feeds | None, request: Request) -> Samples:
+    """For a spec that describes its columns. The targets are `given`, or as in `with_targets`."""
+    heading = _heading(frame, request.known_columns, ())
+    table = _Frame(frame, heading.names)
+    table.heading = heading
+    request = replace(request, options=replace(request.options, label=label or None))
+    with advising_python():
+        return samples.read(table, request, given)
 
 
 def with_lists(
@@ -158,6 +172,7 @@ def advising_python() -> Iterator[None]:
         message = re.sub(r"as in --label ([^;]+);", r'as in y="\1";', message)
         message = message.replace("--label", "y").replace("--ignore", "the frame's `drop`")
         message = message.replace("--columns", "frame[[...]], or the spec's `columns`")
+        message = message.replace("say which with --day-first or --no-day-first", _DATE_ADVICE)
         raise UserError(message) from None
 
 
@@ -172,9 +187,23 @@ def _heading(frame: Any, known: Sequence[str], unused: Sequence[Any]) -> Heading
     return Heading(header, len(keys), frozenset(i for i, k in enumerate(keys) if k in unused))
 
 
-class _Frame:
+class _Frame(Table):
     def __init__(self, frame: Any, names: Sequence[str]) -> None:
-        self._frame, self._names = frame, names
+        super().__init__(Heading(names, len(names)))
+        self._frame = frame
+
+    def pieces(self, numbers: Sequence[int], words: Sequence[int]) -> Iterator[Piece]:
+        arrays = {index: np.asarray(self._column(index)) for index in numbers}
+        plain = {i: _numbers(array) for i, array in arrays.items() if array.dtype.kind in "fiub"}
+        yield Piece(
+            {i: plain[i] if i in plain else np.full(len(arrays[i]), nan) for i in numbers},
+            {
+                i: np.broadcast_to(np.array("", object), len(plain[i]))
+                if i in plain
+                else self._words(i)
+                for i in words
+            },
+        )
 
     def read(self, numbers: Sequence[int], words: Sequence[int]) -> dict[int, Array]:
         values = {index: _numbers(np.asarray(self._column(index))) for index in numbers}
@@ -190,16 +219,15 @@ class _Frame:
     def some(self, column: int) -> Sequence[object]:
         return texts(self._column(column))
 
-    def place(self, sample: int, column: int) -> str:
-        return f"sample {sample}, {title(self._names, column)}"
+    def row(self, sample: int) -> str:
+        return f"sample {sample}"
 
-    def mistake(self, sample: int, column: int, wanted: str) -> UserError:
-        cell = texts(self._column(column))[sample]
-        problem = f"{cell[:60]!r} is not {wanted}" if cell else "the cell is empty"
-        return UserError(f"{self.place(sample, column)}: {problem}")
+    def cell(self, sample: int, column: int) -> str:
+        return texts(self._column(column))[sample]
 
-    def check_labels(self, labels: Sequence[str], known: Sequence[str]) -> None:
-        """A frame's layout is never in doubt."""
+    def _words(self, column: int) -> Array:
+        cells = _cells(self._column(column))
+        return np.array(["" if cell is None else str(cell) for cell in cells], object)
 
     def _column(self, index: int) -> Any:
         return self._frame[self._frame.columns[index]]

@@ -25,8 +25,8 @@ Kind = Literal["named text", "text", "words", "names", "repeated", "categories",
 _JUDGED_CELLS = 1000
 _ID = re.compile(r"(.*[\W_])?(u?u?id|idx|index)\d?|unnamed: \d+", re.IGNORECASE)
 # In scripts that have no spaces, a character stands for a word.
-_UNSPACED = "\u0e00-\u0eff\u2e80-\ua4cf"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+UNSPACED = "\u0e00-\u0eff\u2e80-\ua4cf"
+WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
 _CODE = re.compile(r"[!-~]*[\d/@][!-~]*|[\d\s\W]+")
 
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # also of snake_case and camelCase
@@ -59,9 +59,9 @@ def kind_of(name: str, cells: Sequence[object]) -> Kind:
 
 
 def _kind_of_words(name: str, cells: Sequence[str], distinct: float) -> Kind:
-    words = sum(len(_WORD.findall(text)) for text in cells) / len(cells)
+    words = sum(len(WORD.findall(text)) for text in cells) / len(cells)
     is_short, is_for_labels = words < 5, _mentions_labels(name)
-    is_for_texts = _subject(name) in _FOR_TEXTS and not is_for_labels
+    is_for_texts = subject(name) in _FOR_TEXTS and not is_for_labels
     if distinct <= 0.5 and (is_for_labels or (is_short and not is_for_texts)):
         return "categories"
     if distinct <= 0.2:
@@ -70,7 +70,7 @@ def _kind_of_words(name: str, cells: Sequence[str], distinct: float) -> Kind:
         return "named text"
     if 2 * sum(bool(_CODE.fullmatch(text)) for text in cells) > len(cells):
         return "other"
-    if is_short and _subject(name) in _FOR_NAMES:
+    if is_short and subject(name) in _FOR_NAMES:
         return "names"
     are_proper = is_short and 2 * sum(map(str.istitle, cells)) > len(cells)
     return "words" if words < 2.5 or are_proper else "text"
@@ -95,7 +95,7 @@ def label_column(names: Sequence[str], kinds: Mapping[int, Kind]) -> int | None:
     has_texts = bool(_of(kinds, "named text", "text"))
     likely = _of(kinds, "categories", "numbers") + _of(kinds, "repeated") * has_texts
     unlikely = _of(kinds, "words") * has_texts
-    unlikely += [i for i in _of(kinds, "repeated") if _subject(names[i]) not in _FOR_TEXTS]
+    unlikely += [i for i in _of(kinds, "repeated") if subject(names[i]) not in _FOR_TEXTS]
     could = {*likely, *unlikely, *(i for i in kinds if names[i].casefold() in TARGET_NAMES)}
     called = [i for i in could if names[i].casefold() in _FOR_LABELS]
     best = called or [i for i in could if _mentions_labels(names[i])] or likely or unlikely
@@ -107,7 +107,7 @@ def label_column(names: Sequence[str], kinds: Mapping[int, Kind]) -> int | None:
 
 def is_for_classes(name: str) -> bool:
     """Whether numbers under this name are codes, and no amounts."""
-    return _subject(name) in {*_FOR_CLASSES, "id", "code"}
+    return subject(name) in {*_FOR_CLASSES, "id", "code"}
 
 
 def _of(kinds: Mapping[int, Kind], *wanted: Kind) -> list[int]:
@@ -119,7 +119,7 @@ def _mentions_labels(name: str) -> bool:
     return name.casefold() in _FOR_LABELS or not _FOR_LABELS.isdisjoint(words)
 
 
-def _subject(name: str) -> str:
+def subject(name: str) -> str:
     """A name's last word, as in `review_text`, `sentence1` and `text_a`."""
     return next((word.lower() for word in _NAME_WORD.findall(name)[::-1] if len(word) > 1), "")
 

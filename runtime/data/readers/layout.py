@@ -8,9 +8,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, takewhile
+from statistics import mode
 
 from runtime.data.readers.dialect import HEAD_ROWS, Dialect, Row
-from runtime.data.readers.numbers import evident_mark, is_number, refuse_doubtful_points
+from runtime.data.readers.numbers import evident_mark, is_number, refuse_doubtful_points, unsigned
 from runtime.data.readers.text_files import open_text
 from runtime.data.request import Request
 from runtime.errors import UserError
@@ -32,17 +33,17 @@ class Layout:
 
 
 def detect(dialect: Dialect, request: Request) -> Layout:
-    known_names = request.reading.columns
+    known_names = request.known_columns
     head = list(islice(dialect.rows(), HEAD_ROWS))
     if not head:
         raise UserError("the table is empty")
     tail = head[len(head) // 2 :]
     width = Counter(len(row.cells) for row in reversed(tail)).most_common(1)[0][0]
-    tallies = Counter(i for row in tail for i, cell in enumerate(row.cells) if is_number(cell))
+    tallies = Counter(i for row in tail for i, cell in enumerate(row.cells) if _is_amount(cell))
     numeric = [i for i, tally in tallies.items() if 2 * tally >= len(tail)]
 
     def numbers(row: Row) -> list[str]:
-        return [row.cells[i] for i in numeric if i < len(row.cells) and is_number(row.cells[i])]
+        return [row.cells[i] for i in numeric if i < len(row.cells) and _is_amount(row.cells[i])]
 
     # A title or a note is narrower than the table. A sample with its last cells missing is too,
     # but starts with a number, or has several.
@@ -70,7 +71,7 @@ def detect(dialect: Dialect, request: Request) -> Layout:
 
     has_header = request.options.header
     if has_header is None:
-        has_header = _is_header(head[top], numbers(head[top]), known_names)
+        has_header = _is_header(head[top:], numbers(head[top]), known_names)
     header = head[top].cells if has_header else None
     start = top + has_header
     body = head[start:]
@@ -78,9 +79,11 @@ def detect(dialect: Dialect, request: Request) -> Layout:
         raise UserError("the table has a header and no rows")
     filled = {i for row in body for i, cell in enumerate(row.cells) if cell}
     unnamed = [i for i, name in enumerate(header or ()) if not name]
+    size = mode(row.size for row in tail)
     return Layout(
         header,
-        len(header) if header else width,
+        # The last columns may be empty in most rows.
+        len(header) if header else max(width, *(len(r.cells) * (r.size == size) for r in body)),
         frozenset(i for i in unnamed if i == 0 or i not in filled),
         body,
         head[start - 1].line if start else 0,
@@ -139,9 +142,18 @@ def _has_all(row: Row, names: Collection[str]) -> bool:
     return bool(names) and set(names) <= set(row.cells)
 
 
-def _is_header(row: Row, numbers: list[str], known_names: Collection[str]) -> bool:
-    if not numbers or _has_all(row, known_names):
+def _is_amount(cell: str) -> bool:
+    return is_number(cell) or is_number(unsigned(cell)[0])
+
+
+def _is_header(rows: Sequence[Row], numbers: list[str], known_names: Collection[str]) -> bool:
+    row, *below = rows
+    if _has_all(row, known_names):
         return True
+    if not numbers:
+        # In a table of categories, a sample's cells come again further down.
+        later = {pair for one in below if one.cells != row.cells for pair in enumerate(one.cells)}
+        return 2 * sum(pair in later for pair in enumerate(row.cells) if pair[1]) <= len(row.cells)
     if len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]:
         raise doubtful_header(row)
     return False

@@ -12,6 +12,20 @@ _SIGN = r"[+\u2212-]?"
 _NUMBER = re.compile(rf"{_SIGN}[.,]?\d[\d.,\s]*(e[+-]?\d+)?", re.IGNORECASE)
 _WHOLE = re.compile(rf"{_SIGN}\d+")
 _EITHER = re.compile(rf"{_SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}")
+_UNIT = (
+    r"%|[A-Z]{0,2}[$\xa2-\xa5\u0e3f\u20a0-\u20c0]|USD|EUR|GBP|JPY|CNY|CHF|CAD|AUD|INR|BRL|SEK|NOK"
+    r"|DKK|PLN|CZK|kr\.?|zł|Kč|Rs\.?|円|元"
+)
+_SIGNED = re.compile(rf"({_SIGN})(?:({_UNIT})\s*)?({_SIGN}[\d.,](?:[\d.,\s]*\d)?)(?:\s*({_UNIT}))?")
+
+
+def unsigned(cell: str) -> tuple[str, str]:
+    """An amount without its currency or percent sign, and that sign. Accountants write ($5)."""
+    is_owed = cell.startswith("(") and cell.endswith(")")
+    found = _SIGNED.fullmatch(cell[1:-1].strip() if is_owed else cell)
+    if not found or (found[2] and found[4]):
+        return cell, ""
+    return "-" * is_owed + found[1] + found[3], found[2] or found[4] or ""
 
 
 def other_mark(decimal: str) -> str:
@@ -47,14 +61,14 @@ def value_of(cell: str, decimal: str) -> float:
 
 def evident_mark(columns: Sequence[Sequence[str]]) -> str:
     """The decimal mark, if some number can be read no other way."""
-    cells = {cell for column in columns for cell in column}
+    cells = {unsigned(cell)[0] for cell in set().union(*columns)}
     commas, points = ({*filter(one.fullmatch, cells)} for one in _WRITTEN_WITH.values())
     return "," if len(commas - points) > len(points - commas) else "." if points - commas else ""
 
 
 def refuse_doubtful_points(columns: Sequence[Sequence[str]], separator: str) -> None:
     """For a table with no evident mark. `1.200` is 1200 where the decimal mark is a comma."""
-    for column in columns:
+    for column in ([unsigned(cell)[0] for cell in cells] for cells in columns):
         doubtful = [cell for cell in column if "." in cell and _EITHER.fullmatch(cell)]
         if separator == ",":
             # A program that writes 850 with no decimals would write 1.2, not 1.200.

@@ -43,7 +43,10 @@ class Records:
         return values | {i: np.array(self.words(i), object) for i in words}
 
     def first(self, column: int) -> str:
-        return _word(self.columns[column][0]).strip()
+        return self.cell(0, column)
+
+    def cell(self, sample: int, column: int) -> str:
+        return _word(self.columns[column][sample]).strip()
 
     def some(self, column: int) -> Sequence[object]:
         return self.columns[column]
@@ -63,7 +66,7 @@ class Records:
         return f"{self.row(sample)}, {title(self.names, column)}"
 
     def mistake(self, sample: int, column: int, wanted: str) -> UserError:
-        cell = _word(self.columns[column][sample]).strip()
+        cell = self.cell(sample, column)
         problem = f"{cell[:60]!r} is not {wanted}" if cell else "the cell is empty"
         if spelling.is_either(cell) and "," in cell and not self.decimal:
             problem = spelling.in_doubt(cell)

@@ -21,6 +21,7 @@ from runtime.data.readers.numbers import is_number
 from runtime.data.reading import Reading
 from runtime.data.request import Request
 from runtime.data.signature import Array, Slot
+from runtime.data.spool import Spool
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
@@ -156,8 +157,7 @@ def _numbers(
 ) -> Array:
     exact = np.float64 if request.reading.may_scale(slot) else np.float32
     count = len(values[own[0]])
-    array = np.empty((count, len(own)), np.int32 if slot.is_integer else exact)
-    # Writing whole columns with a stride would be several times slower.
+    rows = Spool(np.int32 if slot.is_integer else exact, len(own))
     greatest = np.resize(slot.greatest, len(own))
     step = max(_CACHED_NUMBERS // len(own), 256)
     for first in range(0, count, step):
@@ -167,9 +167,24 @@ def _numbers(
             sample, column = np.argwhere(~right)[0]
             if first + sample == 0 and np.isnan(block[0, column]):
                 _refuse_names(slot, own[column], cells, columns, request)
-            raise cells.mistake(first + int(sample), own[column], wanted.format(greatest[column]))
-        array[first : first + step] = block
-    return array.reshape(count, *slot.sized(columns.lengths))
+            mistake = cells.mistake(
+                first + int(sample), own[column], wanted.format(greatest[column])
+            )
+            is_other = np.isnan(block[sample, column]) and not slot.is_target
+            raise _with_remedy(mistake, cells.first(own[column]), request) if is_other else mistake
+        rows.append(block)
+    return rows.finish().reshape(count, *slot.sized(columns.lengths))
+
+
+def _with_remedy(mistake: UserError, first_cell: str, request: Request) -> UserError:
+    """For an input's cell that is no number, unless the error already says what to do."""
+    if request.reading.columns or "; " in str(mistake):
+        return mistake
+    others = "; or name this column with --label, or leave it out with --ignore"
+    return UserError(
+        f"{mistake}\nhelp: this spec takes plain numbers. `tvmnet new --data` writes one that also "
+        f"reads words, dates, amounts and missing cells{others * classes.is_word(first_cell)}"
+    )
 
 
 def _refuse_names(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runtime.data.readers import text_columns, text_tables
+from runtime.data.readers.ids import with_ids
 from runtime.data.readers.records import Records
 from runtime.data.request import Request, Samples
 from runtime.data.texts import tokenised
@@ -25,7 +26,7 @@ def samples(table: Records, request: Request) -> Samples:
         table, table.heading, request, is_file_of_rows=table.unit == "row"
     )
     with table.naming_rows():
-        dataset = tokenised(texts, labels, request)
+        dataset = with_ids(tokenised(texts, labels, request), table, request.options)
     return Samples(replace(dataset, gaps=table.gaps, notes=[*notes, *dataset.notes]), reading)
 
 

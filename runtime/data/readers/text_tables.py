@@ -17,7 +17,6 @@ from statistics import mode
 
 from runtime.data.classes import tidy
 from runtime.data.options import Options
-from runtime.data.readers import delimited
 from runtime.data.readers.codes import is_code, is_name_above
 from runtime.data.readers.dialect import HEAD_ROWS, SEPARATORS, Dialect, Row, given, parsed
 from runtime.data.readers.heading import Heading
@@ -27,7 +26,7 @@ from runtime.data.readers.records import Records
 from runtime.data.readers.text_files import open_text
 from runtime.errors import UserError
 
-SUFFIXES = (*delimited.SUFFIXES, ".txt")
+SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".dat", ".test", ".txt")
 _NO_SEPARATOR = "\x1f"  # of a lone column, whose commas need no quotes
 _TITLE_ROWS = 20
 _NAME = re.compile(r"(?=.{1,40}\Z)[^\s,;!?]+( [^\s,;!?]+){0,2}(?<!\.)")

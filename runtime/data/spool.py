@@ -1,0 +1,58 @@
+"""Arrays and texts that grow a piece at a time, and move to disk when they are large."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from tempfile import TemporaryFile
+from typing import IO
+
+import numpy as np
+
+from runtime.data.slots import Array
+
+_MOST_BYTES = 1 << 27  # in memory
+
+
+class Spool:
+    """Its file has no name, so that nothing is left of it however the process ends."""
+
+    def __init__(self, dtype: type[np.generic], *shape: int) -> None:
+        """`shape` is that of one row."""
+        self._empty = np.empty((0, *shape), dtype)
+        self._blocks: list[Array] = []
+        self._file: IO[bytes] | None = None
+        self.rows = 0
+
+    def append(self, rows: Array) -> None:
+        self._blocks.append(np.ascontiguousarray(rows, self._empty.dtype))
+        self.rows += len(rows)
+        if self._file is None and self.rows * rows[:1].size * self._empty.itemsize > _MOST_BYTES:
+            self._file = TemporaryFile()  # noqa: SIM115, since `finish` closes it
+        if self._file:
+            self._file.writelines(block.data for block in self._blocks)
+            self._blocks.clear()
+
+    def finish(self) -> Array:
+        if self._file is None:
+            blocks, self._blocks = self._blocks, []
+            return blocks[0] if len(blocks) == 1 else np.concatenate([self._empty, *blocks])
+        with self._file as file:
+            file.flush()
+            shape = (self.rows, *self._empty.shape[1:])
+            return np.asarray(np.memmap(file, self._empty.dtype, "r", shape=shape))
+
+
+class Strings:
+    """Texts by index, which lie end to end."""
+
+    def __init__(self, pieces: Iterable[Iterable[str]]) -> None:
+        contents, sizes = Spool(np.uint8), Spool(np.int64)
+        sizes.append(np.zeros(1))
+        for piece in pieces:
+            encoded = [text.encode(errors="backslashreplace") for text in piece]
+            contents.append(np.frombuffer(b"".join(encoded), np.uint8))
+            sizes.append(np.fromiter(map(len, encoded), np.int64, len(encoded)))
+        self._contents, self._starts = contents.finish().data, np.cumsum(sizes.finish())
+
+    def __getitem__(self, index: int) -> str:
+        return str(self._contents[self._starts[index] : self._starts[index + 1]], "utf-8")
