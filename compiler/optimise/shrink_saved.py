@@ -6,16 +6,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from compiler.optimise.graph import Graph, Op, Value, rewritten
+from compiler.primitives.base import TensorType
 from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.pooling import MaxUnpool
 from compiler.scalar.expression import Scalar, constant, variable, where
+from compiler.sizes import with_axis
 
 _ADJOINT, _SAVED = variable(0), variable(1)
 _GATED = Elementwise(where(variable(1, "uint8").equals(0), 0, _ADJOINT), "gated", ())
 
 
 def shrink_saved(graph: Graph) -> Graph:
-    return _keep_gates_only(rewritten(graph, _before_unpooling))
+    return _keep_sources_only(_keep_gates_only(rewritten(graph, _before_unpooling)))
 
 
 def _before_unpooling(op: Op) -> Sequence[Op]:
@@ -36,10 +38,7 @@ def _before_unpooling(op: Op) -> Sequence[Op]:
 
 def _keep_gates_only(graph: Graph) -> Graph:
     """Keep a byte for whether a ReLU let each element through, if nothing needs its value."""
-    readers: defaultdict[Value, list[Op]] = defaultdict(list)
-    for op in graph.ops:
-        for operand in op.operands if op.phase != "forward" else ():
-            readers[operand.root].append(op)
+    readers = _later_readers(graph)
 
     def is_at_hand(value: Value) -> bool:
         """For the backward pass: kept anyway, or cheap to compute from something that is."""
@@ -63,6 +62,46 @@ def _keep_gates_only(graph: Graph) -> Graph:
         return [Op(_GATED, [op.operands[0], *gates[op].results], op.layer, op.phase)]
 
     return rewritten(graph, rewrite)
+
+
+def _keep_sources_only(graph: Graph) -> Graph:
+    """In `silu(a) * b`, the backward pass reads `a` anyway, and can work `silu(a)` out again."""
+    readers = _later_readers(graph)
+
+    def is_redundant(value: Value) -> bool:
+        match value.op:
+            case Op(primitive=Elementwise(), operands=(source,), phase="forward"):
+                is_kept = source.type == value.type == TensorType(value.shape) and bool(
+                    readers.get(source)
+                )
+                are_light = (isinstance(op.primitive, Elementwise) for op in readers[value])
+                return is_kept and value.type.is_batched and all(are_light)
+        return False
+
+    redundant = set(filter(is_redundant, readers))
+    redundant -= {one for one in redundant if one.op and one.op.operands[0] in redundant}
+
+    def rewrite(op: Op) -> Sequence[Op]:
+        for number, value in enumerate(op.operands) if op.phase != "forward" else ():
+            if value in redundant and (maker := value.op):
+                own, again = op.primitive, maker.primitive
+                assert isinstance(own, Elementwise) and isinstance(again, Elementwise)
+                inner = again.expression.replacing({variable(0): variable(number)})
+                expression = own.expression.replacing({variable(number): inner})
+                joined = Elementwise(expression, f"{own.name}_of_{again.name}")
+                operands = with_axis(op.operands, number, maker.operands[0])
+                op = Op(joined, operands, op.layer, op.phase)
+        return [op]
+
+    return rewritten(graph, rewrite) if redundant else graph
+
+
+def _later_readers(graph: Graph) -> defaultdict[Value, list[Op]]:
+    readers: defaultdict[Value, list[Op]] = defaultdict(list)
+    for op in graph.ops:
+        for operand in op.operands if op.phase != "forward" else ():
+            readers[operand.root].append(op)
+    return readers
 
 
 def _slope(op: Op) -> Scalar | None:

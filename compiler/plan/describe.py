@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
+from compiler.optimise.graph import Value
 from compiler.optimise.resting import rest_of
-from compiler.plan.launches import Launch, arena_buffers, live_bytes
+from compiler.plan.launches import Buffer, Launch, arena_buffers, live_bytes
 from compiler.plan.program import THREAD_HEADER_BYTES, Program
 from compiler.sizes import describe_shape, largest, ragged_sizes
 from runtime.executors.base import input_name
@@ -150,19 +151,17 @@ def describe_step(program: Program) -> dict[str, Any]:
     layers: defaultdict[int | None, dict[str, int]] = defaultdict(
         lambda: {"flops": 0, "kept_bytes": 0, "recomputed": False}
     )
+    holders: dict[Buffer, Value] = {}  # of values that overwrite one another, the last
     for launch in launches:
         kernel = launch.kernel
         for op in filter(lambda op: op.operands, kernel.ops):
             layers[op.layer]["flops"] += op.flops
             layers[op.layer]["recomputed"] |= kernel.phase == "recompute"
-        for value in kernel.writes if kernel.phase == "forward" else ():
-            buffer = launch.buffer(value)
-            if (
-                value.op
-                and not buffer.stored_as
-                and launches[buffer.last].kernel.phase != "forward"
-            ):
-                layers[value.op.layer]["kept_bytes"] += buffer.bytes
+        if kernel.phase == "forward":
+            holders |= {launch.buffer(value): value for value in kernel.writes}
+    for buffer, value in holders.items():
+        if value.op and not buffer.stored_as and launches[buffer.last].kernel.phase != "forward":
+            layers[value.op.layer]["kept_bytes"] += buffer.bytes
     live = live_bytes(arena_buffers(launches), len(launches))
     return {
         "pieces": _piece_costs(program),

@@ -10,7 +10,7 @@ from compiler.plan.arena import pack
 from compiler.plan.launches import Buffer, live_bytes
 from runtime.errors import UserError
 from tests.backend.support import MIB, example, pipeline, step_kernels
-from tests.parity.harness import spec
+from tests.parity.harness import assert_matches_pytorch, spec
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -111,6 +111,13 @@ def test_a_pooled_activation_keeps_only_its_winners():
         "float32[batch, 4, 4, 4]",
         "uint8[batch, 4, 4, 4]",
     ]
+
+
+def test_a_gate_is_worked_out_again_from_its_kept_source():
+    body = "a: dense(6); gate: silu; b: dense(6) <- x; mul <- gate, b; head: dense(1)"
+    text = spec("x: f32[4]", body, update='["a.*", "b.*"]')
+    assert kept_for_backward(text).count("float32[batch, 6]") == 2
+    assert_matches_pytorch(text)
 
 
 def test_a_relu_before_a_frozen_layer_keeps_one_byte():
