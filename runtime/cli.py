@@ -103,7 +103,8 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
         "-o",
         "--output",
         metavar="FILE",
-        help=".csv, .tsv, .jsonl, .npy or .npz (default: CSV on standard output)",
+        help=".csv, .tsv, .jsonl, .npy or .npz, or a folder for masks "
+        "(default: CSV on standard output)",
     )
     parsers["predict"].add_argument(
         "--id", metavar="COLUMNS", help="a table's columns to copy beside the predictions"

@@ -132,8 +132,8 @@ class Model:
         lr: float | None = None,
         patience: int | None = None,
         monitor: str | None = None,
-        flip: bool = False,
-        crop: int = 0,
+        flip: bool | None = None,
+        crop: int | None = None,
         save: bool = False,
         progress: bool = True,
     ) -> list[dict[str, Any]]:

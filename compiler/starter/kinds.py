@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from compiler.starter.network import Written
+from compiler.starter.pictures import write_pictures
 from compiler.starter.request import Request
 from runtime.errors import UserError
 
@@ -13,6 +14,7 @@ _WRITERS: dict[str, tuple[Callable[[Request], Written], tuple[str, ...]]] = {
     # in files
     # in time order
     # in folders
+    "images": (write_pictures, ("classify", "segment")),
 }
 
 

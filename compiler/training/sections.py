@@ -10,6 +10,7 @@ from compiler.layers.arguments import (
     Value,
     below_one,
     expected,
+    flag,
     list_of,
     one_or_more,
     positive,
@@ -84,6 +85,8 @@ class Data(Configured):
     classes: Annotated[tuple[str, ...] | None, _read_classes] = None
     resize: Annotated[int | tuple[int, ...] | None, _read_resize] = None
     resample: Annotated[str | None, _read_resampling] = None
+    flip: Annotated[bool | None, flag] = None
+    crop: Annotated[int | None, whole(0)] = None
     sample_rate: Annotated[int | None, whole(1)] = None
     # A described table's columns.
     numbers: Strings = None

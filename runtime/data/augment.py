@@ -26,7 +26,10 @@ class Augmentation:
         return f"Augmentation({choices}, target_fill={fill})"
 
     @staticmethod
-    def of(signature: Signature, flip: bool, crop: int) -> Augmentation | None:
+    def of(signature: Signature, flip: bool | None, crop: int | None) -> Augmentation | None:
+        """None stands for what the spec says."""
+        flip = signature.data.flip if flip is None else flip
+        crop = signature.data.crop if crop is None else crop
         if not flip and not crop:
             return None
         crop = crop and require_count("--crop", crop)

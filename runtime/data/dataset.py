@@ -82,6 +82,7 @@ class Dataset:
     path: Path | None = None
     summary: str = "arrays"  # where the samples come from, for a progress line
     names: Sequence[str] = ()  # by source index, where samples have names (files)
+    root: Path | None = None  # the folder that those names start from
     ids: Mapping[str, Strings] = field(default_factory=dict)  # columns to copy, by source index
     strata: Array | None = None  # each source sample's class, to hold out in proportion
     hashes: Array | None = None  # of each source sample, where its numbers do not identify it

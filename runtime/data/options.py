@@ -26,6 +26,8 @@ class Stated:
     resample: str | None = None
     sample_rate: int | None = None  # of sounds: the setting, or else that of `log_mel`
     layout: Layout = field(default_factory=Layout)  # of a described table
+    flip: bool = False
+    crop: int = 0
 
     @staticmethod
     def from_meta(meta: Mapping[str, Any]) -> Stated:
@@ -50,8 +52,8 @@ class Options:
     valid_fraction: float | None = None
     patience: int | None = None  # as the user gave it, which needs enough samples held out
     keeps_best: bool = False  # validation chooses the weights, so a test set must not serve
-    flip: bool = False
-    crop: int = 0
+    flip: bool | None = None
+    crop: int | None = None
 
     def __post_init__(self) -> None:
         if self.valid_fraction is not None and not 0 <= self.valid_fraction < 1:
@@ -105,11 +107,14 @@ def add_arguments(parser: ArgumentParser, *, training: bool) -> None:
     )
     if training:
         add("--valid-fraction", type=float, metavar="F", help="validate on this share of --data")
-        add("--flip", action="store_true", help="mirror half of the training images at random")
+        add(
+            "--flip",
+            action=BooleanOptionalAction,
+            help="mirror half of the training images at random",
+        )
         add(
             "--crop",
             type=int,
-            default=0,
             metavar="PIXELS",
             help="pad training images by this much, and crop them back at random",
         )

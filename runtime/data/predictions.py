@@ -1,4 +1,4 @@
-"""Writing a model's outputs as a table or as arrays."""
+"""Writing a model's outputs as a table, as arrays or as masks."""
 
 from __future__ import annotations
 
@@ -57,6 +57,11 @@ def write_predictions(
     if dataset.path and path.exists() and path.samefile(dataset.path):
         raise UserError(f"{path} is the data itself; write the predictions to another file")
     suffix = path.suffix.lower()
+    if dataset.root and (suffix in ("", ".png") or path.is_dir()):
+        from runtime.data.prediction_masks import write_masks
+
+        write_masks(batches, dataset, signature, reading, path)
+        return
     if suffix not in (*_SEPARATORS, ".jsonl", ".npy", ".npz"):
         raise UserError(f"{path}: predictions are written as .csv, .tsv, .npy or .npz, or .jsonl")
     if dataset.ids and suffix in (".npy", ".npz"):

@@ -54,6 +54,9 @@ class Reading:
     # For weight="balanced": by the feed that holds the classes, as the last training found them.
     class_weights: Mapping[str, list[float]] = field(default_factory=dict)
     picture: tuple[int, ...] = ()  # the channels, height and width of images for a flat input
+    # As the last training's masks had each class: a grey level, a palette's index or a colour.
+    mask_codes: tuple[int, ...] = ()
+    mask_palette: tuple[int, ...] = ()  # red, green and blue of each index in turn
     vocabulary: str = ""  # characters, by token
     corpus: str = ""  # "DIGEST:N": the text last trained on, and where its held-out part starts
     corpus_end: str = ""  # the last characters trained on, which mark that place in an edited text

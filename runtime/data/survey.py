@@ -48,6 +48,7 @@ class Survey:
     are_numbers: bool = False  # whether all labels are
     left_out: tuple[str, ...] = ()  # the other columns
     has_validation_part: bool = False  # a valid or test folder, beside the one that is counted
+    folder: Path | None = None  # the one that is counted
 
     @property
     def labels_seldom_repeat(self) -> bool:
@@ -188,6 +189,7 @@ def _of_images(path: Path, options: Options) -> Survey:
         len(labels or images),
         classes=classes.names_among(labels),
         has_validation_part=bool(part.held_out and folders.subfolders(part.held_out)),
+        folder=part.folder,
     )
 
 

@@ -36,7 +36,7 @@ _MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "segmentations", "gro
 
 def read(path: Path, request: Request) -> Samples:
     target = request.lone_target("images")
-    part, masks = _locate(path, request) if path.is_dir() else (Part(path.parent), None)
+    part, masks = locate(path, request) if path.is_dir() else (Part(path.parent), None)
     root = part.folder
     found = sorted(walk(root)) if path.is_dir() else [path]
     files = list(filter(is_image, found))
@@ -63,11 +63,12 @@ def read(path: Path, request: Request) -> Samples:
     if masks and target:
         from runtime.data.readers.masks import paired
 
-        mask, digest, names = paired(root, paths, masks, _mask_shape(request), request)
-        images = replace(images, masks={target.name: mask}, mask_digest=digest)
-        reading = reading.with_names(target.name, classes=names)
+        own = paired(root, paths, masks, _mask_shape(request), request)
+        images = replace(images, masks={target.name: own.read}, mask_digest=own.digest)
+        reading = replace(reading, mask_codes=own.codes, mask_palette=own.palette)
+        reading = reading.with_names(target.name, classes=own.classes)
     dataset, reading = _decoded(images, reading, request)
-    dataset = replace(dataset, reconstruction=reconstruction)
+    dataset = replace(dataset, reconstruction=reconstruction, root=root)
     if path in root.parents:
         notes.insert(0, f"{root.relative_to(path)}/")
     if isinstance(stated.resize, int):
@@ -135,7 +136,7 @@ def _decoded(images: ImageSource, reading: Reading, request: Request) -> tuple[D
     return replace(Dataset.of(source), names=images.names, hashes=hashes, strata=by_class), reading
 
 
-def _locate(path: Path, request: Request) -> tuple[Part, Path | None]:
+def locate(path: Path, request: Request) -> tuple[Part, Path | None]:
     """The images to read, and the folder of their masks."""
     if pair := _beside_masks(path, request):
         # The parts may be inside, as in images/train and masks/train.
