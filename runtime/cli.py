@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -82,16 +82,16 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
 
     parsers = {
         "train": add("train", "train", "train a model, saving into its artifact"),
-        "eval": add("eval", "evaluate", "measure a model's loss and accuracy"),
+        "eval": add("eval", "evaluate", "measure a model's scores"),
         "predict": add("predict", "predict", "write a model's outputs"),
         "sample": add("sample", "sample", "write text with a language model or a character model"),
-        "plot": add("plot", "plot", "draw the training curves"),
+        "plot": add("plot", "plot", "draw the training curves and the confusion matrix"),
         "revert": add("revert", "revert", "go back to the state before the last run or rebuild"),
     }
-    for name in ("train", "eval", "predict"):
+    for name in ("train", "eval", "predict", "plot"):
         parsers[name].add_argument(
             "--data",
-            required=True,
+            required=name != "plot",
             metavar="D",
             help="a table, a .txt, .jsonl, .npz or .npy file, or a folder of images, sounds "
             "or arrays",
@@ -114,7 +114,12 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
     )
     for name in ("train", "eval"):
         parsers[name].add_argument("--json", action="store_true", help="print the scores as JSON")
-    for name in ("train", "eval", "predict", "sample"):
+    parsers["eval"].add_argument(
+        "--confusion",
+        action=BooleanOptionalAction,
+        help="whether to give the confusion matrix (default: yes, but not with --json)",
+    )
+    for name in ("train", "eval", "predict", "sample", "plot"):
         parsers[name].add_argument(
             "--threads", type=int, metavar="N", help="(default: every core this process may use)"
         )

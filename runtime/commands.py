@@ -28,6 +28,8 @@ from runtime.parallel import Ranks, launched_ranks
 from runtime.parallel.engine import engine_for
 from runtime.sampling import Sampling
 from runtime.scores import Scores, as_json, format_scores
+from runtime.scores.confusion import Confusion
+from runtime.scores.tally import Results
 from runtime.settings import Settings
 from runtime.store import Save, Store, open_engine
 
@@ -74,7 +76,8 @@ def train(arguments: Namespace, build: Builder | None = None) -> None:
             Supervisor(run, progress, save, arguments.save_every).train(interrupts)
             # A signal that comes too late to stop the run must not make it look unfinished.
             if run.is_finished:
-                ranks.on_leader(lambda: _print_scores(run.result(), arguments.json))
+                result = json.dumps(run.result()) if arguments.json else _line(run.result())
+                ranks.on_leader(lambda: print(result, flush=True))
                 return
     progress.say(
         f"interrupted and saved after batch {run.position.done} of {run.position.batches}: "
@@ -127,23 +130,38 @@ def _prepare_run(
     ranks.require_same("options", (plan, threads))
     ranks.require_same("data", [one and one.fingerprint for one in (opened.train, opened.valid)])
     with ranks.together():
-        run = Run(engine, plan, opened.train, opened.valid, resumable=True)
+        run = Run(engine, plan, opened, resumable=True)
     engine.adopt(opened.reading)
     return run, lambda *state: ranks.on_leader(lambda: save(*state)), opened
 
 
 @_with_model
 def evaluate(arguments: Namespace, engine: Engine, _: Store) -> None:
+    whole, held_out = _results(arguments, engine)
+    confusions = (held_out or whole).confusions
+    if arguments.json:
+        more: dict[str, object] = {"held_out": _scores(held_out)} if held_out else {}
+        if arguments.confusion:
+            more["confusion"] = [one.to_json() for one in confusions]
+        print(json.dumps({**_scores(whole), **more}))
+        return
+    print(_line(_scores(whole)))
+    if held_out:
+        print(f"held out: {_line(_scores(held_out))}")
+    heading = "\nof the samples held out:\n" if held_out else "\n"
+    for confusion in () if arguments.confusion is False else confusions:
+        _write(f"{heading}{confusion}\n")
+
+
+def _results(arguments: Namespace, engine: Engine) -> tuple[Results, Results | None]:
+    """On all of the data, and on those of its samples that training held out."""
     signature, reading = engine.signature, data.Reading.of(engine)
     options = data.Options.from_arguments(arguments)
     dataset = data.open_evaluation(arguments.data, signature, reading, options)
     _warn(engine, dataset)
-
-    def scores(samples: data.Dataset) -> dict[str, float | None]:
-        return {**as_json(engine.evaluate(samples)), "samples": len(samples)}
-
     held_out = data.held_out_part(dataset, signature, reading)
-    _print_scores(scores(dataset), arguments.json, scores(held_out) if held_out else None)
+    whole = engine.evaluate(dataset.batches(signature.batch), reading)
+    return whole, engine.evaluate(held_out.batches(signature.batch), reading) if held_out else None
 
 
 @_with_model
@@ -163,21 +181,28 @@ def sample(arguments: Namespace, engine: Engine, store: Store) -> None:
     options = (arguments.length, arguments.temperature, arguments.top_k, arguments.top_p)
     sampling = Sampling.checked(*options, arguments.seed, as_options=True)
     pieces = generate(engine, store.meta, arguments.prompt, sampling, arguments.chat)
-    encoding = sys.stdout.encoding or "utf-8"
     for piece in chain([] if arguments.chat else [arguments.prompt], pieces):
-        print(str(piece).encode(encoding, "replace").decode(encoding), end="", flush=True)
+        _write(str(piece))
     print()
 
 
 def plot(arguments: Namespace) -> None:
     with reading_artifact(arguments.artifact) as meta:
-        history = open_learned(arguments.artifact, meta).history
-    if not history:
+        learned = open_learned(arguments.artifact, meta)
+    stored = learned.confusion or {"caption": "", "matrices": []}
+    confusions, caption = list(map(Confusion.from_stored, stored["matrices"])), stored["caption"]
+    if arguments.data:
+        engine, _ = open_engine(arguments.artifact, arguments.threads)
+        with closing(engine.executor):
+            whole, held_out = _results(arguments, engine)
+        confusions = (held_out or whole).confusions
+        caption = f"{'held out of ' if held_out else ''}{Path(arguments.data).resolve().name}"
+    if not (learned.history or confusions):
         raise UserError(f"{arguments.artifact} has no history yet: train it for an epoch first")
     from runtime.plotting import draw_history
 
     destination = Path(arguments.output or Path(arguments.artifact, "history.png"))
-    save_figure(draw_history(history, meta["name"]), destination)
+    save_figure(draw_history(learned.history, meta["name"], confusions, caption), destination)
     print(destination)
 
 
@@ -199,11 +224,15 @@ def _warn(engine: Engine, dataset: data.Dataset) -> None:
         print("warning: this model has not been trained", file=sys.stderr)
 
 
-def _print_scores(scores: Scores, as_object: bool, held_out: Scores | None = None) -> None:
-    def line(these: Scores) -> str:
-        return f"{format_scores(these)}  samples {these['samples']}"
+def _scores(results: Results) -> Scores:
+    return {**as_json(results.scores), "samples": results.samples}
 
-    if as_object:
-        print(json.dumps({**scores, "held_out": held_out} if held_out else scores), flush=True)
-    else:
-        print(line(scores) + (f"\nheld out: {line(held_out)}" if held_out else ""), flush=True)
+
+def _line(scores: Scores) -> str:
+    return f"{format_scores(scores)}  samples {scores['samples']}"
+
+
+def _write(text: str) -> None:
+    """A user's words, which the terminal's encoding may lack."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -29,7 +29,7 @@ from runtime.executors.base import (
 )
 from runtime.parallel import Ranks
 from runtime.pieces import Pieces, joined
-from runtime.scores.tally import Tally
+from runtime.scores.tally import Results, Scoring, Tally
 from runtime.settings import Settings, warn_of_schedule
 from runtime.state import State
 from runtime.weighing import Weighing
@@ -205,12 +205,12 @@ class Engine:
         if batch.sizes["batch"]:
             self._run("evaluate", batch, _NO_CONTROLS, tally)
 
-    def evaluate(self, dataset: Dataset) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Batch], reading: Reading) -> Results:
         self.weighing.require_class_weights()
-        tally = Tally()
-        for batch in dataset.batches(self.signature.batch):
+        tally = Tally(Scoring(self.signature, reading), self.ranks)
+        for batch in batches:
             self.score(batch, tally)
-        return tally.scores(self.signature)
+        return tally.finish()
 
     def parameters(self, averaged: bool = False) -> dict[str, Array]:
         stored = self._averages if averaged else {}
@@ -284,7 +284,7 @@ class Engine:
 
     def _add(self, tally: Tally | None, batch: Batch, loss: float) -> None:
         if tally:
-            tally.add(self.signature, batch, loss, self.weighing.of(batch), self.executor.output)
+            tally.add(batch, loss, self.weighing.of(batch), self.executor.output)
 
     def _give(self) -> None:
         """Follow the run's length and the class weights, and pass them to the compiled code."""

@@ -26,7 +26,9 @@ from runtime.executors.base import OUTPUT, Executor
 from runtime.generating import generate, is_text
 from runtime.predicting import predict
 from runtime.sampling import LENGTH, TEMPERATURE, Sampling
-from runtime.scores.tally import loss_in_target_units
+from runtime.scores.confusion import Confusion
+from runtime.scores.measures import MOST_CLASSES, loss_in_target_units
+from runtime.scores.tally import Results
 from runtime.store import open_engine
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -113,12 +115,15 @@ class Model:
         return iter(take_turn, None)
 
     def evaluate(self, x: Any, y: Any = None) -> dict[str, float]:
-        """The mean `loss` in evaluation mode, and for classes and `bce` the `accuracy`."""
-        with self._lock:
-            given = Given.for_loss(x, y, self._signature)
-            dataset = open_evaluation(given, self._signature, self._request.reading, Options())
-            warn_of(dataset.notes, self._signature)
-            return self._engine.evaluate(dataset)
+        """The mean `loss` in evaluation mode, and the other scores that apply."""
+        return self._evaluate(x, y).scores
+
+    def confusion(self, x: Any, y: Any = None) -> Confusion | dict[str, Confusion]:
+        """Which classes are predicted for which. Several outputs give a dict by name."""
+        found = {one.output: one for one in self._evaluate(x, y).confusions}
+        if not found:
+            raise UserError(f"no output of this model chooses one of up to {MOST_CLASSES} classes")
+        return found.get(OUTPUT, found)
 
     def fit(
         self,
@@ -151,7 +156,7 @@ class Model:
         held = None if valid is None else self._validation(valid)
         with self._lock, self._store.writing() if save else nullcontext() as write:
             data = open_training(train, self._signature, Reading.of(self._engine), options, held)
-            run = Run(self._engine, plan, data.train, data.valid, resumable=save)
+            run = Run(self._engine, plan, data, resumable=save)
             self._keep(data.reading)
             shown = Progress(run, quiet=not progress)
             for line in report(data, self._signature):
@@ -220,6 +225,13 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self._store.meta['name']} from {self._store.directory}>"
+
+    def _evaluate(self, x: Any, y: Any) -> Results:
+        with self._lock:
+            given, reading = Given.for_loss(x, y, self._signature), self._request.reading
+            dataset = open_evaluation(given, self._signature, reading, Options())
+            warn_of(dataset.notes, self._signature)
+            return self._engine.evaluate(dataset.batches(self._signature.batch), reading)
 
     def _validation(self, valid: Any) -> Given:
         is_pair = isinstance(valid, tuple | list) and len(valid) == 2

@@ -76,6 +76,7 @@ class Learned:
     counters: Counters = field(default_factory=Counters)
     run: Mapping[str, Any] | None = None  # where an unfinished training run stands
     history: tuple[Mapping[str, Any], ...] = ()  # one record for each epoch
+    confusion: Mapping[str, Any] | None = None  # the matrices of the epoch whose weights were kept
     data: Mapping[str, Any] | None = None  # how files become samples
     data_files: Mapping[str, bytes] = field(default_factory=dict)  # what is too large for `data`
     # "average/<name>": with `ema`, the parameter's moving average; absent means the parameter.
@@ -124,6 +125,7 @@ class Learned:
             "run": self.run,
             "data": self.data,
             "history": self.history,
+            "confusion": self.confusion,
         }
         return {
             TRAINING: json.dumps(record, indent=1).encode(),
@@ -175,6 +177,7 @@ class Learned:
             counters=Counters(**record["counters"]),
             run=record["run"],
             history=tuple(record["history"]),
+            confusion=record.get("confusion"),
             data=record["data"],
             data_files={
                 name.removeprefix(_DATA_FOLDER): content

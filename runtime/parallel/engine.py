@@ -56,7 +56,6 @@ class ParallelEngine(Engine):
         if not self._state.is_changing:
             self._begin_changing()
         # Each rank's loss is a mean over its own targets, so it counts in proportion to them.
-        own = Tally()
         weight = self.weighing.of(batch)
         everyones = np.array([weight], np.float64)
         self.ranks.add_up(everyones)
@@ -65,26 +64,20 @@ class ParallelEngine(Engine):
         # Gradients that wait from earlier batches must enter the sum only once.
         if self.counters.accumulated and not self.ranks.is_leader:
             self.executor.combine_gradients(lambda gradients: gradients.fill(0))
-        self._backward(batch, weight, everyones.item(), own)
+        with tally.shared():
+            self._backward(batch, weight, everyones.item(), tally)
         self._has_own_statistics = True
         self.executor.combine_gradients(self.ranks.add_up)
-        self._add_up(own, tally)
         self._apply_if_due(batch, lr)
 
     def score(self, batch: Batch, tally: Tally) -> None:
         self._fetch_statistics()
-        own = Tally()
-        super().score(batch, own)
-        self._add_up(own, tally)
+        with tally.shared():
+            super().score(batch, tally)
 
     def snapshot(self) -> Learned:
         self._fetch_statistics()
         return super().snapshot()
-
-    def _add_up(self, own: Tally, tally: Tally) -> None:
-        sums = own.as_array(self.signature)
-        self.ranks.add_up(sums)
-        tally.add_array(self.signature, sums)
 
     def _fetch_statistics(self) -> None:
         for name in self._statistics if self._has_own_statistics else ():

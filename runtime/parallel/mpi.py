@@ -49,6 +49,9 @@ class MpiRanks(Ranks):
         self._world.Allreduce(MPI.IN_PLACE, array, MPI.MAX)
         return tuple(array.tolist())
 
+    def gather(self, own: Result) -> list[Result]:
+        return self._world.allgather(own)
+
     def require_same(self, what: str, value: object) -> None:
         leaders = self._world.bcast(value)
         with self.together():

@@ -39,6 +39,10 @@ class Ranks:
         """Each number's maximum over the ranks."""
         return numbers
 
+    def gather(self, own: Result) -> list[Result]:
+        """Every rank's value, in their order."""
+        return [own]
+
     def require_same(self, what: str, value: object) -> None:
         """Refuse to go on unless every rank has an equal value."""
 

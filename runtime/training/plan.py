@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from runtime.artifact import Counters
-from runtime.data import Dataset, Options, Signature
+from runtime.data import Dataset, Options, Reading, Signature
 from runtime.errors import UserError, require_amount, require_count
-from runtime.scores.tally import Tally
+from runtime.scores.tally import Scoring
 from runtime.settings import Settings
 
 
@@ -61,7 +61,7 @@ class Plan:
         return replace(options, patience=self.patience, keeps_best=keeps_best)
 
     def require_score(self, signature: Signature) -> None:
-        names = list(Tally().scores(signature))
+        names = ["loss", *Scoring(signature, Reading()).names]
         if self.monitor is not None and self.monitor not in names:
             raise UserError(
                 f"this model has no score {self.monitor!r} to monitor; it has {', '.join(names)}"

@@ -10,10 +10,11 @@ from typing import Self
 
 from tqdm import tqdm
 
-from runtime.scores import as_json, format_scores, four_digits
+from runtime.scores import VALID, as_json, format_scores, four_digits, kind_of
 from runtime.training.run import Record, Run
 
 _SECONDS_BETWEEN_REFRESHES = 0.1
+_KINDS_IN_LINE = ("loss", "accuracy", "iou", "rmse")  # beside the monitored score
 # Of a moving average, the part that is the weights which it started from.
 _NOTICEABLE_SHARE, _FORGOTTEN_SHARE = 0.05, 0.001
 
@@ -54,12 +55,16 @@ class Progress:
         self.due = now + _SECONDS_BETWEEN_REFRESHES
         position = self._run.position
         self._bar.set_description_str(self._epoch(self._run.epochs_done + 1), refresh=False)
-        self._bar.set_postfix_str(f"loss {four_digits(position.tally.loss)}", refresh=False)
+        self._bar.set_postfix_str(f"loss {four_digits(self._run.tally.loss)}", refresh=False)
         self._bar.update(position.done - self._bar.n)
 
     def epoch_ended(self, record: Record) -> None:
         epoch = self._epoch(self._run.epochs_done)
-        self.say(f"{epoch}  {format_scores(record)}  {record['seconds']:.2f} s")
+        kinds = (*_KINDS_IN_LINE, kind_of(self._run.plan.monitor or "loss"))
+        shown = {
+            key: one for key, one in record.items() if kind_of(key.removeprefix(VALID)) in kinds
+        }
+        self.say(f"{epoch}  {format_scores(shown)}  {record['seconds']:.2f} s")
 
     def ended(self, worse: Mapping[str, float] | None, can_revert: bool) -> None:
         run, position = self._run, self._run.position

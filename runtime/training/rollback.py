@@ -74,4 +74,4 @@ def _is_ruined(run: Run, before: Learned, after: Learned) -> bool:
 
 def _first_loss(run: Run, snapshot: Learned) -> float:
     run.restore(snapshot)
-    return sampled_scores(run.engine, run.train, run_batches=1)["loss"]
+    return sampled_scores(run.engine, run.train, run.scoring, run_batches=1)["loss"]

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from math import inf, isfinite
 from typing import Any, TypeAlias
 
 from runtime.artifact import Learned
 from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
-from runtime.data import Batch, Dataset
+from runtime.data import Batch, TrainingData
 from runtime.engine import Engine
 from runtime.errors import NonFiniteError
 from runtime.scores import VALID, Scores, as_json, is_score, merit
-from runtime.scores.tally import Tally
+from runtime.scores.tally import Results, Scoring, Tally
 from runtime.training.baseline import is_worse, sampled_scores
 from runtime.training.plan import Plan
 
@@ -30,27 +30,24 @@ class Position:
     first_batch: int  # the model's batch count then
     batches: int  # in the whole run
     done: int = 0
-    tally: Tally = field(default_factory=Tally)  # of the current epoch
-    seconds: float = 0.0  # likewise
+    seconds: float = 0.0  # of the current epoch
     best_epoch: int = 0  # of the run; 0 is its start
     best_scores: Scores | None = None
     first_scores: Mapping[str, float] | None = None  # of a trained model, on a few samples
-
-    @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> Position:
-        return Position(**{**stored, "tally": Tally.from_json(stored["tally"])})
 
 
 class Run:
     """Making one changes nothing. It takes up the engine's unfinished run if that is the same."""
 
-    def __init__(
-        self, engine: Engine, plan: Plan, train: Dataset, valid: Dataset | None, resumable: bool
-    ) -> None:
+    def __init__(self, engine: Engine, plan: Plan, data: TrainingData, resumable: bool) -> None:
+        train, valid = data.train, data.valid
         self.engine, self.plan = engine, plan.following(engine.settings, valid is not None)
         self.train, self.valid = engine.own_part(train), valid and engine.own_part(valid)
         self.lr = engine.settings.lr if plan.lr is None else plan.lr
         self._batch = engine.signature.batch
+        self.scoring = Scoring(engine.signature, data.reading)
+        self._training_scoring = Scoring(engine.signature, data.reading, is_training=True)
+        self.tally = self._new_tally()  # of the current epoch
 
         job = self._job() if resumable else {}
         stored = engine.records.run
@@ -68,7 +65,7 @@ class Run:
         self._history = list(engine.records.history)
         self._best: dict[str, Stream] = {}
         if stored and self.is_resumed:
-            self.position = Position.from_json(stored)
+            self._go_to(stored)
         else:
             first = len(self._history), engine.counters.batches
             self.position = Position(job, *first, self.extent.batches)
@@ -105,7 +102,7 @@ class Run:
             engine.set_run_length(self.extent.run_length)
         # More training may only make a trained model worse, so its weights compete too.
         if engine.is_trained and self.plan.keeps_best and self.valid:
-            self._keep_if_best(as_json(engine.evaluate(self.valid)))
+            self._judge(engine.evaluate(self.valid.batches(self._batch), self.scoring.reading))
         elif engine.is_trained and not self._has_new_layers:
             self.position.first_scores = self._sampled_scores()
 
@@ -116,14 +113,14 @@ class Run:
         """
         engine, position = self.engine, self.position
         while not self.is_finished:
-            tally = position.tally
+            tally = self.tally
             for batch in self.rest_of_epoch():
                 position.done += 1
                 engine.learn(batch, self.lr, tally)
                 if not isfinite(tally.loss_sum):
                     raise NonFiniteError(f"the loss is {tally.loss_sum}")
                 yield None
-            validation = Tally()
+            validation = Tally(self.scoring, engine.ranks)
             for batch in self.valid.batches(self._batch) if self.valid else ():
                 engine.score(batch, validation)
                 yield None
@@ -139,7 +136,8 @@ class Run:
 
     def snapshot(self) -> Learned:
         """Whoever uses its parameters gets the best so far. Only `restore` reads the latest."""
-        self.engine.note(run=asdict(self.position), history=tuple(self._history))
+        stored = {**asdict(self.position), "tally": self.tally.to_json()}
+        self.engine.note(run=stored, history=tuple(self._history))
         state = self.engine.snapshot()
         if not self._best:
             return state
@@ -152,7 +150,8 @@ class Run:
     def restore(self, snapshot: Learned) -> None:
         assert snapshot.run is not None
         self.engine.restore(snapshot)
-        self.position, self._history = Position.from_json(snapshot.run), list(snapshot.history)
+        self._history = list(snapshot.history)
+        self._go_to(snapshot.run)
         self._take_up()
 
     def end(self) -> Learned:
@@ -172,7 +171,8 @@ class Run:
         """The final weights' scores on the validation data, else those over the last epoch."""
         last = self._history[-1]
         prefix = VALID if self.valid else ""
-        scores = {key: last[prefix + key] for key in last if is_score(key)}
+        own = {key.removeprefix(prefix): one for key, one in last.items() if key.startswith(prefix)}
+        scores = {name: score for name, score in own.items() if is_score(name)}
         samples = len(self.valid) if self.valid else last["samples"]
         return {**(self.position.best_scores or scores), "samples": samples}
 
@@ -197,33 +197,50 @@ class Run:
         engine.take(_unprefixed(records.latest))
         engine.note(latest={}, best={})
 
+    def _go_to(self, stored: Mapping[str, Any]) -> None:
+        self.position = Position(**{name: one for name, one in stored.items() if name != "tally"})
+        self.tally = self._new_tally()
+        self.tally.take_up(stored["tally"])
+
+    def _new_tally(self) -> Tally:
+        return Tally(self._training_scoring, self.engine.ranks)
+
     def _sampled_scores(self) -> dict[str, float]:
-        return sampled_scores(self.engine, self.valid or self.train, self.position.batches)
+        dataset = self.valid or self.train
+        return sampled_scores(self.engine, dataset, self.scoring, self.position.batches)
 
     def _end_epoch(self, validation: Tally) -> Record:
-        position, signature = self.position, self.engine.signature
-        scores = as_json(validation.scores(signature)) if self.valid else {}
+        trained = self.tally.finish()
+        validated = validation.finish() if self.valid else None
+        valid_scores = as_json(validated.scores if validated else {})
         record = {
             "epoch": len(self._history) + 1,
             "step": self.engine.counters.earlier_updates + self.engine.counters.updates,
-            "samples": position.tally.samples,
-            **as_json(position.tally.scores(signature)),
-            **{VALID + name: value for name, value in scores.items()},
-            "seconds": round(position.seconds, 4),
+            "samples": trained.samples,
+            **as_json(trained.scores),
+            **{VALID + name: score for name, score in valid_scores.items()},
+            "seconds": round(self.position.seconds, 4),
         }
         self._history.append(record)
-        position.tally, position.seconds = Tally(), 0.0
-        if self.plan.keeps_best:
-            self._keep_if_best(scores)
+        self.tally, self.position.seconds = self._new_tally(), 0.0
+        self._judge(validated or trained)
         return record
 
-    def _keep_if_best(self, scores: Scores) -> None:
-        position, name = self.position, self.plan.monitor or "loss"
-        best = merit(position.best_scores, name) if position.best_scores else (-inf, -inf)
-        if merit(scores, name) > best:
+    def _judge(self, results: Results) -> None:
+        """Keep the weights that gave these, unless they are to compete and others did better."""
+        engine, position = self.engine, self.position
+        if self.plan.keeps_best:
+            scores, name = as_json(results.scores), self.plan.monitor or "loss"
+            best = merit(position.best_scores, name) if position.best_scores else (-inf, -inf)
+            if merit(scores, name) <= best:
+                return
             position.best_epoch, position.best_scores = self.epochs_done, scores
-            self._best = self.engine.snapshot().weights
-            self.engine.keep(Streamed(self._best))
+            self._best = engine.snapshot().weights
+            engine.keep(Streamed(self._best))
+        if results.confusions or engine.records.confusion:
+            caption = f"{'validation' if self.valid else 'training'}, epoch {len(self._history)}"
+            matrices = [one.to_stored() for one in results.confusions]
+            engine.note(confusion={"caption": caption, "matrices": matrices})
 
 
 def _unprefixed(tensors: Tensors) -> Streamed:

@@ -8,6 +8,7 @@ import mmap
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import f1_score
 from torch.nn.functional import cross_entropy, linear
 
 from compiler.elaborate import read_network
@@ -114,7 +115,9 @@ def assert_agrees(model, x, y, state, tolerance=1e-5):
     loss.backward()
     accuracy = (scores.argmax(1) == labels).sum().item() / (labels >= 0).sum().item()
     assert 0.3 < accuracy < 1
-    assert model.evaluate(x, y) == pytest.approx({"loss": loss.item(), "accuracy": accuracy}, 1e-6)
+    f1 = f1_score(labels[labels >= 0], scores.argmax(1)[labels >= 0], average="macro")
+    expected = {"loss": loss.item(), "accuracy": accuracy, "f1": f1}
+    assert model.evaluate(x, y) == pytest.approx(expected, 1e-6)
     for name, gradient in model.gradients(x, y).items():
         expected = own[name].grad.numpy()
         np.testing.assert_allclose(

@@ -138,6 +138,10 @@ def write_npz(path, samples):
     return str(path)
 
 
+def loss_and_accuracies(scores):
+    return {name: one for name, one in scores.items() if name.startswith(("loss", "accuracy"))}
+
+
 def bits(tensors):
     """Tensors in a form that `==` compares exactly."""
     return {name: (array.shape, array.tobytes()) for name, array in tensors.items()}

@@ -34,7 +34,7 @@ def test_train_matches_fit_and_trains_more_when_run_again(command, fresh, load, 
     for _ in range(2):
         scores = json.loads(command("train", directory, "--data", data, "--json"))
         last = twin.fit(*clusters(50))[-1]
-        assert scores == {name: last[name] for name in ("loss", "accuracy", "samples")}
+        assert scores == {name: last[name] for name in ("loss", "accuracy", "f1", "samples")}
     assert saved_state(directory) == saved_state(twin.save())
 
 
@@ -49,7 +49,8 @@ def test_train_reports_what_eval_then_measures(command, fresh, data, tmp_path, o
 
 def test_real_targets_have_no_accuracy(command, fresh, tmp_path):
     data = write_npz(tmp_path / "line.npz", line(20))
-    assert command("train", fresh("linear"), "--data", data).split()[::2] == ["loss", "samples"]
+    printed = command("train", fresh("linear"), "--data", data)
+    assert printed.split()[::2] == ["loss", "rmse", "mae", "samples"]
 
 
 def test_predict_writes_what_the_api_gives(command, fresh, data, tmp_path):
@@ -91,7 +92,7 @@ def test_plot_draws_the_history(command, fresh, data):
     assert command("plot", directory) == f"{directory / 'history.png'}\n"
     assert (directory / "history.png").read_bytes().startswith(b"\x89PNG")
     history = runtime.load(directory).history
-    loss, accuracy = draw_history(history, "title").axes
+    loss, accuracy, *_ = draw_history(history, "title").axes
     assert loss.lines[0].get_xydata().tolist() == [[one["epoch"], one["loss"]] for one in history]
     assert list(accuracy.lines[1].get_xdata()) == [3, 4]
 

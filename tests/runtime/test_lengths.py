@@ -13,7 +13,7 @@ import compiler
 import runtime
 from runtime.cli import main
 from runtime.errors import UserError
-from tests.runtime.support import bits, saved_state, signal_at_call
+from tests.runtime.support import bits, loss_and_accuracies, saved_state, signal_at_call
 
 SPECS = {
     "tagger": """
@@ -98,7 +98,7 @@ def test_scores_are_over_all_real_positions(fresh):
     model, (ids, tags) = runtime.load(fresh("tagger")), tagged(11)
     scores, labels = np.concatenate(model.predict(ids)), np.concatenate(tags)
     losses = np.log(np.exp(scores).sum(1)) - scores[np.arange(len(labels)), labels]
-    assert model.evaluate(ids, tags) == pytest.approx(
+    assert loss_and_accuracies(model.evaluate(ids, tags)) == pytest.approx(
         {
             "loss": np.average(losses, weights=np.take([1, 2, 4], labels)),
             "accuracy": np.mean(scores.argmax(1) == labels),

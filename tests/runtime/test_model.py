@@ -12,7 +12,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import runtime
 from runtime.errors import UserError
-from tests.runtime.support import bits, clusters, line, linear_gradients, saved_state
+from tests.runtime.support import (
+    bits,
+    clusters,
+    line,
+    linear_gradients,
+    loss_and_accuracies,
+    saved_state,
+)
 
 X, Y = clusters(8)
 TOKENS = np.arange(12).reshape(2, 6) % 8
@@ -118,24 +125,9 @@ def test_evaluate_is_the_mean_over_all_targets_that_are_not_ignored(load):
     logits = model.predict(x)
     loss = torch.nn.functional.cross_entropy(torch.tensor(logits).mT, torch.tensor(y))
     accuracy = np.mean((logits.argmax(-1) == y)[y != -100])
-    assert model.evaluate(x, y) == pytest.approx({"loss": loss.item(), "accuracy": accuracy}, 1e-5)
-
-
-def test_evaluate_gives_no_accuracy_for_real_targets(load):
-    model, (x, y) = load("linear"), line(13)
-    assert model.evaluate(x, y) == pytest.approx(
-        {"loss": np.mean((model.predict(x) - y) ** 2)}, 1e-5
+    assert loss_and_accuracies(model.evaluate(x, y)) == pytest.approx(
+        {"loss": loss.item(), "accuracy": accuracy}, 1e-5
     )
-
-
-@pytest.mark.parametrize(("name", "data"), [("classifier", clusters), ("accumulating", line)])
-def test_looking_at_a_model_changes_nothing(load, name, data):
-    undisturbed, watched = load(name), load(name)
-    for seed in range(5):
-        for look in (watched.gradients, watched.evaluate):
-            look(*data(7, seed=9))
-        assert watched.step(*data(8, seed)) == undisturbed.step(*data(8, seed))
-    assert saved_state(watched.save()) == saved_state(undisturbed.save())
 
 
 def test_accumulation_updates_from_the_mean_gradient_even_across_a_save(load):

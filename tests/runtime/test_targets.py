@@ -13,7 +13,7 @@ import runtime
 from runtime.cli import main
 from runtime.errors import UserError
 from runtime.plotting import draw_history
-from tests.runtime.support import bits, clusters, three_targets, write_npz
+from tests.runtime.support import bits, clusters, loss_and_accuracies, three_targets, write_npz
 
 
 def tensors(arrays):
@@ -94,7 +94,7 @@ def test_a_formula_weighs_batches_by_samples_and_each_head_has_its_accuracy(load
     full, rest = (heads_loss(params, x[at], part(y, at)).item() for at in (slice(8), slice(8, 11)))
     out = model.predict(x)
     kind = np.mean((out["kind"].argmax(1) == y["label"])[y["label"] >= 0])
-    assert model.evaluate(x, y) == pytest.approx(
+    assert loss_and_accuracies(model.evaluate(x, y)) == pytest.approx(
         {
             "loss": (8 * full + 3 * rest) / 11,
             "accuracy": kind,
@@ -118,13 +118,10 @@ def test_the_commands_take_several_targets(fresh, tmp_path, capsys):
     options = ["--valid-fraction", "0.25", "--patience", "2", "--epochs", "3", "--json"]
     assert main(["train", directory, "--data", data, *options]) == 0
     out, err = capsys.readouterr()
-    assert list(json.loads(out)) == [
-        "loss",
-        "accuracy",
-        "accuracy_kind",
-        "accuracy_mark",
-        "samples",
+    of_each = [
+        f"{kind}{own}" for kind in ("accuracy", "f1", "auc") for own in ("", "_kind", "_mark")
     ]
+    assert list(json.loads(out)) == ["loss", *of_each, "rmse", "mae", "samples"]
     assert "  valid accuracy kind " in err and "  valid accuracy 0" not in err
     assert main(["eval", directory, "--data", data, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["held_out"] == pytest.approx(json.loads(out))
@@ -133,7 +130,9 @@ def test_the_commands_take_several_targets(fresh, tmp_path, capsys):
     with runtime.load(directory) as model, np.load(tmp_path / "p.npz") as written:
         assert bits(written) == bits(model.predict(three_targets(40)[0]))
         panels = [axes.get_ylabel() for axes in draw_history(model.history, "heads").axes]
-    assert panels == ["loss", "accuracy_kind", "accuracy_mark"]
+    assert sorted(panels) == sorted(
+        ["loss", "rmse", "mae", *(one for one in of_each if "_" in one)]
+    )
 
 
 def test_a_model_with_no_target_takes_none_or_nothing(load):
@@ -163,7 +162,7 @@ def test_soft_targets_are_scored_as_one_batch_against_their_likeliest_class(load
     model, x = load("soft"), clusters(19)[0]
     chances = torch.tensor(x[:, :3]).softmax(1)
     scores = torch.tensor(model.predict(x))
-    assert model.evaluate(x, chances) == pytest.approx(
+    assert loss_and_accuracies(model.evaluate(x, chances)) == pytest.approx(
         {
             "loss": functional.cross_entropy(scores, chances, torch.tensor([1, 3, 0.5])).item(),
             "accuracy": (scores.argmax(1) == chances.argmax(1)).float().mean().item(),

@@ -20,6 +20,7 @@ from tests.runtime.support import (
     overfitting,
     saved_state,
     signal_at_call,
+    three_targets,
 )
 
 
@@ -44,7 +45,7 @@ def test_fit_is_a_loop_of_steps_over_reshuffled_batches(load):
             29,
         )
         assert record["loss"] == pytest.approx(np.average(losses, weights=[8, 8, 8, 5]))
-        assert (record["valid_loss"], record["valid_accuracy"]) == tuple(scores.values())
+        assert {name: record[f"valid_{name}"] for name in scores} == scores
     assert bits(model.get_params()) == bits(twin.get_params())
 
 
@@ -158,6 +159,10 @@ def ctrl_c():
     [
         ("classifier", dict(zip("xy", clusters(20), strict=True), valid=clusters(12, 1), epochs=3)),
         ("accumulating", {**overfitting(), "steps": 3}),
+        (
+            "heads",
+            dict(zip("xy", three_targets(24), strict=True), valid=three_targets(9), epochs=3),
+        ),
         ("linear", {**overfitting(), "epochs": 100, "patience": 2, "lr": 0.1}),
     ],
 )
