@@ -30,7 +30,7 @@ def merit(scores: Scores, name: str) -> tuple[float, float]:
     """Greater for better weights: by that score, and then by the loss."""
 
     def signed(name: str) -> float:
-        if (score := scores[name]) is None:
+        if (score := scores.get(name)) is None:
             return -inf
         return -score if kind_of(name) in _ERRORS else score
 

@@ -11,7 +11,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from io import BytesIO
-from math import nan
+from math import isnan, nan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -182,7 +182,11 @@ class Tally:
                 classes = scoring.reading.names_of(account.measure.target.name).classes
                 confusions.append(Confusion.of(name, classes, sums["matrix"]))
         loss = each[scoring.loss_output].get("loss", nan) if scoring.loss_output else self.loss
-        named = {name: each[own].get(kind, nan) for name, (own, kind) in scoring.names.items()}
+        named = {
+            name: each[own].get(kind, nan)
+            for name, (own, kind) in scoring.names.items()
+            if kind != "auc" or not isnan(each[own][kind])  # it takes targets of two classes
+        }
         return Results({"loss": loss, **named}, confusions, self.samples)
 
     def to_json(self) -> dict[str, Any]:

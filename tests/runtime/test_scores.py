@@ -155,7 +155,7 @@ def test_an_auc_leaves_out_absent_classes_and_needs_two(load):
     chances, y = softmax(model.predict(x).astype(float), axis=1), y % 2
     areas = [metrics.roc_auc_score(y == one, chances[:, one]) for one in (0, 1)]
     assert model.evaluate(x, y)["auc"] == pytest.approx(np.mean(areas))
-    assert np.isnan(model.evaluate(x, y * 0)["auc"])
+    assert "auc" not in model.evaluate(x, y * 0)
 
 
 @pytest.mark.parametrize(("buckets", "tolerance"), [(1 << 16, 1e-12), (1 << 12, 1e-4)])
