@@ -7,6 +7,8 @@ from collections.abc import Callable
 from compiler.starter.network import Written
 from compiler.starter.pictures import write_pictures
 from compiler.starter.request import Request
+from compiler.starter.sounds import write_sounds
+from runtime.data.readers.folders import is_mostly_sounds, is_sound
 from runtime.errors import UserError
 
 # Each kind of data, with the tasks that its network can do.
@@ -15,6 +17,7 @@ _WRITERS: dict[str, tuple[Callable[[Request], Written], tuple[str, ...]]] = {
     # in time order
     # in folders
     "images": (write_pictures, ("classify", "segment")),
+    "sounds": (write_sounds, ("classify",)),
 }
 
 
@@ -38,5 +41,7 @@ def write_for_data(request: Request) -> Written:
 def _kind(request: Request) -> str:
     assert request.data
     if request.data.is_dir():
-        return "images"
+        return "sounds" if is_mostly_sounds(request.data) else "images"
+    if is_sound(request.data):
+        return "sounds"
     return "series" if request.task == "forecast" else "tables"

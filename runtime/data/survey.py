@@ -40,7 +40,7 @@ _MEASURED_EXAMPLES, _MEASURED_CHARACTERS, _PASSAGE = 20_000, 1 << 21, 1 << 12
 class Survey:
     """Labels that are whole numbers could be classes or amounts, and are described as both."""
 
-    kind: Literal["table", "images"]
+    kind: Literal["table", "images", "sounds"]
     samples: int
     texts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # cells, by column
     label: str | None = None  # the column; None for bare texts or pairs, and for images
@@ -143,7 +143,7 @@ def survey(
     path, options = Path(path), replace(options or Options(), label=label, ignore=ignore)
     with blaming(path):
         if path.is_dir():
-            return _of_images(path, options)
+            return survey_folders(path, options, "images")
         require_readable(path)
         if path.suffix.lower() not in table_files.SUFFIXES:
             raise UserError(
@@ -175,18 +175,18 @@ def check_classes(labels: Sequence[str], options: Options, place: Callable[[int]
     classes.numbering(labels, to_classify(options, len(classes.names_among(labels))), place)
 
 
-def _of_images(path: Path, options: Options) -> Survey:
+def survey_folders(path: Path, options: Options, kind: Literal["images", "sounds"]) -> Survey:
     part = folders.find_part(path, to_classify(options))
     files = [one.relative_to(part.folder) for one in folders.walk(part.folder)]
-    images = list(filter(folders.is_image, files))
-    if not images:
-        raise UserError("found no images here")
-    labels = [image.parts[0] for image in images if len(image.parts) > 1]
+    samples = list(filter(folders.is_image if kind == "images" else folders.is_sound, files))
+    if not samples:
+        raise UserError(f"found no {kind} here")
+    labels = [sample.parts[0] for sample in samples if len(sample.parts) > 1]
     if labels:
         check_classes(labels, options, lambda sample: f"folder {labels[sample]!r}")
     return Survey(
-        "images",
-        len(labels or images),
+        kind,
+        len(labels or samples),
         classes=classes.names_among(labels),
         has_validation_part=bool(part.held_out and folders.subfolders(part.held_out)),
         folder=part.folder,

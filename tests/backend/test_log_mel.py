@@ -34,7 +34,6 @@ CASES = {
 }
 # fmt: on
 QUICK = [
-    "defaults on native",
     "radices_3_5_7 on avx2",
     "radices_3_5_7 on ordinary_cores",
     "gaps_between_frames on scalar",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -31,6 +32,7 @@ _ROLES: dict[Role, re.Pattern[str]] = {
     "valid": re.compile(_PART.format("valid|val|validation|dev")),
     "test": re.compile(_PART.format("test|testing|eval|evaluation")),
 }
+_TELLING_FILES = 1000
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")  # of macOS's archives, and of Synology's thumbnails
 
 
@@ -117,6 +119,12 @@ def is_sound(file: Path) -> bool:
 
 def has_sounds(folder: Path) -> bool:
     return any(map(is_sound, walk(folder)))
+
+
+def is_mostly_sounds(folder: Path) -> bool:
+    """Beside images, such as a cover or a chart. The first files show it."""
+    files = [*islice(walk(folder), _TELLING_FILES)]
+    return sum(map(is_sound, files)) > sum(map(is_image, files))
 
 
 def has_samples(folder: Path) -> bool:

@@ -17,7 +17,7 @@ from runtime.errors import UserError
 
 
 def is_in(folder: Path, request: Request) -> bool:
-    """A stray file, such as an album's cover or a video's sound, does not change a set's kind."""
+    """A model that does not say that it takes sounds is told so, unless there are images too."""
     if request.signature.data.sample_rate:
         return True
     return not folders.has_images(folder) and folders.has_sounds(folder)

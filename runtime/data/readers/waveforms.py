@@ -23,7 +23,6 @@ _BLOCK = 1 << 18  # samples, since a header may claim any length
 class Recording(NamedTuple):
     rate: int
     seconds: float
-    channels: int
 
 
 class Waveform(NamedTuple):
@@ -80,7 +79,7 @@ def recording(root: Path, name: str) -> Recording:
 
 
 def _recording(file: soundfile.SoundFile) -> Recording:
-    return Recording(file.samplerate, file.frames / file.samplerate, file.channels)
+    return Recording(file.samplerate, file.frames / file.samplerate)
 
 
 @contextmanager
