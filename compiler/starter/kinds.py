@@ -35,6 +35,8 @@ def write_for_data(request: Request) -> Written:
             f"no network that starts from nothing can {request.task or 'learn'} with {kind}\n"
             f"help: {others}start from a published model with --from"
         )
+    if kind in ("images", "sounds") and (request.label or request.ignore or request.columns):
+        raise UserError(f"--label, --ignore and --columns are for tables, not {request.data}")
     return write(request)
 
 

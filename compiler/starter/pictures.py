@@ -29,8 +29,6 @@ def write_pictures(request: Request) -> Written:
     from runtime.data.picture_survey import has_masks
 
     assert request.data
-    if request.label or request.ignore or request.columns:
-        raise UserError(f"--label, --ignore and --columns are for tables, not {request.data}")
     if request.task != "classify" and has_masks(request.data):
         return _segmenter(request)
     if request.task == "segment":

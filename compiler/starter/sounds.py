@@ -29,8 +29,6 @@ def write_sounds(request: Request) -> Written:
     from runtime.data.sound_survey import survey_sounds
 
     assert request.data
-    if request.label or request.ignore or request.columns:
-        raise UserError(f"--label, --ignore and --columns are for tables, not {request.data}")
     if request.data.is_file():
         raise UserError(f"{request.data} is one sound\nhelp: give a folder with one for each class")
     sounds = survey_sounds(request.data)

@@ -116,15 +116,17 @@ def test_one_error_names_every_bad_file(folders, listener, train):
     low = folders / "train" / "low"
     (low / "blank.wav").write_bytes(b"")
     (low / "memo.m4a").write_bytes(b"\0\0\0\x20ftypM4A " + bytes(99))
+    (low / "page.mp3").write_bytes(b"<html>" * 500)
     (low / "gone.flac").symlink_to("nowhere")
     write(low / "empty.wav", np.zeros(0))
     write(low / "nan.wav", [np.nan], subtype="FLOAT")
     write(low / "slow.wav", [0.5], 1)
-    with pytest.raises(UserError, match="6 sounds cannot be read") as caught:
+    with pytest.raises(UserError, match="7 sounds cannot be read") as caught:
         train(folders, listener("time"))
     for cause in (
         "low/blank.wav as WAV, FLAC",
         "low/memo.m4a as WAV, FLAC",
+        "low/page.mp3 as WAV, FLAC, Ogg, MP3, AIFF or AU: Format not recognised",
         "low/gone.flac: No such file",
         "low/empty.wav holds no sound",
         "low/nan.wav holds a NaN",

@@ -17,6 +17,7 @@ from runtime.errors import UserError
 
 _FILTER_REACH = 256  # how many samples of the lower rate the resampler looks ahead, at most
 _MOST_RATIO = 1000  # of two rates. One that is further off is a damaged header's
+_NO_FILE = 7  # what libsndfile reports of an .mp3 file that holds something else
 _BLOCK = 1 << 18  # samples, since a header may claim any length
 
 
@@ -52,7 +53,7 @@ class Decoder(NamedTuple):
                 )
             samples = self._start_of(file, int(self.most * ratio + _FILTER_REACH * max(ratio, 1)))
         if not len(samples):
-            raise UserError(f"{name} holds no sound: its length is 0")
+            raise UserError(f"{name} holds no sound: it is empty, or cut off")
         if not np.isfinite(samples).all():
             raise UserError(f"{name} holds a NaN or an infinity")
         if ratio != 1:
@@ -91,6 +92,7 @@ def _opened(root: Path, name: str) -> Iterator[soundfile.SoundFile]:
     except OSError as error:
         raise UserError(f"cannot read the sound {name}: {error.strerror}") from error
     except soundfile.LibsndfileError as error:
+        cause = "Format not recognised." if error.code == _NO_FILE else error.error_string
         raise UserError(
-            f"cannot read {name} as WAV, FLAC, Ogg, MP3, AIFF or AU: {error.error_string}"
+            f"cannot read {name} as WAV, FLAC, Ogg, MP3, AIFF or AU: {cause}"
         ) from error
