@@ -19,7 +19,7 @@ from runtime.artifact.reader import reading as reading_artifact
 from runtime.cli import SIGNALLED
 from runtime.data.report import report
 from runtime.data.request import listed
-from runtime.data.tokens import Tokenizer
+from runtime.data.vocabulary import tokenizer_of
 from runtime.engine import Engine
 from runtime.errors import UserError, require_amount, require_count
 from runtime.files import save_figure
@@ -100,7 +100,7 @@ def _prepare_run(
 
     def check(meta: Meta, learned: Learned, files: Mapping[str, bytes]) -> None:
         nonlocal opened
-        signature = data.Signature.from_meta(meta, Tokenizer.among(files, threads))
+        signature = data.Signature.from_meta(meta, tokenizer_of(meta, files, threads))
         reading = data.Reading.of_learned(learned, meta)
         signature.require_loss()
         settings = Settings.from_meta(meta)

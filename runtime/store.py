@@ -10,6 +10,7 @@ from pathlib import Path
 from runtime.artifact import Artifact, ArtifactWriter, Learned, Meta
 from runtime.artifact.reader import open_learned, read_contents, reading, verify_loaded
 from runtime.data.tokens import Tokenizer
+from runtime.data.vocabulary import tokenizer_of
 from runtime.engine import Engine
 from runtime.errors import ArtifactError, NonFiniteError, require_count
 from runtime.executors import open_executor
@@ -30,7 +31,7 @@ def open_engine(
         artifact = read_contents(directory, meta)
         executor = open_executor(path, meta, threads)
     verify_loaded(artifact.learned)
-    tokenizer = Tokenizer.among(artifact.files, threads)
+    tokenizer = tokenizer_of(meta, artifact.files, threads)
     return make(executor, meta, artifact.learned, path, tokenizer), Store(path, artifact)
 
 

@@ -15,6 +15,7 @@ from runtime.artifact import Counters, Learned, Meta
 from runtime.artifact.streams import streams_of
 from runtime.data import Reading, Signature
 from runtime.data.slots import Slot
+from runtime.data.vocabulary import without_tokenizer
 from runtime.executors.base import TARGET, average_name
 
 _log = logging.getLogger(__name__)
@@ -101,6 +102,10 @@ def _with_fitting_reading(
     has_other_tokens = old.inputs[0].limit != new.inputs[0].limit
     if has_other_tokens or (is_first_new and is_last_new):
         reading = reading.without_vocabulary()
+    # A learned tokenizer belongs to the embedding that was trained on its tokens.
+    if (old.data.tokenizer or new.data.tokenizer) and scales.has_new_layers(new.inputs[0].name):
+        reading = without_tokenizer(reading)
+        redrawn.add(new.inputs[0].name)
 
     reading = replace(reading, meanings=meanings, scales={**reading.scales, **of_targets})
     reading = reading.with_meanings(new) if new.loss else reading
@@ -108,7 +113,7 @@ def _with_fitting_reading(
         reading = replace(reading, redrawn=tuple(sorted(redrawn - of_targets.keys())))
     if learned.data is None and not redrawn and (new.loss or not meanings):
         return learned
-    return replace(learned, data=reading.to_json())
+    return replace(learned, data=reading.to_json(), data_files=reading.files)
 
 
 def _with_fitting_inputs(

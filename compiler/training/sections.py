@@ -1,5 +1,6 @@
 """The `pretrained` and `data` sections: where the weights come from, and how files are read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
@@ -58,10 +59,13 @@ def _read_resize(value: Value) -> int | tuple[int, ...]:
     return list_of(whole(1))(value)
 
 
-def _read_resampling(value: Value) -> Value:
-    if value not in RESAMPLING:
-        raise expected(f"one of {', '.join(map(show, RESAMPLING))}", value)
-    return value
+def _one_of(choices: tuple[str, ...]) -> Callable[[Value], Value]:
+    def read(value: Value) -> Value:
+        if value not in choices:
+            raise expected(f"one of {', '.join(map(show, choices))}", value)
+        return value
+
+    return read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,10 +85,11 @@ class Data(Configured):
     label: Name = None
     ignore: Strings = None
     columns: Annotated[tuple[str, ...] | None, _read_columns] = None
+    tokenizer: Annotated[str | None, _one_of(("bpe",))] = None  # which the first training learns
     holdout: Annotated[float | None, below_one] = None
     classes: Annotated[tuple[str, ...] | None, _read_classes] = None
     resize: Annotated[int | tuple[int, ...] | None, _read_resize] = None
-    resample: Annotated[str | None, _read_resampling] = None
+    resample: Annotated[str | None, _one_of(RESAMPLING)] = None
     flip: Annotated[bool | None, flag] = None
     crop: Annotated[int | None, whole(0)] = None
     sample_rate: Annotated[int | None, whole(1)] = None

@@ -64,10 +64,9 @@ def read_given(given: Given, request: Request) -> Samples:
 
         return given_language.read(given.x, given.y, request)
     if holds_texts(given.x, request.signature):
-        texts, labels, reading, notes = _texts(given.x, given.y, request)
-        dataset = tokenised(texts, labels, request)
+        samples = tokenised(_texts(given.x, given.y, request), request)
         summary = "a data frame" if is_frame(given.x) else "texts"
-        return Samples(replace(dataset, summary=summary, notes=[*notes, *dataset.notes]), reading)
+        return samples._replace(dataset=replace(samples.dataset, summary=summary))
     if are_files(given.x, request.signature):
         from runtime.data.readers import folders, images, sounds
 
@@ -107,7 +106,7 @@ def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
         request.signature.require_loss()
     if holds_texts(x, request.signature):
         texts, labels, reading, _ = _texts(x, y, request)
-        feeds, cut = feeds_of(texts, request.signature)
+        feeds, cut = feeds_of(texts, replace(request, reading=reading))
         warn_of(cut, request.signature)
         targets = {
             slot.name: feeds.pop(slot.name) for slot in request.targets if slot.name in feeds

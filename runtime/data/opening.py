@@ -84,7 +84,7 @@ def open_training(
         train, held_out, reading = _split(ledger, fraction, notes)
         _refuse_few_for_stopping(held_out, len(samples.dataset) * fraction, options)
     if samples.learn:
-        source, reading = samples.learn(train, reading)
+        source, reading = samples.learn(train, reading, notes)
         train, held_out = (
             replace(train, source=source),
             held_out and replace(held_out, source=source),

@@ -20,6 +20,7 @@ class Stated:
     label: str | None = None
     ignore: Sequence[str] = ()
     columns: Sequence[str] = ()  # of texts
+    tokenizer: str | None = None  # the kind that the first training learns
     holdout: float | None = None
     classes: Sequence[str] = ()
     resize: int | Sequence[int] | None = None  # an image's shorter side, or its height and width

@@ -99,7 +99,8 @@ class Samples(NamedTuple):
     part: str = ""  # which of the path's contents were read, where that is not all of them
     is_text: bool = False
     # From the training samples, once they are known: the source and reading with what they teach.
-    learn: Callable[[Dataset, Reading], tuple[Source, Reading]] | None = None
+    # It may add to the notes that it is given.
+    learn: Callable[[Dataset, Reading, list[str]], tuple[Source, Reading]] | None = None
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:

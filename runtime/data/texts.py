@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
 
+from runtime.data import vocabulary
 from runtime.data.arrays import checked_arrays
-from runtime.data.dataset import Dataset, Feeds
+from runtime.data.dataset import Dataset, Feeds, Source
 from runtime.data.lengths import require_own_lengths
 from runtime.data.ragged import Feed, Ragged
 from runtime.data.reading import Reading
-from runtime.data.request import Request, listed
+from runtime.data.request import Request, Samples, listed
 from runtime.data.signature import Signature, Slot
-from runtime.data.tokens import TYPE_IDS, Text, Tokens
+from runtime.data.tokens import TYPE_IDS, Text, Tokens, refuse_surrogates
 from runtime.errors import SampleError, UserError
 
 _log = logging.getLogger(__name__)
@@ -26,6 +28,11 @@ _log = logging.getLogger(__name__)
 class Texts(NamedTuple):
     inputs: Sequence[Text]
     partners: Sequence[str] | None = None  # for the target that is a text, as `embed` has one
+
+    def of(self, sample: int) -> tuple[str, ...]:
+        own = self.inputs[sample]
+        partner = () if self.partners is None else (self.partners[sample],)
+        return (own, *partner) if isinstance(own, str) else (*own, *partner)
 
 
 class TextTable(NamedTuple):
@@ -42,18 +49,64 @@ def for_labels(request: Request) -> Request:
     return replace(request, signature=replace(signature, targets=targets))
 
 
-def tokenised(texts: Texts, labels: Mapping[str, Feed], request: Request) -> Dataset:
-    signature = request.signature
-    feeds, cut = feeds_of(texts, signature)
-    dataset = checked_arrays(signature, {**feeds, **labels})
+def tokenised(table: TextTable, request: Request) -> Samples:
+    signature, texts, learn = request.signature, table.texts, None
+    if request.purpose == "train" and vocabulary.is_due(signature.tokenizer, request.reading):
+        feeds, cut = _blanks(texts, signature), list[str]()
+        learn = partial(_with_vocabulary, table, request)
+    else:
+        feeds, cut = feeds_of(texts, request)
+    dataset = checked_arrays(signature, {**feeds, **table.labels})
     # Only training and scoring ask which samples the model has met.
     hashes = None if request.purpose == "predict" else _hashes(texts)
-    return replace(dataset, hashes=hashes, are_lists=True, are_texts=True, notes=cut)
+    notes = [*table.notes, *cut]
+    dataset = replace(dataset, hashes=hashes, are_lists=True, are_texts=True, notes=notes)
+    return Samples(dataset, table.reading, learn=learn)
 
 
-def feeds_of(texts: Texts, signature: Signature) -> tuple[dict[str, Feed], list[str]]:
+def _blanks(texts: Texts, signature: Signature) -> dict[str, Feed]:
+    """In place of tokens, until it is known which samples the vocabulary may be learned from."""
+    first = _token_input(signature)
+    if (first.limit or 0) < vocabulary.LEAST_TOKENS:
+        raise UserError(
+            f"to learn a vocabulary, {first.title} must go to an embedding of at least "
+            f"{vocabulary.LEAST_TOKENS} tokens"
+        )
+    refuse_surrogates(texts.inputs)
+    refuse_surrogates(texts.partners or ())
+    shortest = {name: least for name, (least, _) in signature.lengths.items()}
+    return {
+        name: np.zeros((len(texts.inputs), *slot.sized(shortest)), np.int32)
+        for name, slot in signature.slots.items()
+        if not slot.is_target or name == signature.partner
+    }
+
+
+def _with_vocabulary(
+    table: TextTable, request: Request, train: Dataset, reading: Reading, notes: list[str]
+) -> tuple[Source, Reading]:
+    signature, first = request.signature, request.signature.inputs[0]
+    assert signature.tokenizer and first.limit
+    own = [text for sample in train.indices for text in table.texts.of(sample)]
+    learned = vocabulary.learn(own, first.limit, signature.tokenizer.threads)
+    count = learned.library.get_vocab_size()
+    notes.append(f"learned a vocabulary of {count:,} tokens from the training samples")
+    if not request.reading.is_open(first):
+        notes.append(
+            "the weights came without their vocabulary, and only the same texts give the same one; "
+            "to bring it along, build with --params of their artifact's directory"
+        )
+    reading = vocabulary.with_tokenizer(reading, learned.content)
+    feeds, cut = feeds_of(table.texts, replace(request, reading=reading))
+    notes += cut
+    return checked_arrays(signature, {**feeds, **table.labels}).source, reading
+
+
+def feeds_of(texts: Texts, request: Request) -> tuple[dict[str, Feed], list[str]]:
     """The feeds, and a note if any text was cut."""
+    signature = request.signature
     assert signature.tokenizer
+    tokenizer = signature.tokenizer.under(request.reading.files)
     first = _token_input(signature)
     parts = [(first, texts.inputs)]
     if texts.partners is not None and signature.partner:
@@ -62,7 +115,7 @@ def feeds_of(texts: Texts, signature: Signature) -> tuple[dict[str, Feed], list[
     for slot, own in parts:
         (most,) = slot.sized(signature.longest)
         has_types = slot is first and TYPE_IDS in signature.slots
-        tokens = signature.tokenizer.encode(own, most, has_types)
+        tokens = tokenizer.encode(own, most, has_types)
         feeds[slot.name] = _feed(slot, tokens, signature)
         if has_types:
             feeds[TYPE_IDS] = _feed(
@@ -108,10 +161,7 @@ def _feed(slot: Slot, tokens: Tokens, signature: Signature) -> Feed:
 
 
 def _hashes(texts: Texts) -> np.ndarray:
-    whole = (text if isinstance(text, str) else "\0".join(text) for text in texts.inputs)
-    if texts.partners is not None:
-        whole = ("\0".join(pair) for pair in zip(whole, texts.partners, strict=True))
-    return hashes_of(whole)
+    return hashes_of("\0".join(texts.of(sample)) for sample in range(len(texts.inputs)))
 
 
 def hashes_of(texts: Iterable[str]) -> np.ndarray:

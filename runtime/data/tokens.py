@@ -6,7 +6,9 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from importlib import import_module
 from itertools import chain
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -44,7 +46,7 @@ class Tokenizer:
     def __init__(
         self, content: bytes, threads: int | None = None, language: bytes | None = None
     ) -> None:
-        self._content, self._threads, self.language = content, threads, language
+        self.content, self.threads, self.language = content, threads, language
         self._keeps_end = False
 
     @staticmethod
@@ -52,6 +54,10 @@ class Tokenizer:
         if TOKENIZER not in files:
             return None
         return Tokenizer(files[TOKENIZER], threads, files.get(LANGUAGE))
+
+    def under(self, reading_files: Mapping[str, bytes]) -> Tokenizer:
+        """The one that encodes. A published one does not depend on the reading."""
+        return self
 
     def encode(self, texts: Sequence[Text], most: int, with_types: bool = False) -> Tokens:
         """With the special tokens, and cut to `most` as Transformers' `truncation=True` cuts."""
@@ -68,20 +74,13 @@ class Tokenizer:
     @cached_property
     def padding(self) -> int | None:
         """The token that only pads. One that also ends a text is no sign of padding."""
-        added = json.loads(self._content).get("added_tokens") or ()
+        added = json.loads(self.content).get("added_tokens") or ()
         return next((one["id"] for one in added if one["content"].lower() in _PADDING), None)
 
     @cached_property
     def library(self) -> tokenizers.Tokenizer:
         try:
-            import tokenizers
-        except ModuleNotFoundError as error:
-            raise UserError(
-                "texts need the tokenizers library, which is not installed\n"
-                "help: pip install tokenizers"
-            ) from error
-        try:
-            library = tokenizers.Tokenizer.from_buffer(self._content)
+            library: tokenizers.Tokenizer = tokenizers_library().Tokenizer.from_buffer(self.content)
         except ValueError as error:
             raise UserError(
                 f"cannot read the artifact's {TOKENIZER}: {error}\n"
@@ -91,7 +90,7 @@ class Tokenizer:
         library.no_padding()
         # Its own truncation also builds all that it cuts off, for a pair in every combination.
         library.no_truncation()
-        _start_threads(library, min(self._threads or usable_cores(), _MOST_THREADS))
+        _start_threads(library, min(self.threads or usable_cores(), _MOST_THREADS))
         return library
 
     def _encodings(self, texts: Sequence[Text]) -> Iterator[list[tokenizers.Encoding]]:
@@ -103,7 +102,7 @@ class Tokenizer:
             try:
                 yield self.library.encode_batch_fast(list(texts[first:end]))
             except (TypeError, UnicodeError):
-                _refuse_surrogates(texts)
+                refuse_surrogates(texts)
                 raise
             first, size = end, 0
 
@@ -119,6 +118,16 @@ class Tokenizer:
         counts = ((shorter, count), (longer, room - count))
         kept = (one[len(one) - n :] if self._keeps_end else one[:n] for one, n in counts)
         return np.sort(np.concatenate([special, *kept]))
+
+
+def tokenizers_library() -> ModuleType:
+    try:
+        return import_module("tokenizers")
+    except ModuleNotFoundError as error:
+        raise UserError(
+            "texts need the tokenizers library, which is not installed\n"
+            "help: pip install tokenizers"
+        ) from error
 
 
 def _joined(rows: list[Any], kept: Mapping[int, Array]) -> Array:
@@ -137,7 +146,7 @@ def _start_threads(library: tokenizers.Tokenizer, count: int) -> None:
             del os.environ[_THREADS]
 
 
-def _refuse_surrogates(texts: Sequence[Text]) -> None:
+def refuse_surrogates(texts: Sequence[Text]) -> None:
     for sample, text in enumerate(texts):
         try:
             require_whole("".join(text))

@@ -22,12 +22,11 @@ def read(path: Path, request: Request) -> Samples:
 
 
 def samples(table: Records, request: Request) -> Samples:
-    texts, labels, reading, notes = text_columns.read(
-        table, table.heading, request, is_file_of_rows=table.unit == "row"
-    )
+    texts = text_columns.read(table, table.heading, request, is_file_of_rows=table.unit == "row")
     with table.naming_rows():
-        dataset = with_ids(tokenised(texts, labels, request), table, request.options)
-    return Samples(replace(dataset, gaps=table.gaps, notes=[*notes, *dataset.notes]), reading)
+        found = tokenised(texts, request)
+        dataset = with_ids(found.dataset, table, request.options)
+    return found._replace(dataset=replace(dataset, gaps=table.gaps))
 
 
 def _has_bare_texts(path: Path, request: Request) -> bool:

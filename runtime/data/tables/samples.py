@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -62,7 +61,11 @@ def read(table: Table, request: Request, given: Feeds | None = None) -> Samples:
     if request.purpose == "train":
         hiding = Forgetting(inputs["categories"].name) if "categories" in inputs else None
         dataset = replace(dataset, augmentation=hiding, hashes=source.hashes)
-        return Samples(dataset, reading, learn=partial(learning.learn, source, layout))
+        return Samples(
+            dataset,
+            reading,
+            learn=lambda train, so_far, _: learning.learn(source, layout, train, so_far),
+        )
     if reading.stage == "unknown" and not reading.table:
         raise UserError(
             "the model's weights came without the categories and scales of the table that they "
