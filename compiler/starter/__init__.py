@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Sequence
+from itertools import starmap
 from pathlib import Path
 
 from compiler import limits
@@ -67,8 +68,12 @@ def new(
         raise UserError(f"{path} exists\nhelp: choose another name, or replace it with --force")
     with replacing(path) as file:
         file.write(text.encode())
-    _log.info("wrote %s\n%s", path, "\n".join(f"{title:9} {one}" for title, one in choices.items()))
+    _log.info("wrote %s\n%s", path, "\n".join(starmap(_line, choices.items())))
     return path
+
+
+def _line(title: str, choice: str) -> str:
+    return f"{title:9} " + choice.replace("\n", "\n" + " " * 10)
 
 
 def _from(source: str, request: Request) -> Written:

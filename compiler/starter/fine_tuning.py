@@ -16,7 +16,7 @@ from compiler.network import Network
 from compiler.starter.published import Published
 from compiler.starter.request import Request
 from compiler.starter.settings import HEAD_RATE, choose_context, choose_course
-from compiler.starter.tasks import Task, as_pairs, choose_task
+from compiler.starter.tasks import Task, as_pairs, choose_task, describe_texts
 from runtime.data import Options
 from runtime.data.request import listed
 from runtime.data.survey import Survey, survey
@@ -53,7 +53,8 @@ def write_fine_tuning(published: Published, request: Request) -> tuple[str, dict
         "task": f"{task.name}: {task.reason}",
     }
     if found:
-        choices["data"] = _describe_data(found)
+        are_images = found.kind == "images"
+        choices["data"] = f"{found.samples:,} images" if are_images else describe_texts(found)
     if task.outputs:
         choices["head"] = _describe_head(task, head)
     fit = _for_text if family.reads == "text" else _for_images
@@ -146,16 +147,6 @@ def _lengths(complete: Complete, found: Survey, are_joined: bool) -> list[int]:
 
 def _undecayed(network: Network) -> list[str]:
     return [one for one in _UNDECAYED if any(fnmatchcase(name, one) for name in network.parameters)]
-
-
-def _describe_data(found: Survey) -> str:
-    if found.kind == "images":
-        return f"{found.samples:,} images"
-    texts = " and ".join(map(repr, found.texts))
-    label = "" if found.label is None else f", labelled by {found.label!r}"
-    others = f"; left out: {listed(found.left_out)}" if found.left_out else ""
-    kind = "pairs" if len(found.texts) == 2 else "texts"
-    return f"{found.samples:,} {kind} in {texts}{label}{others}"
 
 
 def _describe_head(task: Task, head: Head | None) -> str:

@@ -8,14 +8,14 @@ from compiler.starter.network import Written
 from compiler.starter.pictures import write_pictures
 from compiler.starter.request import Request
 from compiler.starter.sounds import write_sounds
+from compiler.starter.tables import write_table
 from runtime.data.readers.folders import is_mostly_sounds, is_sound
 from runtime.errors import UserError
 
 # Each kind of data, with the tasks that its network can do.
 _WRITERS: dict[str, tuple[Callable[[Request], Written], tuple[str, ...]]] = {
-    # in files
+    "tables": (write_table, ("classify", "regress")),
     # in time order
-    # in folders
     "images": (write_pictures, ("classify", "segment")),
     "sounds": (write_sounds, ("classify",)),
 }

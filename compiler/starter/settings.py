@@ -47,7 +47,7 @@ def choose_course(
         if family.is_body(name) and "embeddings" not in name and not one.is_statistic
     )
     rate = _RATE_TIMES_WEIGHTS * family.rate_factor / weights * (_EMBEDDING_SHARE if embeds else 1)
-    rate = _rounded(min(max(rate, _LEAST_RATE), _MOST_RATE))
+    rate = rounded(min(max(rate, _LEAST_RATE), _MOST_RATE))
     # Long samples take memory, and few give few updates; but a pair learns from the batch's others.
     is_light = context is not None and context <= 128 and (samples is None or samples >= 2000)
     batch = 32 if is_light or (embeds and context) else 16
@@ -59,8 +59,12 @@ def choose_course(
     return Course(batch, epochs, rate, choose_holdout(samples), weights)
 
 
+def choose_epochs(wanted: float, least: int, most: int) -> int:
+    return min(max(round(wanted), least), most)
+
+
 def choose_holdout(samples: int) -> float:
-    return _rounded(min(0.1, _MOST_HELD_OUT / samples))
+    return rounded(min(0.1, _MOST_HELD_OUT / samples))
 
 
 def choose_context(lengths: Sequence[int], limit: int) -> tuple[int, str]:
@@ -78,11 +82,11 @@ def choose_context(lengths: Sequence[int], limit: int) -> tuple[int, str]:
 
 def choose_adapter_course(network: Network, width: int, samples: int | None) -> Course:
     weights = sum(prod(one.shape) for one in network.parameters.values())
-    rate = _rounded(min(_ADAPTER_RATE_TIMES_ROOT_WIDTH / sqrt(width), _MOST_RATE))
+    rate = rounded(min(_ADAPTER_RATE_TIMES_ROOT_WIDTH / sqrt(width), _MOST_RATE))
     if samples is None:
         return Course(_ADAPTER_BATCH, 1, rate, 0.05, weights)
     epochs = min(ceil(_LEAST_ADAPTER_UPDATES * _ADAPTER_BATCH / samples), _MOST_ADAPTER_EPOCHS)
-    holdout = _rounded(min(0.1, _MOST_HELD_OUT_TEXTS / samples))
+    holdout = rounded(min(0.1, _MOST_HELD_OUT_TEXTS / samples))
     return Course(_ADAPTER_BATCH, epochs, rate, holdout, weights)
 
 
@@ -105,6 +109,6 @@ def choose_window(tokens: int, limit: int) -> tuple[int, str]:
     return min(fitting, _USUAL_CONTEXT, limit), reason
 
 
-def _rounded(number: float) -> float:
+def rounded(number: float) -> float:
     """To one digit."""
     return float(f"{number:.0e}")

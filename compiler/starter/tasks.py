@@ -1,4 +1,4 @@
-"""Decides what a published model is to give, from the data and from the head that it has."""
+"""Decides what a model is to give, from the data and from the head that a published one has."""
 
 from __future__ import annotations
 
@@ -43,16 +43,29 @@ def choose_task(
         holds = "images" if found.kind == "images" else "a table"
         raise UserError(f"{source} reads {family.reads}, but {request.data} is {holds}")
     if found.kind == "table":
-        _check_columns(found, request)
-    name, reason = (request.task, "as asked") if request.task else _implied(found, request)
+        require_texts(found, request)
+    name, reason = _named(request, found, _MOST_NUMBERED_CLASSES)
     if name == "embed":
         return _embedding(family, reason, found, request)
+    task = supervised_task(request, found)
+    if name == "classify" and head and head.loss == task.loss and _are_its_classes(found, head):
+        return replace(task, keeps_head=True)
+    return task
+
+
+def supervised_task(
+    request: Request, found: Survey, most_numbered: int = _MOST_NUMBERED_CLASSES
+) -> Task:
+    """To classify or to regress. More than `most_numbered` whole numbers are taken for amounts."""
+    name, reason = _named(request, found, most_numbered)
     if name == "regress" and found.kind == "images":
         raise UserError("folders of images give classes, not numbers\nhelp: give --task classify")
     has_labels = found.label is not None or (found.kind == "images" and bool(found.classes))
-    if not has_labels and request.task:
+    if not has_labels:
         help = "a folder for each class" if found.kind == "images" else "--label COLUMN"
-        raise UserError(f"{request.data} has no labels to {name} by\nhelp: give {help}")
+        raise UserError(
+            f"{request.data} has no labels to {request.task or 'learn'} by\nhelp: give {help}"
+        )
     reads_pairs = len(found.texts) == 2
     if name == "regress":
         if not found.are_numbers:
@@ -68,8 +81,15 @@ def choose_task(
             f"cannot classify by {_labels(found)}: {len(found.classes):,} of the {found.samples:,} "
             f"are different\nhelp: give the column of classes with --label, or {other}"
         )
-    keeps_head = bool(head and head.loss == "cross_entropy" and _are_its_classes(found, head))
-    return Task(name, reason, len(found.classes), "cross_entropy", keeps_head, reads_pairs)
+    return Task(name, reason, len(found.classes), "cross_entropy", reads_pairs=reads_pairs)
+
+
+def describe_texts(found: Survey) -> str:
+    texts = " and ".join(map(repr, found.texts))
+    label = "" if found.label is None else f", labelled by {found.label!r}"
+    others = f"; left out: {listed(found.left_out)}" if found.left_out else ""
+    kind = "pairs" if len(found.texts) == 2 else "texts"
+    return f"{found.samples:,} {kind} in {texts}{label}{others}"
 
 
 def _from_source(asked: str | None, family: Family, head: Head | None, source: str) -> Task:
@@ -99,7 +119,10 @@ def _embedding(
     )
 
 
-def _implied(found: Survey, request: Request) -> tuple[str, str]:
+def _named(request: Request, found: Survey, most_numbered: int) -> tuple[str, str]:
+    """The task's name, and its reason."""
+    if request.task:
+        return request.task, "as asked"
     if found.kind == "images":
         return (
             ("classify", "the images lie in folders") if found.classes else ("embed", "no classes")
@@ -109,7 +132,7 @@ def _implied(found: Survey, request: Request) -> tuple[str, str]:
     if not found.are_numbers:
         return "classify", f"{_labels(found)} are names"
     count = len(found.classes)
-    do_repeat = count <= min(_MOST_NUMBERED_CLASSES, found.samples / 2)
+    do_repeat = count <= min(most_numbered, found.samples / 2)
     if count and (is_for_classes(found.label) or (do_repeat and _are_codes(found.classes))):
         hint = "if they are amounts, give --task regress"
         return "classify", f"{_labels(found)} are {count:,} whole numbers; {hint}"
@@ -129,7 +152,7 @@ def _are_codes(numbers: tuple[str, ...]) -> bool:
     return are_few_and_small or len(whole) == whole[-1] - whole[0] + 1
 
 
-def _check_columns(found: Survey, request: Request) -> None:
+def require_texts(found: Survey, request: Request) -> None:
     if not found.texts:
         others = f"; it has {listed(found.left_out)}" if found.left_out else ""
         raise UserError(
