@@ -114,9 +114,9 @@ def test_a_pooled_activation_keeps_only_its_winners():
 
 
 def test_a_gate_is_worked_out_again_from_its_kept_source():
-    body = "a: dense(6); gate: silu; b: dense(6) <- x; mul <- gate, b; head: dense(1)"
-    text = spec("x: f32[4]", body, update='["a.*", "b.*"]')
-    assert kept_for_backward(text).count("float32[batch, 6]") == 2
+    body = "a: dense(6); gate: silu; b: dense(6) <- x; mul <- gate, b; flatten; dense(1)"
+    text = spec("x: f32[2, 3, 4]", body, update='["a.*", "b.*"]')
+    assert kept_for_backward(text) == ["float32[batch, 2, 3, 6]"] * 2
     assert_matches_pytorch(text)
 
 
