@@ -18,28 +18,29 @@ class Spool:
 
     def __init__(self, dtype: type[np.generic], *shape: int) -> None:
         """`shape` is that of one row."""
-        self._empty = np.empty((0, *shape), dtype)
-        self._blocks: list[Array] = []
+        self._dtype, self._shape, self._rows = dtype, shape, 0
+        self._memory = bytearray()
         self._file: IO[bytes] | None = None
-        self.rows = 0
 
     def append(self, rows: Array) -> None:
-        self._blocks.append(np.ascontiguousarray(rows, self._empty.dtype))
-        self.rows += len(rows)
-        if self._file is None and self.rows * rows[:1].size * self._empty.itemsize > _MOST_BYTES:
+        contents = np.ascontiguousarray(rows, self._dtype).ravel().data
+        self._rows += len(rows)
+        if self._file is None and len(self._memory) + contents.nbytes > _MOST_BYTES:
             self._file = TemporaryFile()  # noqa: SIM115, since `finish` closes it
+            self._file.write(self._memory)
+            self._memory.clear()
         if self._file:
-            self._file.writelines(block.data for block in self._blocks)
-            self._blocks.clear()
+            self._file.write(contents)
+        else:
+            self._memory += contents
 
     def finish(self) -> Array:
+        shape = (self._rows, *self._shape)
         if self._file is None:
-            blocks, self._blocks = self._blocks, []
-            return blocks[0] if len(blocks) == 1 else np.concatenate([self._empty, *blocks])
+            return np.frombuffer(self._memory, self._dtype).reshape(shape)
         with self._file as file:
             file.flush()
-            shape = (self.rows, *self._empty.shape[1:])
-            return np.asarray(np.memmap(file, self._empty.dtype, "r", shape=shape))
+            return np.asarray(np.memmap(file, self._dtype, "r", shape=shape))
 
 
 class Strings:

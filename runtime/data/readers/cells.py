@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, TYPE_CHECKING
@@ -31,14 +31,16 @@ if TYPE_CHECKING:
 Result = dict[str, Array]
 
 _PIECE = 1 << 23  # characters
+_BLOCK = 1 << 17  # characters copied at a time, which stay in the cache
+_BUFFER = 1 << 21  # bytes, which DuckDB's threads take in turn, and so the longest row
 _WIDE = 512  # columns, beyond which a piece grows, since planning its query takes long
 _QUERY = """
     SELECT {wanted}, CASE WHEN {has_number} THEN true ELSE {filled} END AS filled,
         CASE WHEN {spare} IS NULL THEN false ELSE {overlong} END AS overlong
     FROM read_csv(
         $path, columns = $columns, delim = $separator, quote = '"', escape = '"',
-        header = false, auto_detect = false, null_padding = true, parallel = false,
-        compression = 'none', hive_partitioning = false
+        header = false, auto_detect = false, null_padding = true, parallel = $parallel,
+        buffer_size = {buffer}, compression = 'none', hive_partitioning = false
     )
 """
 
@@ -66,8 +68,9 @@ class TextCells(Table):
     def pieces(self, numbers: Sequence[int], words: Sequence[int]) -> Iterator[Piece]:
         total, gaps = 0, []
         with database.connect() as connection, TemporaryFile("w", encoding="utf-8") as copy:
+            parse = partial(self._parse, connection, copy, numbers, words)
             try:
-                for result in self._results(partial(self._parse, connection, copy, numbers, words)):
+                for result in self._results(copy, parse):
                     filled = result["filled"]
                     count = int(np.count_nonzero(filled))
                     if self._request.purpose == "predict":
@@ -112,14 +115,13 @@ class TextCells(Table):
             if labels[0] not in others and len(labels) > 2 * len(others):
                 raise doubtful_header(self._layout.first_row)
 
-    def _results(self, parse: Callable[[str], Result]) -> Iterator[Result]:
+    def _results(self, copy: IO[str], parse: Callable[[bool], Result]) -> Iterator[Result]:
         """In bulk for as long as each line is a row, and from there on with a look at each."""
         done = self._layout.skipped_lines
         if self.separator != BLANKS and self._layout.width > 1:
-            for text in self._texts_in_bulk():
-                lines, has_quotes = text.count("\n"), '"' in text
+            for lines, has_quotes in self._copies_in_bulk(copy):
                 try:
-                    result = parse(text)
+                    result = parse(has_quotes)
                 except _MalformedError:
                     break
                 # With fewer rows than lines, a stray quote may have joined some.
@@ -129,13 +131,16 @@ class TextCells(Table):
                 yield result
             else:
                 return
-        yield from map(parse, self._texts_by_line(done))
+        for text in self._texts_by_line(done):
+            yield parse(self._copy(copy, [text])[1])
 
-    def _texts_in_bulk(self) -> Iterator[str]:
+    def _copies_in_bulk(self, copy: IO[str]) -> Iterator[tuple[int, bool]]:
         with open_text(self._dialect.path, self._dialect.encoding) as file:
             deque(islice(file, self._layout.skipped_lines), 0)
-            while text := file.read(self._piece) + file.readline():
-                yield text if text.endswith("\n") else f"{text}\n"
+            while first := file.readline():
+                size = min(self._piece, _BLOCK)
+                blocks = islice(iter(partial(file.read, size), ""), self._piece // size)
+                yield self._copy(copy, chain([first], blocks, islice(file, 1)))
 
     def _texts_by_line(self, skipped: int) -> Iterator[str]:
         lines, size = [], 0
@@ -147,7 +152,20 @@ class TextCells(Table):
                 yield "".join(lines)
                 lines, size = [], 0
         if lines:
-            yield "".join(lines).removesuffix("\n") + "\n"
+            yield "".join(lines)
+
+    def _copy(self, copy: IO[str], blocks: Iterable[str]) -> tuple[int, bool]:
+        """Returns how many lines they are, and whether there is a quote among them."""
+        lines, has_quotes = 0, False
+        copy.seek(0)
+        for block in blocks:
+            lines, has_quotes = lines + block.count("\n"), has_quotes or '"' in block
+            copy.write(block)
+        is_unended = not block.endswith("\n")
+        # An overlong row marks the end. A quote that is never closed swallows it with the rest.
+        copy.write("\n" * is_unended + self.separator * self._layout.width + "end\n")
+        copy.truncate()
+        return lines + is_unended, has_quotes
 
     def _parse(
         self,
@@ -155,23 +173,22 @@ class TextCells(Table):
         copy: IO[str],
         numbers: Sequence[int],
         words: Sequence[int],
-        text: str,
+        has_quotes: bool,
     ) -> Result:
-        copy.seek(0)
-        # An overlong row marks the end. A quote that is never closed swallows it with the rest.
-        copy.writelines([text, f"{self.separator * self._layout.width}end\n"])
-        copy.truncate()
         plain = {i: self._plain_number(f"c{i}") for i in numbers}
-        result = self._query(connection, copy, plain, {i: f"c{i}" for i in words})
+        # Threads cannot tell where a row starts if a cell may have line breaks.
+        query = partial(self._query, connection, copy, not has_quotes)
+        result = query(plain, {i: f"c{i}" for i in words})
         # Few tables have such spellings, and looking for them in every cell would be slow.
         if odd := [i for i in {*numbers} - {*words} if np.isnan(result[f"n{i}"]).any()]:
-            result |= self._query(connection, copy, {i: self._any_number(f"c{i}") for i in odd}, {})
+            result |= query({i: self._any_number(f"c{i}") for i in odd}, {})
         return result
 
     def _query(
         self,
         connection: DuckDBPyConnection,
         copy: IO[str],
+        in_parallel: bool,
         numbers: dict[int, str],
         words: dict[int, str],
     ) -> Result:
@@ -182,6 +199,7 @@ class TextCells(Table):
             wanted=database.selection(numbers, words),
             has_number=f"NOT isnan(n{next(iter(numbers))})" if numbers else "false",
             filled=_any_filled(cells),
+            buffer=_BUFFER,
             spare=cells[-1],
             overlong=_any_filled(cells[-1:]),
         )
@@ -189,6 +207,7 @@ class TextCells(Table):
             "path": database.path_of(copy),
             "columns": dict.fromkeys(cells, "VARCHAR"),
             "separator": self.separator,
+            "parallel": in_parallel,
         }
         try:
             result = connection.execute(query, arguments).fetchnumpy()

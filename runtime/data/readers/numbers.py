@@ -40,6 +40,10 @@ def _written_with(decimal: str) -> re.Pattern[str]:
 
 
 _WRITTEN_WITH = {decimal: _written_with(decimal) for decimal in ",."}
+_TO_PYTHON = {
+    decimal: str.maketrans(f"{decimal}\u2212", ".-", f"{other_mark(decimal)} \xa0\u202f")
+    for decimal in ",."
+}
 
 
 def is_number(cell: str) -> bool:
@@ -55,8 +59,7 @@ def value_of(cell: str, decimal: str) -> float:
     """NaN for all that is not a number. With no known mark, a comma is neither kind."""
     if not _WRITTEN_WITH[decimal or "."].fullmatch(cell) or (not decimal and "," in cell):
         return nan
-    bare = re.sub(rf"[{other_mark(decimal or '.')}\s]", "", cell)
-    return float(bare.replace(",", ".").replace("\u2212", "-"))
+    return float(cell.translate(_TO_PYTHON[decimal or "."]))
 
 
 def evident_mark(columns: Sequence[Sequence[str]]) -> str:

@@ -23,6 +23,19 @@ class Piece(NamedTuple):
     words: dict[int, Array]  # strings; of a column that is in both, only those beside a NaN count
 
 
+class Matrix(dict[int, Array]):
+    """Columns by index, of which those of numbers lie side by side in one array."""
+
+    def __init__(self, numbers: Sequence[int], rows: Array) -> None:
+        super().__init__(zip(numbers, rows.T, strict=True))
+        self._numbers, self._rows = list(numbers), rows
+
+    def view(self, columns: Sequence[int]) -> Array | None:
+        """[rows, columns], if they are the first ones."""
+        are_first = self._numbers[: len(columns)] == list(columns)
+        return self._rows[:, : len(columns)] if are_first else None
+
+
 class Table(ABC):
     """It is a table's `Cells`."""
 
@@ -59,8 +72,9 @@ class Table(ABC):
                 rows.append(side_by_side([piece.numbers[i] for i in numbers]))
             for index, column in columns.items():
                 column.append(piece.words[index])
-        values = dict(zip(numbers, rows.finish().T, strict=True))
-        return values | {index: column.finish() for index, column in columns.items()}
+        values = Matrix(numbers, rows.finish())
+        values |= {index: column.finish() for index, column in columns.items()}
+        return values
 
     def first(self, column: int) -> str:
         return self.cell(0, column)

@@ -18,6 +18,7 @@ from runtime.data.ragged import Feed, Ragged, varying_axes
 from runtime.data.readers.columns import Columns
 from runtime.data.readers.heading import numbered, title
 from runtime.data.readers.numbers import is_number
+from runtime.data.readers.pieces import Matrix
 from runtime.data.reading import Reading
 from runtime.data.request import Request
 from runtime.data.signature import Array, Slot
@@ -157,11 +158,14 @@ def _numbers(
 ) -> Array:
     exact = np.float64 if request.reading.may_scale(slot) else np.float32
     count = len(values[own[0]])
-    rows = Spool(np.int32 if slot.is_integer else exact, len(own))
+    dtype = np.int32 if slot.is_integer else exact
+    ready = values.view(own) if isinstance(values, Matrix) else None
+    copy = None if ready is not None and ready.dtype == dtype else Spool(dtype, len(own))
     greatest = np.resize(slot.greatest, len(own))
     step = max(_CACHED_NUMBERS // len(own), 256)
     for first in range(0, count, step):
-        block = np.array([values[column][first : first + step] for column in own]).T
+        here = slice(first, first + step)
+        block = np.array([values[c][here] for c in own]).T if ready is None else ready[here]
         right, wanted = _allowed(slot, block, greatest)
         if not right.all():
             sample, column = np.argwhere(~right)[0]
@@ -172,8 +176,9 @@ def _numbers(
             )
             is_other = np.isnan(block[sample, column]) and not slot.is_target
             raise _with_remedy(mistake, cells.first(own[column]), request) if is_other else mistake
-        rows.append(block)
-    return rows.finish().reshape(count, *slot.sized(columns.lengths))
+        if copy:
+            copy.append(block)
+    return np.reshape(copy.finish() if copy else ready, (count, *slot.sized(columns.lengths)))
 
 
 def _with_remedy(mistake: UserError, first_cell: str, request: Request) -> UserError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from runtime.data.readers.kinds import WORD, subject
@@ -17,7 +18,6 @@ _FOR_IDS = {"id", "uid", "uuid", "guid", "idx", "index", "key", "no", "nr", "num
 _FOR_CODES = {"id", "code", "zip", "zipcode", "postcode"}
 _FOR_TIMES = {"year", "age", "day", "week", "month", "time", "step"}
 _FEW = 20  # different values, which can always be categories
-_MOST_STRAY_WORDS = 5  # different ones among numbers or dates, to be taken for missing cells
 _PROBES = 200
 _AN_ID = "an id"
 
@@ -44,15 +44,11 @@ def judge(name: str, cells: Sequence[str]) -> Verdict:
             return Verdict(None, "always the same") if is_full else Verdict("categories")
         if any(map(str.isalpha, names)) and _are_truths(names):
             return Verdict("flags")
-    if (strays := _strays(counts, _is_amount)) is not None:
+    if (strays := _strays(counts, values.is_amount)) is not None:
         return _of_numbers(name, counts, strays)
     if (strays := _strays(counts, dates.is_date)) is not None:
         return Verdict("dates", strays=strays)
     return _of_words(name, counts)
-
-
-def _is_amount(cell: str) -> bool:
-    return cell.isdecimal() or values.is_amount(cell)
 
 
 def _are_truths(names: set[str]) -> bool:
@@ -66,7 +62,7 @@ def _strays(counts: Counter[str], is_of_kind: Callable[[str], bool]) -> tuple[st
     for cell in counts:
         if not is_of_kind(cell):
             found.append(cell)
-            if len(found) > _MOST_STRAY_WORDS:
+            if len(found) > values.MOST_STRAYS:
                 return None
     if found and len(counts) - len(found) <= _FEW:
         return None
@@ -75,8 +71,9 @@ def _strays(counts: Counter[str], is_of_kind: Callable[[str], bool]) -> tuple[st
 
 
 def _of_numbers(name: str, counts: Counter[str], strays: tuple[str, ...]) -> Verdict:
-    whole = [values.category_of(cell) for cell in counts if cell not in strays]
-    if not all(cell.isdecimal() and cell.isascii() for cell in whole):
+    names = (values.category_of(cell) for cell in counts if cell not in strays)
+    whole = list(takewhile(str.isdecimal, names))
+    if len(whole) + len(strays) < len(counts):
         return Verdict("numbers", strays=strays)
     about, total = _subject(name), counts.total()
     if about == "date" and all(len(cell) == 8 and dates.is_date(cell) for cell in whole):
@@ -101,7 +98,7 @@ def _of_words(name: str, counts: Counter[str]) -> Verdict:
     some = list(counts)[:: len(counts) // _PROBES + 1]
     words = sum(len(WORD.findall(cell[:200])) for cell in some) / len(some)
     if len(counts) > _PROBES:
-        for kind, is_of_kind in (("numbers", _is_amount), ("dates", dates.is_date)):
+        for kind, is_of_kind in (("numbers", values.is_amount), ("dates", dates.is_date)):
             if sum(map(is_of_kind, some)) >= 0.9 * len(some) and _subject(name) not in _FOR_CODES:
                 example = next(cell for cell in counts if not is_of_kind(cell))
                 return Verdict(None, f"mostly {kind}, but also cells such as {example[:40]!r}")

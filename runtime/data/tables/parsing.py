@@ -43,6 +43,8 @@ class Parser:
         self.decimal = options.decimal or table.decimal
         self.day_first = options.day_first
         self.first_sample = 0  # of the piece
+        # For a survey: the columns in which a few words may yet turn up, and those that did.
+        self.strays: dict[int, set[str]] = {}
         self.notes: dict[int, str] = {}  # by column
 
     def amounts(self, piece: Piece, column: int) -> Array:
@@ -111,6 +113,12 @@ class Parser:
 
         return self._each(parse, cells, codes, column, samples)
 
+    def _takes_for_missing(self, cell: str, column: int) -> bool:
+        if column not in self.strays or any(map(str.isdecimal, cell)):
+            return False
+        self.strays[column].add(cell)
+        return len(self.strays[column]) <= values.MOST_STRAYS
+
     def _each(
         self,
         parse: Callable[[str], float],
@@ -123,9 +131,11 @@ class Parser:
         parsed = np.full(len(cells), nan)
         for code, cell in enumerate(cells):
             try:
-                if values.category_of(cell) not in self.missing:
+                if cell.casefold() not in self.missing:
                     parsed[code] = parse(cell)
             except _CellError as error:
+                if self._takes_for_missing(cell, column):
+                    continue
                 first = int(np.argmax(codes == code))
                 sample = self.first_sample + (first if samples is None else int(samples[first]))
                 raise UserError(f"{self._table.place(sample, column)}: {error}") from None

@@ -30,7 +30,7 @@ from runtime.data.tables.samples import require_labelled, unlabelled_notes
 from runtime.data.tables.source import TableSource
 from runtime.errors import UserError
 
-_JUDGED_CELLS, _LEAST_JUDGED_ROWS = 1 << 21, 4096
+_JUDGED_CELLS, _LEAST_JUDGED_ROWS = 1 << 20, 4096
 _MOST_CATEGORIES, _MOST_WORDS, _MOST_WORDS_PER_TEXT = 50_000, 20_000, 64
 _MOST_NUMBERED_CLASSES = 1000
 _LEAST_GAPS = 3  # fewer teach nothing about what a missing cell means
@@ -90,13 +90,15 @@ def _survey(table: Table, options: Options) -> TableSurvey:
 
     are_numbers, are_classes = _label_kind(some[label])
     wanted = _wanted(names, verdicts, some)
-    if strays := wanted.layout.missing:
-        own = listed((names[i] for i in kinds if verdicts[i].strays), 4)
-        notes.append(f"{listed(strays)}, found among the values of {own}, will be read as missing")
     wanted = replace(wanted, labels=[label]) if are_classes else replace(wanted, amounts=[label])
     table.settle_decimal([*wanted.of(wanted.layout.numbers), *wanted.amounts])
     parser = Parser(table, wanted.layout.missing, Reading(), options)
+    parser.strays = {i: set(verdicts[i].strays) for i in kinds}
     rows = collect(table, wanted, parser)
+    if strays := tuple(sorted(set().union(*parser.strays.values()))):
+        wanted = replace(wanted, layout=replace(wanted.layout, missing=strays))
+        own = listed((names[i] for i in kinds if parser.strays[i]), 4)
+        notes.append(f"{listed(strays)}, found among the values of {own}, will be read as missing")
     require_labelled(rows, table)
     notes += unlabelled_notes(rows, table) + list(parser.notes.values())
     notes += [f"the table is {table.part}; --sheet names another"] * bool(table.part)

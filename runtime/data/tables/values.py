@@ -16,6 +16,7 @@ TRUTHS = {
     **dict.fromkeys(("true", "yes", "t", "y", "1"), 1.0),
     **dict.fromkeys(("false", "no", "f", "n", "0"), 0.0),
 }
+MOST_STRAYS = 5  # different words among a column's numbers or dates, to be taken for missing cells
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
 _CLOCK = re.compile(r"(\d{1,3}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?", re.ASCII)
 
@@ -37,12 +38,14 @@ def words_of(cell: str) -> list[str]:
 
 def is_amount(cell: str) -> bool:
     """Whether it is meant as one, with either decimal mark."""
+    if cell.lstrip("-").replace(".", "", 1).isdecimal():  # as most are, and far quicker to tell
+        return True
     return spelling.is_one_number(spelling.unsigned(cell)[0]) or bool(_CLOCK.fullmatch(cell))
 
 
 def amount_of(cell: str, decimal: str) -> tuple[float, str]:
     """Its number as written, so 12 for 12%, or else NaN; and its currency or percent sign."""
-    if clock := _CLOCK.fullmatch(cell):
+    if ":" in cell and (clock := _CLOCK.fullmatch(cell)):
         return sum(float(part or 0) / 60**i for i, part in enumerate(clock.groups())), ""
     number, sign = spelling.unsigned(cell)
     # No currency is written with three decimals and a comma, so $1,200 is not in doubt.
