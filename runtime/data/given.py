@@ -12,6 +12,7 @@ import numpy as np
 
 from runtime.data import classes, positions
 from runtime.data.arrays import checked_arrays
+from runtime.data.given_frames import ByColumn, holds_columns, is_described, is_frame, texts
 from runtime.data.given_texts import are_texts, single_texts, texts_of
 from runtime.data.language.examples import is_conversation
 from runtime.data.lengths import is_list
@@ -74,7 +75,7 @@ def read_given(given: Given, request: Request) -> Samples:
         are_sounds = request.signature.data.sample_rate or folders.is_sound(Path(given.x[0]))
         read_files = sounds.read_files if are_sounds else images.read_files
         return read_files(given.x, labels, replace(request, reading=reading))
-    if _is_described(given.x, request):
+    if is_described(given.x, request):
         samples = _described(given.x, given.y, request)
         return samples._replace(dataset=replace(samples.dataset, summary="a data frame"))
     x, y, reading = as_arrays(given.x, given.y, request)
@@ -92,10 +93,10 @@ def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
         if y is not None:
             request.signature.require_loss()
         return *given_language.feeds(x, y, request), reading
-    if _is_described(x, request):
+    if is_described(x, request):
         return *_described_arrays(x, y, request), reading
-    if reading.columns and isinstance(x, Mapping) and _holds_columns(x, request):
-        x = _ByColumn(x)
+    if reading.columns and isinstance(x, Mapping) and holds_columns(x, request):
+        x = ByColumn(x)
     if request.signature.tokenizer and not holds_texts(x, request.signature):
         x, y = unpadded(x, y, request.signature)
     if ((type(x) is np.ndarray and x.dtype.kind in "fiub") or _is_plain(x)) and (
@@ -132,13 +133,6 @@ def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
     return x, *_targets(y, replace(request, reading=reading))
 
 
-def _is_described(x: Any, request: Request) -> bool:
-    """Whether this is a table, for a spec that describes one."""
-    if not request.signature.data.layout:
-        return False
-    return is_frame(x) or (isinstance(x, Mapping) and _holds_columns(x, request))
-
-
 def _described(x: Any, y: Any, request: Request) -> Samples:
     from runtime.data.readers import frames
 
@@ -147,11 +141,12 @@ def _described(x: Any, y: Any, request: Request) -> Samples:
     if y is not None and label is None:
         targets, reading = _targets(y, request)
         request = replace(request, reading=reading)
-    return frames.described(x if is_frame(x) else _ByColumn(x), label, targets, request)
+    return frames.described(x if is_frame(x) else ByColumn(x), label, targets, request)
 
 
 def _described_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any]:
-    if y is not None and not request.reading.table:
+    reading = request.reading
+    if y is not None and (not reading.table or any(map(reading.is_open, request.signature.inputs))):
         raise UserError(
             "one batch is too little to learn a table's categories and scales from; "
             "call fit first, with steps=1 if need be"
@@ -159,37 +154,6 @@ def _described_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any]:
     source = _described(x, y, request).dataset.source
     (feeds,) = source.read(iter([np.arange(len(source))]))
     return feeds, {s.name: feeds.pop(s.name) for s in request.targets if s.name in feeds} or None
-
-
-class _Column(list[Any]):
-    def head(self, count: int) -> list[Any]:
-        return self[:count]
-
-
-class _ByColumn:
-    """A dict of one row's cells, or of whole columns, as a frame."""
-
-    dtypes = None
-
-    def __init__(self, given: Mapping[Any, Any]) -> None:
-        self.columns = list(given)
-        self._cells = {
-            name: _Column(np.atleast_1d(np.asarray(own, object))) for name, own in given.items()
-        }
-        if len(counts := sorted({len(own) for own in self._cells.values()})) > 1:
-            raise UserError(f"the dict's columns have from {counts[0]} to {counts[-1]} cells")
-
-    def __getitem__(self, name: Any) -> _Column:
-        return self._cells[name]
-
-
-def _holds_columns(x: Mapping[Any, Any], request: Request) -> bool:
-    """Whether a dict goes by the stored columns, and not by the model's inputs."""
-    if x.keys() == {slot.name for slot in request.signature.inputs}:
-        return all(map(np.isscalar, x.values()))
-    names = {str(name).casefold() for name in x}
-    is_flat = all(np.isscalar(own) or np.ndim(own) < 2 for own in x.values())
-    return is_flat and any(column.casefold() in names for column in request.known_columns)
 
 
 def _holds_words(x: Any, signature: Signature) -> bool:
@@ -226,7 +190,7 @@ def _texts(x: Any, y: Any, request: Request) -> TextTable:
     signature, label = request.signature, _as_label(y)
     if isinstance(x, Mapping):
         name = signature.inputs[0].name
-        x = x[name] if x.keys() == {name} else _ByColumn(x)
+        x = x[name] if x.keys() == {name} else ByColumn(x)
     is_in_x = label is not None and (is_frame(x) or not label)
     partners, about_labels = None, for_labels(request)
     if signature.partner and y is not None and not is_in_x:
@@ -249,19 +213,6 @@ def _texts(x: Any, y: Any, request: Request) -> TextTable:
     slots = signature.slots
     feeds = {name: signature.accept(slots[name], own) for name, own in labels.items()}
     return table._replace(labels=feeds, reading=reading)
-
-
-def is_frame(value: Any) -> bool:
-    """As pandas and Polars make them. Neither is imported."""
-    return hasattr(value, "columns") and hasattr(value, "dtypes")
-
-
-def texts(column: Any) -> list[str]:
-    """Each cell as a table would have it, where a missing one is empty."""
-    cells = np.asarray(column, object).ravel()
-    is_missing = np.asarray(column.isna()) if hasattr(column, "isna") else cells != cells
-    pairs = zip(cells.tolist(), is_missing.tolist(), strict=True)
-    return ["" if missing or cell is None else str(cell) for cell, missing in pairs]
 
 
 def _is_plain(given: Any) -> bool:

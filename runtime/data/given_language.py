@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from runtime.data.dataset import Feeds
-from runtime.data.given import is_frame
+from runtime.data.given_frames import is_frame
 from runtime.data.given_texts import single_texts
 from runtime.data.language import samples
 from runtime.data.language.examples import (

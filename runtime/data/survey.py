@@ -111,7 +111,7 @@ def survey_language(
     with blaming(path):
         require_readable(path)
         if path.is_dir() or path.suffix.lower() not in language_files.SUFFIXES:
-            raise UserError("a language model learns from a .txt, .jsonl, .csv or .tsv file")
+            raise UserError("a language model learns from a .txt or .jsonl file, or a table")
         if language_files.is_plain_text(path, options):
             with open_text(path, options.encoding) as file:
                 if not (text := file.read()).strip():

@@ -15,7 +15,8 @@ from runtime.data import spool
 from runtime.data.options import Stated
 from runtime.data.readers import cells, json_lines, parquet
 from runtime.data.slots import Slot
-from runtime.data.tables import dates, values
+from runtime.data.survey import survey as survey_texts
+from runtime.data.tables import dates, survey, values
 from runtime.data.tables.layout import Layout
 from runtime.data.tables.survey import survey_table
 from runtime.errors import UserError
@@ -226,8 +227,10 @@ def test_mistakes_name_their_cell_and_cause(later, monkeypatch, old, new, messag
 
 
 def test_trained_weights_refuse_other_columns(later, model):
-    with pytest.raises(UserError, match=r"other columns for input 'numbers'.*\n.*--reinit"):
+    with pytest.raises(UserError, match=r"other columns .* input 'numbers'.*\n.*--reinit"):
         later(SALES, signature=model(replace(LAYOUT, numbers=("share", "price"))))
+    with pytest.raises(UserError, match="sizes for input 'categories'"):
+        later(SALES, signature=model(rows=2))
 
 
 def test_the_order_of_day_and_month_is_remembered(model, train, table):
@@ -269,6 +272,7 @@ def test_what_is_no_date(cell):
         ("1 200 kr", ",", (1200, "kr")),
         ("£1,200", "", (1200, "£")),
         ("(2.5)", ".", (-2.5, "")),
+        ("\uffe5\uff11\uff0e\uff15", "", (1.5, "¥")),
         ("14:30", "", (14.5, "")),
     ],
 )
@@ -310,6 +314,14 @@ def test_a_survey_sorts_the_columns_and_says_what_it_leaves_out(tmp_path):
     assert re.search("last column, 'survived'.*'unknown'.*'age'.*as missing", str(found.notes))
 
 
+def test_a_survey_finds_a_stray_word_in_rows_that_it_does_not_judge(table, monkeypatch):
+    monkeypatch.setattr(survey, "_JUDGED_CELLS", 1)
+    monkeypatch.setattr(survey, "_LEAST_JUDGED_ROWS", 60)
+    rows = (f"{'lost' if n == 51 else n / 7},{'mf'[n % 2]},{n % 3}\n" for n in range(1000))
+    found = survey_table(table("a,b,y\n" + "".join(rows)))
+    assert found.layout == Layout(("a",), categories=("b",), missing=("lost",))
+
+
 @pytest.mark.parametrize(
     ("row", "settings"),
     [
@@ -345,6 +357,13 @@ def test_names_among_the_rows_are_no_missing_cells(table, top, message):
 def test_a_file_of_another_format(table, name, message):
     with pytest.raises(UserError, match=f"{name}: cannot be read {message}"):
         survey_table(table(SALES, name))
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.xlsx"])
+def test_texts_are_read_from_every_format(tmp_path, name):
+    (write_parquet if name == "t.parquet" else write_workbook)(tmp_path / name)
+    found = survey_texts(tmp_path / name, "kind", options=data.Options(columns="note"))
+    assert list(found.texts["note"]) == FRAME["note"].fillna("").tolist()
 
 
 def test_sheets(model, train, tmp_path):

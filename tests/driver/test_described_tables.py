@@ -67,6 +67,15 @@ def test_a_frame_trains_as_its_file_does(folder, y):
     assert model.step(FRAME[:4], RENT[:4]) == pytest.approx(loss, rel=0.01)
 
 
+def test_a_rebuild_learns_only_the_input_that_is_new(folder, tmp_path):
+    artifact = shutil.copytree(folder / "trained", tmp_path / "rents")
+    compiler.build(SPEC.replace("embedding(5", "embedding(3"), artifact, reinit="town.*")
+    model = runtime.load(artifact)
+    model.fit(FRAME[1:6], RENT[1:6], steps=1, progress=False)
+    assert model.description.table.categories == (("hull", "york"),)
+    assert model.description.table.fills == (np.median(AREA), 0)
+
+
 def test_exports_say_what_their_inputs_mean(folder, tmp_path):
     artifact = shutil.copytree(folder / "trained", tmp_path / "rents")
     assert main(["export", str(artifact), "-o", str(tmp_path / "rents.onnx")]) == 0

@@ -14,7 +14,7 @@ import numpy as np
 
 from runtime.data.classes import tidy
 from runtime.data.dataset import Feeds
-from runtime.data.given import is_frame, texts
+from runtime.data.given_frames import is_frame, texts
 from runtime.data.readers import columns as naming
 from runtime.data.readers import fields, text_columns
 from runtime.data.readers.finder import Finder

@@ -12,8 +12,8 @@ from runtime.data.options import Options
 from runtime.data.ragged import flat
 from runtime.data.readers import (
     fields,
-    json_lines,
     language_tables,
+    table_files,
     text,
     text_columns,
     text_tables,
@@ -24,7 +24,7 @@ from runtime.data.readers.text_files import open_text
 from runtime.data.request import Request, Samples
 from runtime.errors import UserError
 
-SUFFIXES = (*text_tables.SUFFIXES, *json_lines.SUFFIXES)
+SUFFIXES = table_files.SUFFIXES
 
 
 def read(path: Path, request: Request) -> Samples:
@@ -51,9 +51,7 @@ def is_plain_text(path: Path, options: Options, known: Sequence[str] = ()) -> bo
 
 
 def records(path: Path, options: Options, known: Sequence[str]) -> Records:
-    if path.suffix.lower() in json_lines.SUFFIXES:
-        return json_lines.records(path, options)
-    return text_tables.read(path, options, [*known, *USUAL_NAMES])
+    return table_files.records(path, options, [*known, *USUAL_NAMES])
 
 
 def _of_text(path: Path, request: Request) -> Samples:

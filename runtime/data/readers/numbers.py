@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from math import nan
 
@@ -21,6 +22,7 @@ _SIGNED = re.compile(rf"({_SIGN})(?:({_UNIT})\s*)?({_SIGN}[\d.,](?:[\d.,\s]*\d)?
 
 def unsigned(cell: str) -> tuple[str, str]:
     """An amount without its currency or percent sign, and that sign. Accountants write ($5)."""
+    cell = unicodedata.normalize("NFKC", cell)  # East Asian input has wide digits and signs
     is_owed = cell.startswith("(") and cell.endswith(")")
     found = _SIGNED.fullmatch(cell[1:-1].strip() if is_owed else cell)
     if not found or (found[2] and found[4]):

@@ -178,7 +178,8 @@ def _numbers(
             raise _with_remedy(mistake, cells.first(own[column]), request) if is_other else mistake
         if copy:
             copy.append(block)
-    return np.reshape(copy.finish() if copy else ready, (count, *slot.sized(columns.lengths)))
+    rows = copy.finish() if copy else np.asarray(ready)
+    return rows.reshape(count, *slot.sized(columns.lengths))
 
 
 def _with_remedy(mistake: UserError, first_cell: str, request: Request) -> UserError:

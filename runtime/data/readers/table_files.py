@@ -20,8 +20,7 @@ from runtime.data.readers.table import read_feeds
 from runtime.data.request import Request, Samples
 from runtime.data.tables import samples as described
 
-BINARY_SUFFIXES = (*parquet.SUFFIXES, *workbooks.SUFFIXES)
-SUFFIXES = (*text_tables.SUFFIXES, *json_lines.SUFFIXES, *BINARY_SUFFIXES)
+SUFFIXES = (*text_tables.SUFFIXES, *json_lines.SUFFIXES, *parquet.SUFFIXES, *workbooks.SUFFIXES)
 
 
 @contextmanager

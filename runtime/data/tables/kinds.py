@@ -28,7 +28,8 @@ class Verdict(NamedTuple):
     strays: tuple[str, ...] = ()  # words that are read as missing
 
 
-def judge(name: str, cells: Sequence[str]) -> Verdict:
+def judge(name: str, cells: Sequence[str], rows: int) -> Verdict:
+    """`rows` counts the table's, which may be more than these cells."""
     missing = values.missing_words()
     counts: Counter[str] = Counter()
     for cell, count in Counter(cells).items():
@@ -45,7 +46,7 @@ def judge(name: str, cells: Sequence[str]) -> Verdict:
         if any(map(str.isalpha, names)) and _are_truths(names):
             return Verdict("flags")
     if (strays := _strays(counts, values.is_amount)) is not None:
-        return _of_numbers(name, counts, strays)
+        return _of_numbers(name, counts, strays, rows)
     if (strays := _strays(counts, dates.is_date)) is not None:
         return Verdict("dates", strays=strays)
     return _of_words(name, counts)
@@ -70,7 +71,7 @@ def _strays(counts: Counter[str], is_of_kind: Callable[[str], bool]) -> tuple[st
     return tuple(cell for cell in found if not is_number(cell))
 
 
-def _of_numbers(name: str, counts: Counter[str], strays: tuple[str, ...]) -> Verdict:
+def _of_numbers(name: str, counts: Counter[str], strays: tuple[str, ...], rows: int) -> Verdict:
     names = (values.category_of(cell) for cell in counts if cell not in strays)
     whole = list(takewhile(str.isdecimal, names))
     if len(whole) + len(strays) < len(counts):
@@ -79,19 +80,18 @@ def _of_numbers(name: str, counts: Counter[str], strays: tuple[str, ...]) -> Ver
     if about == "date" and all(len(cell) == 8 and dates.is_date(cell) for cell in whole):
         return Verdict("dates", strays=strays)
     are_unique = len(counts) >= 0.95 * total and total >= 10
-    if are_unique and (about in _FOR_IDS or (about not in _FOR_TIMES and _count_rows(whole))):
+    do_count = len(counts) == total and about not in _FOR_TIMES and _count_rows(whole, rows)
+    if are_unique and (about in _FOR_IDS or do_count):
         return Verdict(None, _AN_ID)
     if about in _FOR_CODES or any(len(cell) > 2 and cell.startswith("0") for cell in whole):
         return Verdict("categories") if _do_repeat(counts) else Verdict(None, _AN_ID)
     return Verdict("numbers", strays=strays)
 
 
-def _count_rows(whole: Sequence[str]) -> bool:
-    """Whether they are all of a run of numbers, or evenly spaced ones as a sample of that is."""
-    numbers = sorted(int(cell[:18]) for cell in whole)
-    return numbers[-1] - numbers[0] == (numbers[1] - numbers[0]) * (len(numbers) - 1) and (
-        numbers[1] - numbers[0] == 1 or len(numbers) > 1000
-    )
+def _count_rows(whole: Sequence[str], rows: int) -> bool:
+    """Whether these different numbers are from a run as long as the table."""
+    numbers = [int(cell[:18]) for cell in whole]
+    return 0.99 * rows <= max(numbers) - min(numbers) + 1 <= rows
 
 
 def _of_words(name: str, counts: Counter[str]) -> Verdict:

@@ -26,11 +26,17 @@ _FARTHEST = 1e6  # spreads from the median, for a training row
 def still_known(source: TableSource, layout: Layout, reading: Reading) -> Encoding:
     """The stored encoding, less its parts for inputs whose layers have been drawn afresh."""
     stored, kept = reading.table, _kept(source, reading)
+    rows = {
+        "categories": len(stored.categories) + sum(map(len, stored.categories)),
+        "words": 1 + len(stored.words),
+    }
     for role in kept:
-        if stored.layout.feeding(role) != layout.feeding(role):
+        lacks_rows = rows.get(role, 0) > (source.inputs[role].limit or 0)
+        if lacks_rows or stored.layout.feeding(role) != layout.feeding(role):
             raise UserError(
-                f"the spec lists other columns for {source.inputs[role].title} than its weights "
-                "were trained on\nhelp: list them as they were, or start afresh with --reinit '*'"
+                f"the spec has other columns or sizes for {source.inputs[role].title} than its "
+                "weights were trained on\nhelp: write them as they were, or start afresh with "
+                "--reinit '*'"
             )
     return replace(
         stored,
@@ -38,10 +44,6 @@ def still_known(source: TableSource, layout: Layout, reading: Reading) -> Encodi
         categories=stored.categories if "categories" in kept else (),
         words=stored.words if "words" in kept else (),
     )
-
-
-def is_learned(source: TableSource, reading: Reading) -> bool:
-    return len(_kept(source, reading)) == len(source.inputs)
 
 
 def learn(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from runtime.data.reading import Reading
@@ -44,7 +45,9 @@ def legend(reading: Reading, signature: Signature) -> dict[str, Any]:
     """As JSON: the columns behind the inputs, and each target's columns and classes."""
     encoding, described = reading.table, dict[str, Any]()
     layout = encoding.layout
-    if encoding and layout.columns == signature.data.layout.columns:
+    # After a rebuild, an input may have yet to be learned again.
+    is_current = replace(signature.data.layout, missing=layout.missing) == layout
+    if encoding and is_current and not any(map(reading.is_open, signature.inputs)):
         numbers = zip(layout.parts, encoding.fills, strict=True)
         categories = enumerate(zip(layout.categories, encoding.category_rows, strict=True))
         entries = {
@@ -57,7 +60,7 @@ def legend(reading: Reading, signature: Signature) -> dict[str, Any]:
             own = described["inputs"][slot.name] = {"how": _HOW[role], "entries": entries[role]}
             if role == "words":
                 own |= {"per_text": slot.shape[1], "codes": encoding.word_rows}
-    elif reading.columns:
+    elif reading.columns and not encoding:
         described["columns"] = list(reading.columns)
     if reading.targets:
         described["targets"] = [

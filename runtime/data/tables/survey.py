@@ -78,8 +78,8 @@ def _survey(table: Table, options: Options) -> TableSurvey:
     free = [i for i in range(len(names)) if i not in reasons]
     label, notes = _label(finder, free, options)
     reasons.pop(label, None)
-    some = _some_rows(table, sorted({*free, label}))
-    verdicts = {i: judge(names[i], some[i].tolist()) for i in free if i != label}
+    some, count = _some_rows(table, sorted({*free, label}))
+    verdicts = {i: judge(names[i], some[i].tolist(), count) for i in free if i != label}
     _refuse_names_among_rows(table, verdicts, options)
     reasons |= {i: one.reason for i, one in verdicts.items() if not one.kind}
     kinds = {i: one.kind for i, one in verdicts.items() if one.kind}
@@ -134,17 +134,18 @@ def _label(finder: Finder, free: Sequence[int], options: Options) -> tuple[int, 
     return label, [f"the label is {why} {finder.names[label]!r}; --label names another"]
 
 
-def _some_rows(table: Table, columns: Sequence[int]) -> dict[int, Array]:
-    """Evenly spaced ones, since a table may be sorted. Of most tables, that is all."""
+def _some_rows(table: Table, columns: Sequence[int]) -> tuple[dict[int, Array], int]:
+    """Of most tables all, and the count of all. Drawn by lot, since rows may be sorted or cycle."""
     most = max(_LEAST_JUDGED_ROWS, _JUDGED_CELLS // len(columns))
-    some, stride, seen = {i: np.empty(0, object) for i in columns}, 1, 0
+    some, count = {i: np.empty(0, object) for i in columns}, 0
+    random, lots = np.random.default_rng(0), np.empty(0)
     for piece in table.pieces([], columns):
-        new = slice(-seen % stride, None, stride)
-        some = {i: np.concatenate([some[i], piece.words[i][new]]) for i in columns}
-        seen += len(piece.words[columns[0]])
-        while len(some[columns[0]]) > most:
-            some, stride = {i: cells[::2] for i, cells in some.items()}, 2 * stride
-    return some
+        count += (new := len(piece.words[columns[0]]))
+        lots = np.concatenate([lots, random.random(new)])
+        kept = lots <= (np.partition(lots, most)[most] if len(lots) > most else 1)
+        some = {i: np.concatenate([some[i], piece.words[i]])[kept] for i in columns}
+        lots = lots[kept]
+    return some, count
 
 
 def _refuse_names_among_rows(

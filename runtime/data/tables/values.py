@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from runtime.data.classes import name_of, tidy
 from runtime.data.readers import numbers as spelling
@@ -26,9 +26,9 @@ def category_of(cell: str) -> str:
     return name_of(cell).casefold()
 
 
-def missing_words(more: Iterable[str] = ()) -> frozenset[str]:
-    """As `category_of` spells them."""
-    return _NO_VALUE.union(map(category_of, more))
+def missing_words(more: Sequence[str] = ()) -> frozenset[str]:
+    """In lower case, and as categories."""
+    return _NO_VALUE.union(map(str.casefold, more), map(category_of, more))
 
 
 def words_of(cell: str) -> list[str]:
