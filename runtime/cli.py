@@ -145,6 +145,7 @@ def _add_training_arguments(parser: ArgumentParser) -> None:
         help=f"keep the weights that do best by this score: {', '.join(KINDS)} "
         "(default: the spec's, else with --patience the loss)",
     )
+    add("--tensorboard", metavar="DIR", help="log each epoch's scores there, for TensorBoard")
     add(
         "--save-every",
         type=float,

@@ -58,11 +58,15 @@ class Builder(Protocol):
 
 def train(arguments: Namespace, build: Builder | None = None) -> None:
     # Imported late, since its progress bar would slow the start of the other commands.
-    from runtime.training import Interrupts, Progress, Supervisor
+    from runtime.training import Interrupts, Progress, Supervisor, logs
 
     ranks = launched_ranks()
     with ranks.job(), ExitStack() as resources:
+        with ranks.together():
+            log = logs(arguments.tensorboard if ranks.is_leader else None)
         run, save, opened = _prepare_run(arguments, ranks, resources, build)
+        with ranks.together():
+            callbacks = resources.enter_context(log)
         progress = Progress(run, quiet=not ranks.is_leader)
         if ranks.size > 1:
             progress.say(f"{ranks.size} ranks share each batch of {run.engine.signature.batch}")
@@ -73,7 +77,7 @@ def train(arguments: Namespace, build: Builder | None = None) -> None:
                 f"note: {listed(frozen)} will stay as drawn at random; `--params` loads weights"
             )
         with Interrupts(under_mpi=ranks.size > 1) as interrupts:
-            Supervisor(run, progress, save, arguments.save_every).train(interrupts)
+            Supervisor(run, progress, save, arguments.save_every).train(interrupts, callbacks)
             # A signal that comes too late to stop the run must not make it look unfinished.
             if run.is_finished:
                 result = json.dumps(run.result()) if arguments.json else _line(run.result())

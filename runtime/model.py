@@ -10,14 +10,12 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from threading import RLock
-from typing import Any, NoReturn, Self, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
 
-from runtime.data import Batch, Given, Options, Reading, open_evaluation, open_training
-from runtime.data.conversion import Conversion
-from runtime.data.given import are_two_samples, as_arrays, targets_for
-from runtime.data.report import report
+from runtime.batches import Batches, checked_batch, too_large
+from runtime.data import Batch, Given, Options, Reading, open_evaluation
 from runtime.data.request import Request
 from runtime.data.slots import Array, as_array
 from runtime.data.texts import warn_of
@@ -30,6 +28,9 @@ from runtime.scores.confusion import Confusion
 from runtime.scores.measures import MOST_CLASSES, loss_in_target_units
 from runtime.scores.tally import Results
 from runtime.store import open_engine
+
+if TYPE_CHECKING:
+    from runtime.training import Callback
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
 
@@ -139,30 +140,31 @@ class Model:
         monitor: str | None = None,
         flip: bool | None = None,
         crop: int | None = None,
+        callbacks: Iterable[Callback] = (),
+        tensorboard: str | os.PathLike[str] | None = None,
         save: bool = False,
         progress: bool = True,
     ) -> list[dict[str, Any]]:
-        """Train on shuffled batches, and return a record of each epoch.
+        """Train on shuffled samples or an iterable of batches, and return each epoch's record.
 
-        `valid` is a pair (x, y), or x alone where no y is needed.
+        `valid` is a pair (x, y), x alone where no y is needed, or batches.
+        Each callback is given each record, and returns True to end the run.
         With `save`, it saves as it goes and finishes an interrupted run, as the command does.
         """
-        from runtime.training import Interrupts, Plan, Progress, Run, Supervisor
+        from runtime.fitting import checked_callbacks, prepare
+        from runtime.training import Interrupts, Plan, Progress, Supervisor, logs
 
         plan = Plan.checked(epochs=epochs, steps=steps, lr=lr, patience=patience, monitor=monitor)
         options = Options(valid_fraction=valid_fraction, flip=flip, crop=crop)
-        options = plan.for_reading(options, self._engine.settings)
-        train = Given.for_loss(x, y, self._signature)
-        held = None if valid is None else self._validation(valid)
+        listeners, log = checked_callbacks(callbacks), logs(tensorboard)
         with self._lock, self._store.writing() if save else nullcontext() as write:
-            data = open_training(train, self._signature, Reading.of(self._engine), options, held)
-            run = Run(self._engine, plan, data, resumable=save)
-            self._keep(data.reading)
-            shown = Progress(run, quiet=not progress)
-            for line in report(data, self._signature):
-                shown.say(line)
-            with Interrupts() as interrupts:
-                Supervisor(run, shown, write).train(interrupts)
+            run, reading, lines = prepare(self._engine, Given(x, y), valid, plan, options, save)
+            with log as logging, Interrupts() as interrupts:
+                self._keep(reading)
+                shown = Progress(run, quiet=not progress)
+                for line in lines:
+                    shown.say(line)
+                Supervisor(run, shown, write).train(interrupts, [*logging, *listeners])
             interrupts.deliver()
             return [dict(record) for record in run.history]
 
@@ -228,42 +230,24 @@ class Model:
 
     def _evaluate(self, x: Any, y: Any) -> Results:
         with self._lock:
-            given, reading = Given.for_loss(x, y, self._signature), self._request.reading
+            reading = self._request.reading
+            if batches := Batches.of(x, y, self._signature):
+                return self._engine.evaluate(batches.for_scoring(reading), reading)
+            given = Given.for_loss(x, y, self._signature)
             dataset = open_evaluation(given, self._signature, reading, Options())
             warn_of(dataset.notes, self._signature)
             return self._engine.evaluate(dataset.batches(self._signature.batch), reading)
-
-    def _validation(self, valid: Any) -> Given:
-        is_pair = isinstance(valid, tuple | list) and len(valid) == 2
-        is_pair &= not are_two_samples(valid, self._signature)
-        if is_pair and (self._signature.targets or valid[1] is None or isinstance(valid, tuple)):
-            return Given.for_loss(valid[0], valid[1], self._signature)
-        x = valid[0] if isinstance(valid, tuple) and len(valid) == 1 else valid
-        try:
-            return Given.for_loss(x, None, self._signature)
-        except UserError:
-            raise UserError("valid must be a pair (x, y)") from None
 
     def _keep(self, reading: Reading) -> None:
         self._engine.adopt(reading)
         self._request = replace(self._request, reading=reading)
 
     def _training_batch(self, x: Any, y: Any) -> tuple[Batch, Reading]:
-        y = targets_for(x, self._signature) if y is None else y
-        x, y, reading = as_arrays(x, y, self._request)
-        batch = self._signature.check(x, y)
-        samples = batch.sizes["batch"]
-        if samples > self._signature.batch:
-            raise UserError(
-                f"{samples} samples are more than this model's batch of {self._signature.batch}: "
-                f"use fit, or build with --set batch={samples}"
-            )
+        batch, reading = checked_batch(x, y, self._request)
+        if (samples := batch.sizes["batch"]) > self._signature.batch:
+            raise too_large(samples, self._signature, "use fit")
         if samples == 1:
             self._engine.settings.refuse_single_sample(batch.sizes)
-        if reading.units or reading.scales:
-            batch = Conversion.of(batch.feeds, self._signature, reading).batch(batch)
-        if self._signature.probability_inputs:
-            self._signature.check_probabilities(batch.samples)
         return batch, reading
 
     def _parameter(self, name: str, value: Any) -> Array:

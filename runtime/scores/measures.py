@@ -112,8 +112,7 @@ class Classes(_Choices):
 
     def sums(self, values: Array, target: Array) -> Sums:
         actual, is_kept = self._actual(target)
-        chosen = values if self.output.gives_best else self._shaped(values).argmax(1).ravel()
-        chosen, count = chosen[is_kept], self.columns
+        chosen, count = self._chosen(values)[is_kept], self.columns
         is_right = chosen == actual
         sums = {"right": np.array([np.count_nonzero(is_right), len(actual)])}
         if "f1" not in self.kinds:
@@ -131,6 +130,14 @@ class Classes(_Choices):
             return rows[:, 1:] if are_probabilities else np.diff(rows), actual[:, None] == 1
         is_positive = actual[:, None] == np.arange(self.columns)
         return rows if are_probabilities else _log_softmax(rows), is_positive
+
+    def _chosen(self, values: Array) -> Array:
+        if self.output.gives_best:
+            return values
+        scores = self._shaped(values)
+        # `argmax` pays for each row, which for two classes is many times the comparison.
+        best: Array = scores[:, 1] > scores[:, 0] if self.columns == 2 else scores.argmax(1)
+        return best.astype(np.intp, copy=False).ravel()
 
     def _actual(self, target: Array) -> tuple[Array, Array | slice]:
         """The classes that are not ignored, and where they were."""

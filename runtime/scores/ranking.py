@@ -42,9 +42,10 @@ class Ranking:
         if self._waiting:
             marked, self._waiting = np.concatenate(self._waiting), []
             marked.sort()
-            counts = np.ones((2, len(marked)), np.int64)
-            counts[1] &= marked
-            self._join(*self._bucketed(marked >> 1, counts))
+            keys = marked >> 1
+            lasts = self._lasts(keys)
+            marked &= 1
+            self._join(keys[lasts], _steps(lasts + 1, marked.cumsum(out=marked)[lasts]))
 
     def absorb(self, other: Ranking) -> None:
         other.settle()
@@ -54,14 +55,15 @@ class Ranking:
     def area(self) -> float:
         """The mean over the columns that have both positives and negatives."""
         self.settle()
-        columns, positives = self.keys >> _SCORE_BITS, self.counts[1]
-        negatives = self.counts[0] - positives
-        below = negatives.cumsum() - negatives / 2  # a tie counts as half
-        won, all_positives, all_negatives = (
-            np.bincount(columns, one) for one in (positives * below, positives, negatives)
-        )
-        won -= all_positives * (all_negatives.cumsum() - all_negatives)  # over earlier columns
-        pairs = all_positives * all_negatives
+        # A column's positives win as many pairs as their ranks in it exceed the lowest ones.
+        ends = np.append(0, self.counts[0].cumsum())
+        (at,) = self.counts[1].nonzero()
+        columns, positives = self.keys[at] >> _SCORE_BITS, self.counts[1, at]
+        all_positives = np.bincount(columns, positives)
+        bounds = ends[self.keys.searchsorted(np.arange(len(all_positives) + 1) << _SCORE_BITS)]
+        ranks = (ends[at] + ends[at + 1]) / 2 - bounds[columns]  # ties share theirs
+        won = np.bincount(columns, positives * ranks) - all_positives**2 / 2
+        pairs = all_positives * (bounds[1:] - bounds[:-1] - all_positives)
         areas = won[pairs > 0] / pairs[pairs > 0]
         return float(areas.sum()) / len(areas) if len(areas) else nan
 
@@ -69,18 +71,25 @@ class Ranking:
         if len(self.keys):
             keys, counts = np.append(self.keys, keys), np.append(self.counts, counts, axis=1)
             order = keys.argsort(kind="stable")  # which merges two sorted runs in one pass
-            keys, counts = self._bucketed(keys[order], counts.take(order, axis=1))
+            lasts = self._lasts(keys := keys[order])
+            keys, counts = keys[lasts], _steps(*(one[order].cumsum()[lasts] for one in counts))
         self.keys, self.counts = keys, counts
 
-    def _bucketed(self, keys: Array, counts: Array) -> tuple[Array, Array]:
+    def _lasts(self, keys: Array) -> Array:
+        """Where the buckets of sorted keys end, once they are few enough."""
         # Neighbours stay apart while the highest bit in which they differ is kept.
         differences = keys[1:] ^ keys[:-1]
         if len(differences) >= self.most_buckets:
             too_fine = np.partition(differences, -self.most_buckets)[-self.most_buckets]
             self.dropped_bits = max(self.dropped_bits, int(too_fine).bit_length())
-        is_first = np.ones(len(keys), bool)
-        np.greater_equal(differences, 1 << self.dropped_bits, out=is_first[1:])
-        if is_first.all():
-            return keys, counts
-        (firsts,) = is_first.nonzero()
-        return keys[firsts], np.add.reduceat(counts, firsts, axis=1)
+        is_last = np.ones(len(keys), bool)
+        np.greater_equal(differences, 1 << self.dropped_bits, out=is_last[:-1])
+        return is_last.nonzero()[0]
+
+
+def _steps(*totals: Array) -> Array:
+    """A row of counts for each of these running totals."""
+    counts = np.array(totals)
+    for row, total in zip(counts, totals, strict=True):
+        row[1:] -= total[:-1]
+    return counts

@@ -11,14 +11,16 @@ from runtime.errors import UserError, require_amount, require_count
 from runtime.scores.tally import Scoring
 from runtime.settings import Settings
 
+UNCOUNTED = 1 << 40  # stands for the batches in an epoch, where only its end will tell
+
 
 class Extent(NamedTuple):
     batches: int
     epoch_batches: int
-    skips_last_sample: bool  # of each epoch, as a batch norm cannot train on it alone
-    restarts_schedule: bool
-    dropped: int  # batches that were asked for, but would come after the rate has reached 0
+    restarts_schedule: bool = False
+    dropped: int = 0  # batches that were asked for, but would come after the rate has reached 0
     run_length: int = 0  # in updates, if the schedule takes it
+    skips_last_sample: bool = False  # of each epoch, as a batch norm cannot train on it alone
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ class Plan:
         keeps_best = self.following(settings).keeps_best
         return replace(options, patience=self.patience, keeps_best=keeps_best)
 
+    def require_validation(self, valid: Dataset | None) -> None:
+        if self.keeps_best and valid is None:
+            asked_by = "patience" if self.patience else "monitor"
+            raise UserError(f"early stopping ({asked_by}) needs validation data")
+
     def require_score(self, signature: Signature) -> None:
         names = ["loss", *Scoring(signature, Reading()).names]
         if self.monitor is not None and self.monitor not in names:
@@ -71,22 +78,26 @@ class Plan:
         self, settings: Settings, counters: Counters | None, train: Dataset, valid: Dataset | None
     ) -> Extent:
         """Of a run from `counters`, or a refusal. With None, only the data is held against it."""
-        if self.keeps_best and valid is None:
-            asked_by = "patience" if self.patience else "monitor"
-            raise UserError(f"early stopping ({asked_by}) needs validation data")
-        lengths, batch, accumulate = train.source.lengths, settings.batch, settings.accumulate
+        self.require_validation(valid)
+        lengths, batch = train.source.lengths, settings.batch
         if len(train) == 1 or batch == 1:
             settings.refuse_single_sample(lengths)
         skips = len(train) % batch == 1 and settings.needs_two_samples(lengths) is not None
         epoch_batches = train.batch_count(batch) - skips
         if counters is None:
-            return Extent(0, epoch_batches, skips, False, 0)
+            return Extent(0, epoch_batches, skips_last_sample=skips)
+        extent = self.spanning(settings, counters, epoch_batches, self.epochs or settings.epochs)
+        return extent._replace(skips_last_sample=skips)
 
-        waiting, end = counters.accumulated, settings.schedule_end
+    def spanning(
+        self, settings: Settings, counters: Counters, epoch_batches: int, epochs: int
+    ) -> Extent:
+        """Its steps, or else that many epochs."""
+        waiting, end, accumulate = counters.accumulated, settings.schedule_end, settings.accumulate
         if self.steps:
             asked = self.steps * accumulate - waiting
         else:
-            asked = epoch_batches * require_count("epochs", self.epochs or settings.epochs)
+            asked = epoch_batches * require_count("epochs", epochs)
         if waiting + asked < accumulate:
             raise UserError(
                 f"this run would make no update: it has {asked} batches, and `accumulate` is "
@@ -94,10 +105,10 @@ class Plan:
             )
         if settings.takes_run_length:
             updates = (waiting + asked) // accumulate
-            return Extent(asked, epoch_batches, skips, counters.updates > 0, 0, updates)
+            return Extent(asked, epoch_batches, counters.updates > 0, 0, updates)
         restarts = counters.updates >= end.updates
         batches = asked
         if end.is_zero:
             updates_left = int(end.updates) - (0 if restarts else counters.updates)
             batches = min(asked, updates_left * accumulate - waiting)
-        return Extent(batches, epoch_batches, skips, restarts, asked - batches)
+        return Extent(batches, epoch_batches, restarts, asked - batches)

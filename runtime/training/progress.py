@@ -11,6 +11,7 @@ from typing import Self
 from tqdm import tqdm
 
 from runtime.scores import VALID, as_json, format_scores, four_digits, kind_of
+from runtime.training.plan import UNCOUNTED
 from runtime.training.run import Record, Run
 
 _SECONDS_BETWEEN_REFRESHES = 0.1
@@ -38,7 +39,7 @@ class Progress:
             self.say("each epoch leaves out one sample at random: batch_norm needs two in a batch")
         self._bar = tqdm(
             initial=position.done,
-            total=position.batches,
+            total=position.batches if position.batches < UNCOUNTED else None,
             unit=" batches",
             leave=False,
             dynamic_ncols=True,
@@ -68,6 +69,10 @@ class Progress:
 
     def ended(self, worse: Mapping[str, float] | None, can_revert: bool) -> None:
         run, position = self._run, self._run.position
+        if run.is_stopped:
+            self.say("a callback has stopped the run")
+        elif run.plan.steps and position.done < position.batches and run.epochs_done == run.epochs:
+            self.say(f"the batches ran out after {position.done:,} of {position.batches:,}")
         if position.best_scores:
             early = "stopped early; " if run.epochs_done < run.epochs else ""
             epoch = position.first_epoch + position.best_epoch
@@ -121,9 +126,10 @@ class Progress:
             )
         if run.extent.dropped:
             asked = run.position.batches + run.extent.dropped
+            whole = f" of {asked:,}" if asked < UNCOUNTED else " if there are as many"
             self.say(
                 f"the schedule's learning rate reaches 0 after {end.updates:,} updates, so this "
-                f"run stops there, at batch {run.position.batches:,} of {asked:,}\n"
+                f"run stops there, at batch {run.position.batches:,}{whole}\n"
                 "help: to train for longer, lengthen the spec's `schedule`"
             )
         if run.lr == 0:
@@ -131,4 +137,5 @@ class Progress:
 
     def _epoch(self, of_run: int) -> str:
         first = self._run.position.first_epoch
-        return f"epoch {first + of_run}/{first + self._run.epochs}"
+        is_open = self._run.plan.steps and self._run.epoch_batches == UNCOUNTED
+        return f"epoch {first + of_run}" + ("" if is_open else f"/{first + self._run.epochs}")

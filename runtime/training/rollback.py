@@ -37,7 +37,7 @@ def roll_back(run: Run, sound: Learned, fault: NonFiniteError) -> str:
     """Return `run` to its last good state, no earlier than `sound`, and say what happened."""
     bad, good = run.position.done, sound
     run.restore(good)
-    while bad - run.position.done > 1:
+    while run.is_repeatable and bad - run.position.done > 1:
         try:
             _replay(run, until=(run.position.done + bad) // 2)
             good = sound_snapshot(run)
@@ -48,7 +48,7 @@ def roll_back(run: Run, sound: Learned, fault: NonFiniteError) -> str:
         run.restore(sound if _is_ruined(run, sound, good) else good)
 
     accumulate = run.engine.settings.accumulate
-    epoch, batch = divmod(bad - 1, run.epoch_batches)
+    epoch, batch = run.place_of(bad)
     if run.position.best_scores:
         kept = f"the best weights, of epoch {run.position.first_epoch + run.position.best_epoch}"
     elif run.position.done:
@@ -57,7 +57,7 @@ def roll_back(run: Run, sound: Learned, fault: NonFiniteError) -> str:
         kept = "the weights that the run began with"
     return (
         f"training turned non-finite at step {-(-bad // accumulate)} "
-        f"(epoch {run.position.first_epoch + epoch + 1}, batch {batch + 1}): {fault}. "
+        f"(epoch {run.position.first_epoch + epoch}, batch {batch}): {fault}. "
         f"Kept {kept}. Check the data's scale, or try a lower learning rate or clip_norm"
     )
 

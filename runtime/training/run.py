@@ -8,7 +8,7 @@ from itertools import islice
 from math import inf, isfinite
 from typing import Any, TypeAlias
 
-from runtime.artifact import Learned
+from runtime.artifact import Counters, Learned
 from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
 from runtime.data import Batch, TrainingData
 from runtime.engine import Engine
@@ -16,9 +16,16 @@ from runtime.errors import NonFiniteError
 from runtime.scores import VALID, Scores, as_json, is_score, merit
 from runtime.scores.tally import Results, Scoring, Tally
 from runtime.training.baseline import is_worse, sampled_scores
-from runtime.training.plan import Plan
+from runtime.training.plan import Extent, Plan
 
 Record: TypeAlias = Mapping[str, Any]  # of one epoch
+
+
+class CallerError(Exception):
+    """A callback or an iterable of batches has failed between steps, so the run is whole."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
 
 @dataclass(slots=True)
@@ -39,6 +46,8 @@ class Position:
 class Run:
     """Making one changes nothing. It takes up the engine's unfinished run if that is the same."""
 
+    is_repeatable = True  # from a snapshot on, with the same batches
+
     def __init__(self, engine: Engine, plan: Plan, data: TrainingData, resumable: bool) -> None:
         train, valid = data.train, data.valid
         self.engine, self.plan = engine, plan.following(engine.settings, valid is not None)
@@ -57,8 +66,8 @@ class Run:
         self.is_resumed = bool(job and stored and stored["job"] == job and self._follows_stored)
         self.replaces_unfinished = bool(stored and stored["job"]) and not self.is_resumed
         self.plan.require_score(engine.signature)
-        counters = None if self.is_resumed else engine.counters
-        self.extent = plan.extent(engine.settings, counters, train, valid)
+        self.extent = self._extent(None if self.is_resumed else engine.counters)
+        self.is_stopped = False  # by a callback
         self.epoch_batches = self.extent.epoch_batches
         # With a layer that has just been drawn, the model has nothing to lose yet.
         self._has_new_layers = bool((engine.records.data or {}).get("redrawn"))
@@ -86,7 +95,8 @@ class Run:
     @property
     def is_finished(self) -> bool:
         waited = self.epochs_done - self.position.best_epoch
-        return self.epochs_done == self.epochs or waited >= (self.plan.patience or inf)
+        is_early = self.is_stopped or waited >= (self.plan.patience or inf)
+        return is_early or self.epochs_done == self.epochs
 
     def start(self) -> None:
         engine = self.engine
@@ -102,7 +112,7 @@ class Run:
             engine.set_run_length(self.extent.run_length)
         # More training may only make a trained model worse, so its weights compete too.
         if engine.is_trained and self.plan.keeps_best and self.valid:
-            self._judge(engine.evaluate(self.valid.batches(self._batch), self.scoring.reading))
+            self._judge(engine.evaluate(self.validation_batches(), self.scoring.reading))
         elif engine.is_trained and not self._has_new_layers:
             self.position.first_scores = self._sampled_scores()
 
@@ -121,7 +131,7 @@ class Run:
                     raise NonFiniteError(f"the loss is {tally.loss_sum}")
                 yield None
             validation = Tally(self.scoring, engine.ranks)
-            for batch in self.valid.batches(self._batch) if self.valid else ():
+            for batch in self.validation_batches():
                 engine.score(batch, validation)
                 yield None
             yield self._end_epoch(validation)
@@ -133,6 +143,18 @@ class Run:
             self._batch, seed=self.engine.settings.seed, epoch=len(self._history), start=start
         )
         return islice(batches, count)
+
+    def validation_batches(self) -> Iterator[Batch]:
+        return self.valid.batches(self._batch) if self.valid else iter(())
+
+    def place_of(self, batch: int) -> tuple[int, int]:
+        """The epoch of the run, and the batch of that epoch. All three count from 1."""
+        epoch, earlier = divmod(batch - 1, self.epoch_batches)
+        return epoch + 1, earlier + 1
+
+    def show_history(self) -> None:
+        """To those who ask the model while the run goes on."""
+        self.engine.note(history=tuple(self._history))
 
     def snapshot(self) -> Learned:
         """Whoever uses its parameters gets the best so far. Only `restore` reads the latest."""
@@ -150,7 +172,7 @@ class Run:
     def restore(self, snapshot: Learned) -> None:
         assert snapshot.run is not None
         self.engine.restore(snapshot)
-        self._history = list(snapshot.history)
+        self._history, self.is_stopped = list(snapshot.history), False
         self._go_to(snapshot.run)
         self._take_up()
 
@@ -175,6 +197,9 @@ class Run:
         scores = {name: score for name, score in own.items() if is_score(name)}
         samples = len(self.valid) if self.valid else last["samples"]
         return {**(self.position.best_scores or scores), "samples": samples}
+
+    def _extent(self, counters: Counters | None) -> Extent:
+        return self.plan.extent(self.engine.settings, counters, self.train, self.valid)
 
     def _job(self) -> dict[str, Any]:
         return {

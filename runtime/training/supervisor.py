@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from time import monotonic
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from runtime.errors import NonFiniteError
 from runtime.store import Save
 from runtime.training.interrupts import Interrupts
 from runtime.training.progress import Progress
 from runtime.training.rollback import require_finite, roll_back, sound_snapshot
-from runtime.training.run import Run
+from runtime.training.run import CallerError, Record, Run
+
+# It is given each epoch's record, and returns True to end the run.
+Callback: TypeAlias = Callable[[dict[str, Any]], object]
 
 # By default a run saves this many seconds after its last save, or sooner as an epoch ends,
 _SECONDS_BETWEEN_SAVES = 30.0
@@ -35,25 +43,40 @@ class Supervisor:
         if save_every is None:
             self._due_at_epoch_end = 0.0
 
-    def train(self, interrupts: Interrupts) -> None:
-        """Train until the run finishes or a signal comes. Either way its state is saved."""
-        run = self._run
+    def train(self, interrupts: Interrupts, callbacks: Sequence[Callback] = ()) -> None:
+        """Train until the run finishes, a signal comes or a caller's code fails. It is saved."""
+        failure = None
         try:
-            with self._progress:
-                self._work(interrupts)
-            if not run.is_finished:
+            with self._guarded(), self._progress:
+                self._work(interrupts, callbacks)
+        except CallerError as caught:
+            failure = caught.error
+        self._leave()
+        if failure:
+            raise failure
+
+    def _leave(self) -> None:
+        run = self._run
+        if not run.is_finished:
+            with self._guarded():
                 self._checkpoint()
-                run.engine.restore(self._sound)
-                return
+            run.engine.restore(self._sound)
+            return
+        with self._guarded():
             require_finite(run.snapshot())
-        except NonFiniteError as fault:
-            explanation = roll_back(run, self._sound, fault)
-            self._end()
-            raise NonFiniteError(explanation) from None
         self._end()
         self._progress.ended(run.scores_if_worse(), can_revert=self._save is not None)
 
-    def _work(self, interrupts: Interrupts) -> None:
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except NonFiniteError as fault:
+            explanation = roll_back(self._run, self._sound, fault)
+            self._end()
+            raise NonFiniteError(explanation) from None
+
+    def _work(self, interrupts: Interrupts, callbacks: Sequence[Callback]) -> None:
         run, progress, position = self._run, self._progress, self._run.position
         agree, last = run.engine.ranks.greatest, monotonic()
         for record in run.work():
@@ -70,11 +93,24 @@ class Supervisor:
                 progress.epoch_ended(record)
                 if progress.is_unheard and not interrupts.received:
                     interrupts.received = signal.SIGPIPE
+                if callbacks:
+                    self._call(callbacks, record)
+                    last = monotonic()
             elif now >= progress.due:
                 progress.refresh(now)
             if received:
                 interrupts.received = received
                 return
+
+    def _call(self, callbacks: Sequence[Callback], record: Record) -> None:
+        self._run.show_history()
+        for callback in callbacks:
+            try:
+                answer = callback(dict(record))
+            except BaseException as error:
+                raise CallerError(error) from None
+            # Not any true value, such as the count that `file.write` returns.
+            self._run.is_stopped |= answer is True or answer is np.True_
 
     def _checkpoint(self) -> None:
         place = (self._run.position.done, self._run.epochs_done)

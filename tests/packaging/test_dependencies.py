@@ -28,6 +28,7 @@ OPTIONAL = [
     "python_calamine",
     "soundfile",
     "soxr",
+    "tensorboardX",
     "tokenizers",
 ]
 
@@ -51,16 +52,19 @@ def imported(*packages):
 
 
 def test_the_whole_declares_every_import():
-    assert imported("compiler", "grammar", "runtime", "tvmnet") <= requirements(".", ["mpi"]).keys()
+    assert (
+        imported("compiler", "grammar", "runtime", "tvmnet")
+        <= requirements(".", ["mpi", "tensorboard"]).keys()
+    )
 
 
 def test_the_runtime_declares_every_import_at_the_versions_of_the_whole():
     own = requirements(
-        "runtime", ["tables", "workbooks", "images", "sounds", "text", "plot", "mpi"]
+        "runtime", ["tables", "workbooks", "images", "sounds", "text", "plot", "tensorboard", "mpi"]
     )
     # Only the vm executor needs TVM.
     assert imported("runtime") - {"apache-tvm-ffi"} == own.keys()
-    assert own.items() <= requirements(".", ["mpi"]).items()
+    assert own.items() <= requirements(".", ["mpi", "tensorboard"]).items()
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +88,7 @@ def test_without_its_extras_the_runtime_trains_and_names_what_is_missing(artifac
     for words, package in (
         (["eval", artifact, "--data", tmp_path / "data.csv"], "duckdb"),
         (["plot", artifact], "matplotlib"),
+        (["train", artifact, "--data", "any", "--tensorboard", tmp_path], "tensorboardX"),
     ):
         refused = run_thin(*words)
         assert refused.returncode == 2

@@ -136,3 +136,12 @@ def test_an_interrupted_run_ends_with_the_same_weights(fresh, monkeypatch):
     resumed = runtime.load(directory)
     resumed.fit(QUESTIONS, epochs=3, valid_fraction=0.25, save=True)
     assert bits(resumed.get_params()) == bits(whole.get_params())
+
+
+def test_batches_of_words(fresh):
+    model, expected = runtime.load(fresh()), runtime.load(fresh("b")).evaluate(CHATS[:4])
+    pairs = [(QUESTIONS[at : at + 2], ANSWERS[at : at + 2]) for at in (0, 2)]
+    assert model.evaluate(iter([CHATS[:2], CHATS[2:4]])) == pytest.approx(expected)
+    (record,) = model.fit(pairs, epochs=1, valid=pairs, progress=False)
+    assert record["valid_loss"] == pytest.approx(model.evaluate(QUESTIONS[:4], ANSWERS[:4])["loss"])
+    assert "f1" not in record and record["samples"] == 4

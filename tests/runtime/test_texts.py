@@ -129,6 +129,8 @@ def test_padding_is_dropped_by_its_mask_or_else_refused(built, name, direction):
     for x in (given, lists):
         np.testing.assert_array_equal(model.predict(x), model.predict(TEXTS))
     assert model.evaluate(given, [0, 1] * 20) == model.evaluate(TEXTS, [0, 1] * 20)
+    for batches in [(given, [0, 1] * 20)], [(TEXTS[:8], [0, 1] * 4), (TEXTS[8:], [0, 1] * 16)]:
+        assert model.evaluate(batches) == pytest.approx(model.evaluate(TEXTS, [0, 1] * 20))
     for x in (given["input_ids"], given["input_ids"].tolist()):
         with pytest.raises(UserError, match=r"(?s)sample 0: .* is padded.*'attention_mask'"):
             model.predict(x)
