@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from runtime.arguments import Once
 from runtime.errors import MISTAKE_STATUS, UserError
 from runtime.scores import KINDS
 
@@ -91,6 +92,7 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
     for name in ("train", "eval", "predict", "plot"):
         parsers[name].add_argument(
             "--data",
+            action=Once,
             required=name != "plot",
             metavar="D",
             help="a table, a .txt, .jsonl, .npz or .npy file, or a folder of images, sounds "
@@ -107,7 +109,10 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
         "(default: CSV on standard output)",
     )
     parsers["predict"].add_argument(
-        "--id", metavar="COLUMNS", help="a table's columns to copy beside the predictions"
+        "--id",
+        action=Once,
+        metavar="COLUMNS",
+        help="a table's columns to copy beside the predictions",
     )
     parsers["plot"].add_argument(
         "-o", "--output", metavar="FILE", help=".png, .svg or .pdf (default: ARTIFACT/history.png)"
@@ -128,7 +133,7 @@ def add_commands(commands: _SubParsersAction[ArgumentParser]) -> dict[str, Argum
 
 def _add_training_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--valid", metavar="D", help="data to validate on after each epoch")
+    add("--valid", action=Once, metavar="D", help="data to validate on after each epoch")
     duration = parser.add_mutually_exclusive_group().add_argument
     duration("--epochs", type=int, metavar="N", help="passes over the data (default: the spec's)")
     duration("--steps", type=int, metavar="N", help="optimizer updates to make")
@@ -158,8 +163,9 @@ def _add_sampling_arguments(parser: ArgumentParser) -> None:
     from runtime.sampling import LENGTH, TEMPERATURE
 
     add = parser.add_argument
-    add("--prompt", default="", metavar="TEXT", help="the text to continue")
+    add("--prompt", metavar="TEXT", help="the text to continue, or - to read standard input")
     add("--chat", action="store_true", help="answer the prompt, as a user's turn in a chat")
+    add("--system", metavar="TEXT", help="a system turn to start that chat with")
     add(
         "--length",
         type=int,

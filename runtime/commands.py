@@ -8,7 +8,6 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import fields
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -26,6 +25,7 @@ from runtime.files import save_figure
 from runtime.generating import generate
 from runtime.parallel import Ranks, launched_ranks
 from runtime.parallel.engine import engine_for
+from runtime.prompt import read_prompt
 from runtime.sampling import Sampling
 from runtime.scores import Scores, as_json, format_scores
 from runtime.scores.confusion import Confusion
@@ -184,10 +184,17 @@ def predict(arguments: Namespace, engine: Engine, _: Store) -> None:
 def sample(arguments: Namespace, engine: Engine, store: Store) -> None:
     options = (arguments.length, arguments.temperature, arguments.top_k, arguments.top_p)
     sampling = Sampling.checked(*options, arguments.seed, as_options=True)
-    pieces = generate(engine, store.meta, arguments.prompt, sampling, arguments.chat)
-    for piece in chain([] if arguments.chat else [arguments.prompt], pieces):
-        _write(str(piece))
-    print()
+    if arguments.system is not None and not arguments.chat:
+        raise UserError("--system is a turn of a chat, so it needs --chat")
+    prompt, is_silent = read_prompt(arguments.prompt, arguments.chat), True
+    pieces = generate(engine, store.meta, prompt, sampling, arguments.chat, system=arguments.system)
+    _write("" if arguments.chat else prompt)
+    for piece in map(str, pieces):
+        _write(piece)
+        is_silent &= not piece.strip()
+    print(flush=True)
+    if is_silent and engine.signature.language:
+        print("note: the model ended without writing any text", file=sys.stderr)
 
 
 def plot(arguments: Namespace) -> None:

@@ -29,12 +29,14 @@ from runtime.executors.base import (
 )
 from runtime.parallel import Ranks
 from runtime.pieces import Pieces, joined
+from runtime.scores.measures import LossInTargetUnits
 from runtime.scores.tally import Results, Scoring, Tally
 from runtime.settings import Settings, warn_of_schedule
 from runtime.state import State
 from runtime.weighing import Weighing
 
 _NO_CONTROLS = Controls()
+Tallies = Tally | LossInTargetUnits  # each reads a piece's outputs before the next replaces them
 
 
 class Engine:
@@ -87,16 +89,16 @@ class Engine:
         self._give_divisors(batch)
         self.train(batch, lr, tally)
 
-    def step(self, batch: Batch, lr: float) -> float:
+    def step(self, batch: Batch, lr: float, tally: Tallies | None = None) -> float:
         """Train on a batch outside a run, and return its loss."""
         if self._divisors:
             self._write_divisors({})
         if self.counters.updates >= self._warning_due:
             warn_of_schedule(self._warning_due)
             self._warning_due = inf
-        return self.train(batch, lr)
+        return self.train(batch, lr, tally)
 
-    def train(self, batch: Batch, lr: float, tally: Tally | None = None) -> float:
+    def train(self, batch: Batch, lr: float, tally: Tallies | None = None) -> float:
         """What `learn` and `step` share. Every `accumulate`-th batch ends in an update."""
         if not self._state.is_changing:
             self._begin_changing()
@@ -114,7 +116,7 @@ class Engine:
         counters.batches += 1
         return self._run("step", batch, controls, tally)
 
-    def _step_in_pieces(self, batch: Batch, controls: Controls, tally: Tally | None) -> float:
+    def _step_in_pieces(self, batch: Batch, controls: Controls, tally: Tallies | None) -> float:
         try:
             loss = self._run("backward", batch, controls, tally)
         except BaseException:  # after Ctrl-C, the pieces so far must not enter the next step
@@ -125,7 +127,7 @@ class Engine:
         self.executor.run("apply", {}, batch.sizes, controls)
         return loss
 
-    def _run(self, entry: Entry, batch: Batch, controls: Controls, tally: Tally | None) -> float:
+    def _run(self, entry: Entry, batch: Batch, controls: Controls, tally: Tallies | None) -> float:
         """An entry that has a loss."""
         if self._pieces:
             observe = partial(self._add, tally)
@@ -136,7 +138,7 @@ class Engine:
         return loss
 
     def _backward(
-        self, batch: Batch, weight: float, all_weight: float, tally: Tally | None
+        self, batch: Batch, weight: float, all_weight: float, tally: Tallies | None
     ) -> float:
         """Add a batch's gradients to those that wait. `all_weight` counts other ranks' too.
 
@@ -282,7 +284,7 @@ class Engine:
         pairs = self._averages.items()
         return {average: weights[name] for name, average in pairs if name in weights} | weights
 
-    def _add(self, tally: Tally | None, batch: Batch, loss: float) -> None:
+    def _add(self, tally: Tallies | None, batch: Batch, loss: float) -> None:
         if tally:
             tally.add(batch, loss, self.weighing.of(batch), self.executor.output)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from runtime.data import Reading
+from runtime.data.language.examples import Message, message, messages_of
 from runtime.data.slots import as_array
 from runtime.decoding import Decoder
 from runtime.engine import Engine
@@ -32,10 +33,15 @@ def generate(
     sampling: Sampling,
     chat: bool = False,
     end_tokens: Any = None,
+    system: Any = None,
 ) -> Iterator[str] | Iterator[int]:
     """Pieces of text after a text, and ids after ids. Mistakes are found before it returns."""
     reading, language = Reading.of(engine), engine.signature.language
+    if isinstance(prompt, list | tuple) and any(isinstance(one, str) for one in prompt):
+        raise UserError("give one prompt at a time: a text, a list of messages, or token ids")
     is_chat = chat or (is_text(prompt) and not isinstance(prompt, str))
+    if system is not None:
+        prompt = _after_system(prompt, system, is_chat)
     if is_chat and not language:
         raise UserError("this model has no chat template, so it takes no conversation")
     if is_text(prompt) and not (language or reading.vocabulary):
@@ -55,6 +61,17 @@ def generate(
     tokens = takewhile(lambda one: one not in ends, _following([*known], decoder, sampling, ends))
     # An answer begins a text of its own, without the space that a first word may carry.
     return language.decode(tokens, after=() if is_chat else known)
+
+
+def _after_system(prompt: Any, system: Any, is_chat: bool) -> list[Message]:
+    if not isinstance(system, str):
+        raise UserError(f"system must be a text, not {system!r:.60}")
+    if not (is_chat and is_text(prompt)):
+        raise UserError("system is a turn of a chat: give a text with chat=True, or messages")
+    turns = [message("user", prompt)] if isinstance(prompt, str) else messages_of(prompt)
+    if turns[0]["role"] == "system":
+        raise UserError("the messages start with a system turn already, so leave out system")
+    return [message("system", system), *turns]
 
 
 def _following(

@@ -25,7 +25,7 @@ from runtime.generating import generate, is_text
 from runtime.predicting import predict
 from runtime.sampling import LENGTH, TEMPERATURE, Sampling
 from runtime.scores.confusion import Confusion
-from runtime.scores.measures import MOST_CLASSES, loss_in_target_units
+from runtime.scores.measures import MOST_CLASSES, LossInTargetUnits
 from runtime.scores.tally import Results
 from runtime.store import open_engine
 
@@ -64,10 +64,10 @@ class Model:
             known = self._request.reading
             if reading.redrawn or (reading is not known and reading != known):
                 self._keep(reading.as_stepped())
-            loss = self._engine.step(batch, rate)
-            if batch.target_scale:
-                return loss_in_target_units(self._signature, batch, self._engine.executor.output)
-            return loss
+            scale = batch.target_scale
+            own = LossInTargetUnits(self._signature, scale) if scale else None
+            loss = self._engine.step(batch, rate, own)
+            return own.mean if own else loss
 
     def gradients(self, x: Any, y: Any = None) -> dict[str, Array]:
         """The loss's gradient for each trained parameter, before clipping. Changes nothing."""
@@ -98,6 +98,7 @@ class Model:
         top_k: int | None = None,
         top_p: float | None = None,
         chat: bool = False,
+        system: str | None = None,
         seed: int | None = None,
         end_tokens: Iterable[int] | None = None,
     ) -> Iterator[Any]:
@@ -107,7 +108,8 @@ class Model:
         """
         sampling = Sampling.checked(length, temperature, top_k, top_p, seed)
         with self._lock:
-            pieces = generate(self._engine, self._store.meta, prompt, sampling, chat, end_tokens)
+            meta = self._store.meta
+            pieces = generate(self._engine, meta, prompt, sampling, chat, end_tokens, system)
 
         def take_turn() -> object:
             with self._lock:

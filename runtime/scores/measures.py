@@ -214,8 +214,8 @@ class Errors(Measure):
         own_loss = {"loss": loss / count} if self.gives_loss else {}
         return {"rmse": rmse, "mae": distance / count, **own_loss}
 
-    def loss(self, values: Array, target: Array) -> float:
-        return self._loss_sum(self._errors(values.ravel(), target.ravel())) / values.size
+    def summed_loss(self, values: Array, target: Array) -> float:
+        return self._loss_sum(self._errors(values.ravel(), target.ravel()))
 
     def _errors(self, values: Array, target: Array) -> Array:
         errors = self._shaped(np.subtract(values, target, dtype=self._dtype))
@@ -246,14 +246,24 @@ def measures_of(signature: Signature, scales: Mapping[str, Scale]) -> list[Measu
     return list(measures.values())
 
 
-def loss_in_target_units(signature: Signature, batch: Batch, read: ReadOutput) -> float:
-    """The loss of a regression whose compiled code has seen only scaled targets."""
-    term = signature.regression
-    assert term
-    output = next(output for output in signature.outputs if output.name == term.output)
-    errors = Errors(signature, output, term, batch.target_scale)
-    with np.errstate(invalid="ignore"):
-        return errors.loss(*errors.read(batch, read))
+class LossInTargetUnits:
+    """Of a regression whose compiled code sees only scaled targets, over a batch's pieces."""
+
+    def __init__(self, signature: Signature, scale: Scale) -> None:
+        term = signature.regression
+        assert term
+        output = next(output for output in signature.outputs if output.name == term.output)
+        self._errors, self._total, self._count = Errors(signature, output, term, scale), 0.0, 0
+
+    def add(self, batch: Batch, loss: float, weight: float, read: ReadOutput, /) -> None:
+        values, target = self._errors.read(batch, read)
+        with np.errstate(invalid="ignore"):
+            self._total += self._errors.summed_loss(values, target)
+        self._count += values.size
+
+    @property
+    def mean(self) -> float:
+        return self._total / self._count
 
 
 def _mean(scores: Array) -> float:

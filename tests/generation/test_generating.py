@@ -1,5 +1,6 @@
 """`generate`, `stream` and `sample`, from prompt to text."""
 
+import io
 import mmap
 import subprocess
 import sys
@@ -74,6 +75,34 @@ def test_a_chat_is_answered_without_its_prompt(chatty, model, capsys):
     assert capsys.readouterr().out == f"{text}\nHi{model.generate('Hi', 12, **GREEDY)}\n"
 
 
+def test_a_system_turn_and_a_piped_prompt(chatty, model, capsys, monkeypatch):
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    text = model.generate(messages, 6, **GREEDY)
+    assert model.generate("Hi", 6, chat=True, system="Be brief", **GREEDY) == text
+    assert text != model.generate("Hi", 6, chat=True, **GREEDY)
+    for prompt, message in (("Hi", "chat=True"), (messages, "system turn already")):
+        with pytest.raises(UserError, match=message):
+            model.stream(prompt, system="Be long")
+    command = ["sample", str(chatty[0]), "--length", "6", "--temperature", "0"]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\r\n")))
+    assert main([*command, "--chat", "--system", "Be brief", "--prompt", "-"]) == 0
+    assert capsys.readouterr() == (f"{text}\n", "")
+    for options, message in ((["--chat"], "`--prompt -`"), (["--system", "a"], "needs --chat")):
+        assert main([*command, *options]) == 2
+        assert message in capsys.readouterr().err
+    monkeypatch.setattr("runtime.sampling.Sampling.draw", lambda *_: END)
+    assert main([*command, "--prompt", "Hi"]) == 0
+    assert "ended without writing any text" in capsys.readouterr().err
+
+
+def test_input_that_was_not_asked_for_is_noted_and_never_waited_for(chatty):
+    command = [sys.executable, "-m", "runtime", "sample", chatty[0], "--length", "1"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdin.write(b"Hi")
+        process.stdin.flush()
+        assert process.wait(120) == 0 and b"`--prompt -`" in process.stderr.read()
+
+
 def test_it_stops_at_an_end_token_and_streams_whole_characters(chatty, model, monkeypatch):
     tokens = [*chatty[2]("é€ ok", add_special_tokens=False)["input_ids"], END, 7]
 
@@ -126,7 +155,7 @@ def test_a_seed_gives_the_same_text(model):
         ([-1], "holds -1"),
         ([[3, 4]], "one row of token ids"),
         ([0.5], "one row of token ids"),
-        (["a", "b"], "prompt"),
+        (["a", "b"], "one prompt at a time"),
         (None, "prompt"),
     ],
 )

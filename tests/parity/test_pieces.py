@@ -107,6 +107,19 @@ def test_an_interrupted_step_leaves_nothing_behind(decoders, monkeypatch):
             np.testing.assert_array_equal(gradient, before[name])
 
 
+def test_a_steps_loss_in_the_targets_units_covers_every_piece():
+    text = spec("x: f32[3]", "dense(300); tanh; dense(1)", batch=16)
+    x = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
+    y = 3e5 + 5e4 * x[:, :1]
+    with built(text, memory=budget_for(text, 0.3)) as artifact, runtime.load(artifact) as model:
+        assert read_meta(artifact)["program"]["pieces"]
+        model.fit(x, y, steps=1, lr=0)
+        assert model.description.scales
+        for count in range(1, 17):
+            wanted = np.mean((model.predict(x[:count]) - y[:count]) ** 2)
+            assert model.step(x[:count], y[:count], lr=0) == pytest.approx(wanted, rel=1e-3)
+
+
 def test_a_model_that_only_predicts_is_cut_too():
     text = "model m { input x: f32[..50, 2]; dense(200); relu; dense(2) }"
     x = [np.full((length, 2), length, np.float32) for length in range(1, 41)]

@@ -85,6 +85,13 @@ def test_sample_continues_the_text_that_was_learned(command, fresh, tmp_path):
     assert set(command(*wild, 1)) == set("abcdé\n")
 
 
+@pytest.mark.parametrize("option", ["--data", "--valid", "--label", "--ignore", "--columns"])
+def test_an_option_that_would_drop_its_first_value_is_refused(option, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "artifact", option, "a", option, "b"])
+    assert f"{option}: given twice, as 'a' and 'b'" in capsys.readouterr().err
+
+
 def test_plot_draws_the_history(command, fresh, data):
     directory = fresh("classifier")
     command("train", directory, "--data", data)
