@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import compiler
 import runtime.cli
 from compiler.package import EXECUTORS, FORMATS
+from runtime.arguments import Once
 from runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def _prepare_new(parser: ArgumentParser) -> None:
     add(
         "--from", dest="source", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
     )
-    add("--data", metavar="D", help="what it will train on: a table, or a folder")
+    add("--data", action=Once, metavar="D", help="what it will train on: a table, or a folder")
     add(
         "--task",
         metavar="T",
@@ -82,11 +83,12 @@ def _prepare_new(parser: ArgumentParser) -> None:
     )
     add(
         "--label",
+        action=Once,
         metavar="COLUMN",
         help="the labels or the answers (default: as `train` finds them)",
     )
-    add("--ignore", metavar="COLUMNS", help="columns to leave out, comma-separated")
-    add("--columns", metavar="COLUMNS", help="the column of texts, or two for pairs")
+    add("--ignore", action=Once, metavar="COLUMNS", help="columns to leave out, comma-separated")
+    add("--columns", action=Once, metavar="COLUMNS", help="the column of texts, or two for pairs")
     for name in ("separator", "decimal", "encoding", "sheet"):
         add(f"--{name}", help="as in `train`")
     for name in ("header", "day-first"):
@@ -157,6 +159,7 @@ def _add_build_options(parser: ArgumentParser) -> None:
     add("--executor", choices=EXECUTORS, help="(default: static)")
     add(
         "--params",
+        action=Once,
         metavar="FILE",
         help="start from the weights in a safetensors or npz file, or an artifact",
     )

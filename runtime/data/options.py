@@ -73,17 +73,26 @@ def add_arguments(parser: ArgumentParser, *, training: bool) -> None:
     """Add a flag for each option. `--data` and `--valid` are the command's own."""
     from argparse import BooleanOptionalAction
 
+    from runtime.arguments import Once
+
     add = parser.add_argument_group("reading data").add_argument
     add(
         "--label",
+        action=Once,
         metavar="COLUMN",
         help="a table's target columns, comma-separated (default: the last), or the target "
         "array of a .npz file (default: y); for declared targets, TARGET=COLUMN,... "
         "(default: their own names)",
     )
-    add("--ignore", metavar="COLUMNS", help="a table's columns to leave out, comma-separated")
+    add(
+        "--ignore",
+        action=Once,
+        metavar="COLUMNS",
+        help="a table's columns to leave out, comma-separated",
+    )
     add(
         "--columns",
+        action=Once,
         metavar="COLUMNS",
         help="the column of texts, or two for pairs (default: the spec's, else detected)",
     )
