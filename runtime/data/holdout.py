@@ -78,6 +78,13 @@ class Ledger:
         following: Array = holds_out[leaders] & (held | is_new)
         return following
 
+    def falls_short(self, holds_out: Array, fraction: float) -> bool:
+        """Whether a model that had met none of the samples would hold out many more."""
+        if not self.was_trained.any():
+            return False
+        distinct = np.count_nonzero(self._leaders() == np.arange(len(holds_out)))
+        return bool(np.count_nonzero(holds_out) < 0.8 * round(distinct * fraction))
+
     def recorded(self, holds_out: Array, fraction: float) -> Reading:
         """The reading once all but these samples are trained on."""
         trained = np.concatenate([self._stored(_TRAINED), self._hashes[~holds_out]])

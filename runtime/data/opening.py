@@ -256,7 +256,7 @@ def _split(
             "the model has been trained on all of these samples, so none can be held out to "
             "validate on; give other data with --valid, or start afresh with --reinit '*'"
         )
-    if share < 0.8 * fraction and ledger.was_trained.any():
+    if ledger.falls_short(holds_out, fraction):
         notes.append("fewer samples are held out than asked for: the rest have been trained on")
     if ledger.has_record and not (ledger.was_trained.any() or ledger.was_held_out.any()):
         notes.append(

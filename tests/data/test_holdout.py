@@ -80,6 +80,15 @@ def test_nothing_is_left_to_hold_out_once_all_was_trained_on(split):
         split(range(50), reading)
 
 
+@pytest.mark.parametrize(("fraction", "is_noted"), [(0.1, False), (0.3, True)])
+def test_too_few_held_out_are_noted_but_rounding_is_not(
+    split, signature, train, fraction, is_noted
+):
+    *_, reading = split(range(14), fraction=0.1)
+    opened = train(numbered(range(14)), signature([1]), reading, valid_fraction=fraction)
+    assert any("fewer samples are held out" in note for note in opened.notes) == is_noted
+
+
 def test_the_record_takes_eight_bytes_a_sample(split):
     reading = split(range(1000), split(range(1000))[2])[2]
     assert sum(map(len, reading.files.values())) == 8000
