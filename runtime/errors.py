@@ -1,10 +1,16 @@
 """The errors that are a user's to fix."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
 from numbers import Integral, Real
-from typing import SupportsInt
+from typing import SupportsInt, TypeVar
 
 MISTAKE_STATUS = 2
+_SHOWN = 5  # of many samples' mistakes
+_HOPELESS = 20  # if so many samples fail before any passes, the others are not tried
+
+Sample = TypeVar("Sample")
+Result = TypeVar("Result")
 
 
 class UserError(ValueError):
@@ -19,7 +25,25 @@ class SampleError(UserError):
         self.sample, self.problem = int(sample), problem
 
     def __str__(self) -> str:
-        return f"sample {self.sample}: {self.problem}"
+        return self.told("sample {}".format)
+
+    def told(self, place: Callable[[int], str]) -> str:
+        return f"{place(self.sample)}: {self.problem}"
+
+
+class SampleErrors(SampleError):
+    """The mistakes of several samples, among the first `checked`."""
+
+    def __init__(self, mistakes: Sequence[SampleError], checked: int) -> None:
+        super().__init__(mistakes[0].sample, mistakes[0].problem)
+        self.args = self.mistakes, self.checked = mistakes, checked
+
+    def told(self, place: Callable[[int], str]) -> str:
+        count = len(self.mistakes)
+        lines = [f"{count:,} of the {self.checked:,} samples checked cannot be read:"]
+        lines += [one.told(place) for one in self.mistakes[:_SHOWN]]
+        lines += [f"and {count - _SHOWN:,} more"] * (count > _SHOWN)
+        return "\n  ".join(lines)
 
 
 class ArtifactError(UserError):
@@ -28,6 +52,24 @@ class ArtifactError(UserError):
 
 class NonFiniteError(UserError):
     """Training produced a NaN or an infinity."""
+
+
+def each_sample(convert: Callable[[Sample], Result], samples: Iterable[Sample]) -> Iterator[Result]:
+    """Like `map`, but it goes on after a mistake, and raises them all together at the end."""
+    mistakes: list[SampleError] = []
+    checked = 0
+    for checked, sample in enumerate(samples, 1):
+        try:
+            result = convert(sample)
+        except UserError as error:
+            mistakes.append(SampleError(checked - 1, str(error)))
+        else:
+            if not mistakes:
+                yield result
+        if len(mistakes) == checked == _HOPELESS:
+            break
+    if mistakes:
+        raise SampleErrors(mistakes, checked) if len(mistakes) > 1 else mistakes[0]
 
 
 def require_count(name: str, value: object) -> int:

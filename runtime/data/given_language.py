@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +24,7 @@ from runtime.data.readers.records import Records
 from runtime.data.request import Request, Samples
 from runtime.data.signature import Signature
 from runtime.data.texts import warn_of
-from runtime.errors import SampleError, UserError
-
-Result = TypeVar("Result")
+from runtime.errors import UserError, each_sample
 
 
 def read(x: Any, y: Any, request: Request) -> Samples:
@@ -59,7 +57,7 @@ def feeds(x: Any, y: Any, request: Request) -> tuple[Any, Feeds | None]:
     x = _unwrapped(x, signature)
     if _table(x) is not None:
         raise UserError("a language model predicts on a list of texts or of conversations")
-    prompts = _each(lambda one: language.prompt_ids(one, chat=False), _listed(x))
+    prompts = list(each_sample(lambda one: language.prompt_ids(one, chat=False), _listed(x)))
     if cut := sum(len(ids) > context for ids in prompts):
         count = f"{cut:,} of {len(prompts):,} texts {'were' if cut > 1 else 'was'}"
         warn_of([f"{count} cut at the model's context of {context:,} tokens"], signature)
@@ -91,7 +89,7 @@ def _examples(x: Any, y: Any) -> Sequence[Example]:
     if given and is_conversation(given[0]):
         if not isinstance(y, str):
             raise UserError("a conversation holds its own answers, so it takes no y")
-        return _each(lambda one: Conversation(messages_of(one)), given)
+        return list(each_sample(lambda one: Conversation(messages_of(one)), given))
     if isinstance(y, str) and given and isinstance(given[0], list | tuple):
         raise UserError("give the prompts as x, and their answers as y")
     texts = single_texts(x)
@@ -104,13 +102,3 @@ def _examples(x: Any, y: Any) -> Sequence[Example]:
 
 def _listed(x: Any) -> list[Any]:
     return list(single_texts(x) if isinstance(x, str) else x)
-
-
-def _each(convert: Callable[[Any], Result], given: Sequence[Any]) -> list[Result]:
-    results = []
-    for sample, one in enumerate(given):
-        try:
-            results.append(convert(one))
-        except UserError as error:
-            raise SampleError(sample, str(error)) from error
-    return results

@@ -93,8 +93,8 @@ class LanguageSurvey:
                 each = encode_examples(self.examples[::step], language, limit, datetime.now())
                 lengths = [limit + 1 if one.is_cut else len(one.tokens) - 1 for one in each]
             except SampleError as error:
-                number = self.numbers[error.sample * step]
-                raise UserError(f"{self.unit} {number}: {error.problem}") from error
+                told = error.told(lambda sample: f"{self.unit} {self.numbers[sample * step]}")
+                raise UserError(told) from error
             if max(lengths) < 1:
                 raise UserError("no sample has a text or an answer to learn")
         return [length for length in lengths if length > 0]

@@ -51,6 +51,7 @@ def test_tokens_and_answers_are_transformers(name, kind):
     for _ in range(40):
         sizes = random.integers(0, 5, random.integers(2, 8))
         contents = ["".join(random.choice([*WORDS, *ODD], size)) for size in sizes]
+        contents[1::2] = [one if one.strip() else f"{one}no" for one in contents[1::2]]
         has_system = "required" in name or random.random() < 0.5
         messages = turns(*contents, system="why not" if has_system else None)
         assert_alike(ours, theirs, messages)

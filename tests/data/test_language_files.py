@@ -125,15 +125,15 @@ def test_an_input_follows_its_instruction_and_a_system_column_is_a_turn(lines, m
         (ROWS, {"columns": "question,answer"}, "too many"),
         (ROWS, {"label": "answr"}, "did you mean 'answer'"),
         ([{"text": "a"}], {"label": "text"}, "no column holds prompts"),
-        ([*ROWS, {"question": "a"}], {"label": "answer"}, "line 21, column 'answer': the field is"),
+        ([*ROWS, {"answer": "a"}], {"label": "answer"}, "line 21, column 'question': the field is"),
         ([{"prompt": turns("a"), "completion": "b"}], {}, "all the turns in one column"),
-        ([*CHATS, {"messages": []}], {}, "line 21, column 'messages': there are no messages"),
+        ([{"q": q, "Agent reply": q} for q in QUESTIONS], {}, "--label 'Agent reply';"),
         ([{"messages": ["a", "b"]}], {}, "message 1 is 'a'"),
         ([{"messages": [{"role": "bot", "content": "a"}]}], {}, "the role 'bot'"),
         ([{"messages": [{"role": "user", "text": "a"}]}], {}, "message 1 has no 'content'"),
         ([{"messages": turns([{"type": "image"}], "a")}], {}, "something other than text"),
         ([{"messages": str(turns("a", "b"))}], {}, "not a list in JSON"),
-        ([{"messages": turns("a")}], {}, "no conversation has an answer"),
+        ([{"messages": turns("a")}], {}, "no sample has an answer"),
         ([{"text": "a"}, {"text": "\ud83d"}], {}, "line 2: .*half of a character"),
         ([{"image": [4, 5, 6], "labels": [-100, 5, 6]}], {}, "must be the token that follows"),
     ],
@@ -143,10 +143,44 @@ def test_mistakes_name_their_cause(lines, model, train, rows, options, message):
         train(lines(rows), model(), **options)
 
 
+@pytest.mark.parametrize("template", [CHATML, None])
+def test_a_row_with_an_empty_answer_is_left_out(lines, model, train, template):
+    own = model(template=template, label="answer")
+    wanted = pairs_of(train(lines(ROWS), own).train)
+    odd = [*({"question": "a", "answer": one} for one in ("", " \n", None)), {"event": "closed"}]
+    opened = train(lines([*ROWS, *odd]), own)
+    assert pairs_of(opened.train) == wanted
+    assert "4 of 24 samples are left out, with no answer (the first is line 21)" in opened.notes[0]
+
+
+def test_a_conversation_with_no_turn_to_learn_is_left_out(lines, model, train):
+    wanted = pairs_of(train(lines(CHATS), model()).train)
+    odd = [{"messages": own} for own in ([], None, turns("a", None), turns("a", ""))]
+    path = lines([{"event": "closed"}, *CHATS, *odd])
+    opened = train(path, model())
+    assert pairs_of(opened.train) == wanted
+    assert "5 of 25 samples are left out, with no answer (the first is line 1)" in opened.notes[0]
+    assert len(survey_language(path).lengths(model().language, 99)) == len(CHATS)
+    ((_, y),) = pairs_of(train(lines([{"messages": turns("a", "", "b", "c")}]), model()).train)
+    assert spelled(y) == f"c{END}"
+
+
+@pytest.mark.parametrize("odd", [turns("\ud83d", "a"), [{"role": "bot", "content": "a"}]])
+def test_all_unreadable_rows_are_counted(lines, model, train, odd):
+    path = lines([*CHATS, *[{"messages": odd}] * 7])
+    message = r"(?s)7 of the 27 samples checked.*line 21.*line 25[^\n]*\n  and 2 more"
+    with pytest.raises(UserError, match=message):
+        train(path, model())
+    with pytest.raises(UserError, match=message):
+        survey_language(path).lengths(model().language, 99)
+    with pytest.raises(UserError, match="20 of the 20 samples checked"):
+        train(lines([{"messages": odd}] * 50), model())
+
+
 def test_a_refusal_has_its_line(lines, model, train):
     strict = model(template=TEMPLATES["a cue that no answer has, and a system turn required"])
     path = lines([{"messages": turns("a", "b", system="c")}, *CHATS])
-    message = r"data.jsonl: line 2: the chat template refuses it: Start with a system turn"
+    message = r"(?s)data.jsonl: 20 of the 21 .* line 2: the chat template refuses it: Start with a"
     with pytest.raises(UserError, match=message):
         train(path, strict)
     with pytest.raises(UserError, match=message):
@@ -167,7 +201,7 @@ def test_later_files_go_by_the_reading_or_say_their_own_form(lines, model, train
 
 def test_what_is_cut_left_out_or_special_is_counted(lines, model, train):
     long = "é" * 3000
-    contents = [("a", "b"), ("a", long), (long, "b"), (long, "c"), ("a",), (f"a{END}", " ")]
+    contents = [("a", "b"), ("a", long), (long, "b"), (long, "c"), ("a",), (" ", f"a{END}")]
     path = lines({"messages": turns(*own)} for own in contents)
     opened = train(path, model(40))
     assert [len(x) == 40 for x, _ in pairs_of(opened.train)] == [False, True, False]
@@ -177,7 +211,7 @@ def test_what_is_cut_left_out_or_special_is_counted(lines, model, train):
         f"2 of 6 samples are left out, with the answer wholly cut off {at_context} "
         "(the first is line 3)",
         "1 of 6 samples is left out, with no answer (line 5)",
-        "1 of 6 samples is read with an empty prompt or answer (line 6)",
+        "1 of 6 samples is read with an empty prompt or turn, which is not learned (line 6)",
         f"1 of 6 samples is written with a special token such as '{END}', which is read as that "
         "token, as Transformers reads it (line 6)",
     ]

@@ -68,6 +68,8 @@ class Language:
             ids = [*self.first_tokens, *self.ids(prompt)] or first
         else:
             turns = [message("user", prompt)] if isinstance(prompt, str) else messages_of(prompt)
+            if not turns:
+                raise UserError("there are no messages")
             template, asks = self._template, turns[-1]["role"] != ASSISTANT
             ids = self.ids(template.render(Conversation(turns), asks, datetime.now()))
         if not ids:
@@ -100,7 +102,7 @@ class Language:
 
     def write(self, example: Example, now: datetime) -> Written:
         if isinstance(example, str):
-            return self._ended(example, [(0, len(example))] if example.strip() else [])
+            return self._ended(example, [(0, len(example))])
         if isinstance(example, Answered):
             if not self.has_template:
                 return self._joined(example)

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from runtime.data.language.codec import Language, Written
-from runtime.data.language.examples import Example
+from runtime.data.language.examples import Example, has_answer
 from runtime.data.slots import Array
 from runtime.data.tokens import require_whole
-from runtime.errors import SampleError, UserError
+from runtime.errors import each_sample
 
 if TYPE_CHECKING:
     import tokenizers
@@ -37,14 +37,15 @@ def encode_examples(
     examples: Iterable[Example], language: Language, context: int, now: datetime
 ) -> Iterator[Encoded]:
     """Each keeps up to `context + 1` tokens, since its last is only a target."""
+
+    def write(example: Example) -> Written:
+        written = language.write(example, now) if has_answer(example) else Written("", ())
+        require_whole(written.text)
+        return written
+
     waiting: list[Written] = []
     size = 0
-    for sample, example in enumerate(examples):
-        try:
-            written = language.write(example, now)
-            require_whole(written.text)
-        except UserError as error:
-            raise SampleError(sample, str(error)) from error
+    for written in each_sample(write, examples):
         waiting.append(written._replace(text=_enough(written.text, language, context)))
         size += 1 + len(waiting[-1].text)
         if size >= _CHARACTERS_AT_ONCE:

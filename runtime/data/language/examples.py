@@ -43,13 +43,24 @@ def message(role: str, content: str) -> Message:
 
 
 def with_system(messages: list[Message], system: str) -> list[Message]:
-    has_own = messages[0]["role"] == "system"
+    has_own = bool(messages) and messages[0]["role"] == "system"
     return [message("system", system), *messages] if system and not has_own else messages
 
 
 def is_answer(turn: Message) -> bool:
-    """OpenAI's files give a weight of 0 to an answer that is not to be learned."""
-    return bool(turn["role"] == ASSISTANT and turn.get("weight", 1))
+    """One to learn. An empty one would teach silence, and OpenAI's files mark others by weight."""
+    return bool(turn["role"] == ASSISTANT and turn.get("weight", 1)) and not _is_empty(turn)
+
+
+def has_answer(example: Example) -> bool:
+    """A plain text is its own."""
+    if isinstance(example, Conversation):
+        return any(map(is_answer, example.messages))
+    return bool((example if isinstance(example, str) else example.answer).strip())
+
+
+def _is_empty(turn: Message) -> bool:
+    return not (turn.get("tool_calls") or turn.get("content", "").strip())
 
 
 def words_of(example: Example) -> str:
@@ -64,8 +75,8 @@ def words_of(example: Example) -> str:
 def has_empty_turn(example: Example) -> bool:
     if isinstance(example, Conversation):
         asked = (m for m in example.messages if m["role"] in ("user", ASSISTANT))
-        return any(not (m.get("tool_calls") or m.get("content", "").strip()) for m in asked)
-    return isinstance(example, Answered) and not (example.prompt.strip() and example.answer.strip())
+        return any(map(_is_empty, asked))
+    return isinstance(example, Answered) and not example.prompt.strip()
 
 
 def is_conversation(cell: Any) -> bool:
@@ -75,8 +86,6 @@ def is_conversation(cell: Any) -> bool:
 def messages_of(cell: Any) -> list[Message]:
     """As a chat template takes them, from OpenAI's or ShareGPT's form."""
     turns = list_of(cell)
-    if not turns:
-        raise UserError(f"there are no messages; {_WANTED}")
     return [_message(turn, f"message {number}") for number, turn in enumerate(turns, 1)]
 
 
@@ -114,6 +123,8 @@ def _message(given: Any, title: str) -> Message:
     turn: Message = {
         str(names.get(key, key)): value for key, value in given.items() if value is not None
     }
+    if "tool_calls" not in turn and "content" in (names.get(key, key) for key in given):
+        turn.setdefault("content", "")  # it is null
     if "role" not in turn or not ("content" in turn or "tool_calls" in turn):
         lacking = "content" if "role" in turn else "role"
         raise UserError(f"{title} has no {lacking!r}, only {list(turn)}; {_WANTED}")

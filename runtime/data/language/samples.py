@@ -152,9 +152,7 @@ def _nothing_to_learn(is_cut: bool, is_plain: bool, context: int) -> UserError:
             f"every answer is wholly cut off at the model's context of {context:,} tokens\n"
             "help: build it with a longer one, as by --set context=N"
         )
-    return UserError(
-        "the texts are empty" if is_plain else "no conversation has an answer to learn"
-    )
+    return UserError("the texts are empty" if is_plain else "no sample has an answer to learn")
 
 
 def _notes(
@@ -168,12 +166,13 @@ def _notes(
     lacking, unlike = (
         ("text", ", where a .txt file would go on in windows") if is_plain else ("answer", "")
     )
+    has_gap = np.array(list(map(has_empty_turn, examples)))
     token = next(filter(None, special), "")
     for are_such, what in (
         (is_cut & is_kept, f"cut {at_context}{unlike}"),
         (is_cut & ~is_kept, f"left out, with the answer wholly cut off {at_context}"),
         (~is_cut & ~is_kept, f"left out, with no {lacking}"),
-        (np.array(list(map(has_empty_turn, examples))), "read with an empty prompt or answer"),
+        (has_gap & is_kept, "read with an empty prompt or turn, which is not learned"),
         (np.array(special, bool), f"written with a special token such as {token!r}, {_AS_TOKENS}"),
     ):
         if count := np.count_nonzero(are_such):

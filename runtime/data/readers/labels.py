@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 
 from runtime.data.classes import tidy
@@ -88,7 +89,8 @@ def _shared_out(
     if left and len(lacking) != 1:
         example = f"{next(iter(lacking or sizes), 'TARGET')}={left[0]}"
         raise UserError(
-            f"--label does not say which target {left[0]!r} is for; write it like --label {example}"
+            f"--label does not say which target {left[0]!r} is for; "
+            f"write it like --label {shlex.quote(example)}"
         )
     return chosen | {lacking[0]: left} if left else chosen
 

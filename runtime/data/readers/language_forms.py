@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from shlex import quote
 from typing import Any, Literal, NamedTuple
 
 from runtime.data.language.examples import (
@@ -20,7 +21,7 @@ from runtime.data.readers.heading import title
 from runtime.data.readers.kinds import kind_of
 from runtime.data.readers.records import Records
 from runtime.data.request import listed
-from runtime.errors import UserError
+from runtime.errors import SampleError, UserError, each_sample
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SYSTEM, _TOOLS = ("system", "system_prompt"), ("tools",)
@@ -100,10 +101,7 @@ def choose(
 
 
 def examples_of(table: Records, form: Form) -> list[Example]:
-    for column in (form.columns[0], form.label):
-        if column is not None and any(cell is None for cell in table.columns[column]):
-            sample = next(i for i, cell in enumerate(table.columns[column]) if cell is None)
-            raise UserError(f"{table.place(sample, column)}: the field is missing")
+    """A row that lacks its text, its answer or its turns gives an example with nothing to learn."""
 
     def texts(column: int | None) -> list[str]:
         return [""] * len(table) if column is None else table.words(column)
@@ -111,20 +109,35 @@ def examples_of(table: Records, form: Form) -> list[Example]:
     if form.kind == "texts":
         return list(texts(form.columns[0]))
     if form.kind == "answers":
+        answers = texts(form.label)
+        pairs = zip(table.columns[form.columns[0]], answers, strict=True)
+        _each_row(table, form.columns[0], _require_prompt, pairs)
         parts = zip(*map(texts, form.columns), strict=True)
         prompts = ("\n\n".join(filter(str.strip, own)) for own in parts)
-        return list(map(Answered, texts(form.system), prompts, texts(form.label)))
-    turns = map(with_system, _lists(table, form.columns[0], messages_of), texts(form.system))
-    tools = (own or None for own in _lists(table, form.tools, list_of))
-    return list(map(Conversation, turns, tools))
+        return list(map(Answered, texts(form.system), prompts, answers))
+
+    def lists(column: int | None, read: Callable[[Any], list[Any]]) -> list[list[Any]]:
+        if column is None:
+            return [[]] * len(table)
+        return _each_row(table, column, read, table.columns[column])
+
+    turns = map(with_system, lists(form.columns[0], messages_of), texts(form.system))
+    return list(map(Conversation, turns, (own or None for own in lists(form.tools, list_of))))
 
 
-def _lists(table: Records, column: int | None, read: Any) -> Iterator[list[Any]]:
-    for sample in range(len(table)):
-        try:
-            yield [] if column is None else read(table.columns[column][sample])
-        except UserError as error:
-            raise UserError(f"{table.place(sample, column or 0)}: {error}") from error
+def _require_prompt(pair: tuple[Any, str]) -> None:
+    prompt, answer = pair
+    if prompt is None and answer.strip():
+        raise UserError("the field is missing")
+
+
+def _each_row(
+    table: Records, column: int, read: Callable[[Any], Any], cells: Iterable[Any]
+) -> list[Any]:
+    try:
+        return list(each_sample(read, cells))
+    except SampleError as error:
+        raise UserError(error.told(lambda sample: table.place(sample, column))) from error
 
 
 class _Columns:
@@ -192,7 +205,8 @@ class _Columns:
         raise UserError(
             f"the samples could be in {listed(self._names(columns))}\n"
             f"help: for prompts with answers, name the answers, as in --label "
-            f"{self._table.names[last]}; for texts or conversations, name theirs with --columns"
+            f"{quote(self._table.names[last])}; "
+            "for texts or conversations, name theirs with --columns"
         )
 
     def _prompts(self, label: int) -> list[int]:

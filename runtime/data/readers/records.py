@@ -57,7 +57,7 @@ class Records:
         try:
             yield
         except SampleError as error:
-            raise UserError(f"{self.row(error.sample)}: {error.problem}") from error
+            raise UserError(error.told(self.row)) from error
 
     def row(self, sample: int) -> str:
         return f"{self.unit} {self.numbers[sample]}"
