@@ -27,6 +27,7 @@ _LEAST_ADAPTER_UPDATES, _MOST_ADAPTER_EPOCHS = 200, 5
 _MOST_HELD_OUT_TEXTS = 200
 _USUAL_CONTEXT, MOST_CONTEXT = 512, 2048
 _WHOLE_SHARE = 0.99  # of the samples, which the context is to hold
+_MOST_OUTLIERS, _OUTLIER_FACTOR = 3, 4  # times the length that holds nine samples in ten
 _LEAST_WINDOWS, _LEAST_WINDOW = 20, 8  # so that a short text still has two to validate on
 
 
@@ -95,7 +96,11 @@ def choose_language_context(lengths: Sequence[int], limit: int) -> tuple[int, st
     most = f"the source takes at most {limit}"
     if not lengths:
         return min(_USUAL_CONTEXT, limit), most
-    typical = sorted(lengths)[int(_WHOLE_SHARE * len(lengths))]
+    # In a small file, that share would reach up to a lone sample that is unlike all the others.
+    ordered = sorted(lengths)
+    far = _OUTLIER_FACTOR * ordered[(len(ordered) - 1) * 9 // 10]
+    outliers = sum(length > far for length in ordered[-_MOST_OUTLIERS:])
+    typical = ordered[min(int(_WHOLE_SHARE * len(ordered)), len(ordered) - 1 - outliers)]
     context = min(max(_USUAL_CONTEXT, 1 << (typical - 1).bit_length()), limit, MOST_CONTEXT)
     if cut := sum(length > context for length in lengths):
         return context, f"{100 * cut / len(lengths):.3g}% of the samples are cut, and {most}"

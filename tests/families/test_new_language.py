@@ -72,6 +72,8 @@ def test_context():
     assert choose_language_context([], 8192)[0] == choose_language_context([9], 8192)[0] == 512
     assert choose_language_context([600], 8192)[0] == 1024
     assert choose_language_context([2049], 8192)[0] == 2048
+    assert choose_language_context([48] * 20 + [2049], 8192)[0] == 512
+    assert choose_language_context([400] * 20 + [600], 8192)[0] == 1024
     assert choose_language_context([300] * 199 + [2049], 400) == (
         400,
         "0.5% of the samples are cut, and the source takes at most 400",
