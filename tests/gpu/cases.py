@@ -13,6 +13,7 @@ from tests.parity.harness import spec
 QUICK = {
     "images": spec("x: f32[1, 13, 11]", "conv2d(5, 1, bias=false); batch_norm; relu; conv2d(5, 3, stride=2, padding=1, groups=5, bias=false); conv2d(6, 3, stride=2, bias=false)", batch=9),
     "sequences": spec("x: i32[..35]", "e: embedding(5, 4); r: gru(6); attention(2, causal=true)", batch=3, loss="cross_entropy", update='["e.*", "r.weight_hh*"]'),
+    "adapter": spec("x: f32[..5, 3]", "dense(7); dense(4, bias=false, transposed=true)", batch=3, adapter="lora(2, alpha=5)"),
 }
 
 # Windows with phases, products and rows of each sample's own size, and sums along its length.

@@ -79,6 +79,13 @@ SPECS = {
           dense(2)
         }
         train { batch = 4; loss = huber; optimizer = sgd(lr=0.02, momentum=0.9); ema = 0.5 }""",
+    "adapters": spec(
+        "x: f32[..9, 3]",
+        "dense(7); tanh; dense(4, bias=false, transposed=true)",
+        batch=4,
+        adapter="lora(2, alpha=5, dropout=0.2)",
+        optimizer="sgd(lr=0.1, momentum=0.9)",
+    ),
 }
 
 

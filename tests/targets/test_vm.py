@@ -16,7 +16,7 @@ from benchmarks.workload import draw_batch
 from compiler.elaborate import read_network
 from runtime.artifact import read_learned
 from runtime.errors import NonFiniteError
-from tests.parity.harness import loaded
+from tests.parity.harness import assert_matches_pytorch, loaded, spec
 from tests.parity.ragged import flat
 
 ROOT = Path(__file__).parents[2]
@@ -65,6 +65,11 @@ def test_results_are_the_static_executors_bit_for_bit(artifacts, executor, threa
     expected = results(artifacts["static"], threads)
     assert all(np.isfinite(tensor).all() for tensor in expected[1].values())
     np.testing.assert_equal(results(artifacts[executor], threads), expected)
+
+
+def test_adapters_match_pytorch():
+    body = "dense(7); tanh; dense(4, bias=false, transposed=true)"
+    assert_matches_pytorch(spec("x: f32[..5, 3]", body, adapter="lora(2, alpha=5)"), executor="vm")
 
 
 def python(script, *arguments, **options):
