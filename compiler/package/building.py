@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from compiler.codegen.c.weights import weight_sources
+from compiler.elaborate.definitions import SETTING_PREFIX
 from compiler.package.metadata import storage_of
 from compiler.package.migration import from_format_1
 from compiler.package.pretrained import FOLDER, Origin
@@ -73,6 +75,8 @@ class Build:
     ) -> None:
         self._began, self._writer, directory = time.perf_counter(), writer, writer.directory
         existing = _read_existing(directory, force) if writer.holds_artifact else None
+        if existing:
+            _note_dropped_overrides(existing, recipe)
         trained = existing if existing and existing.learned.is_trained else None
         self.recipe = recipe if force or not trained else _as_stored(recipe, directory)
         source = Saved.read(recipe.source.artifact) if recipe.source.artifact else None
@@ -157,6 +161,20 @@ def as_built(recipe: Recipe) -> Recipe:
         return recipe.for_weights(Saved.read(recipe.source.artifact).learned)
     origin = _origin(recipe, Start())
     return recipe.for_weights(origin.weights(())) if origin else recipe
+
+
+def _note_dropped_overrides(existing: Saved, recipe: Recipe) -> None:
+    """A build from a spec has only its own, which is easy to forget."""
+    given = {name.removeprefix(SETTING_PREFIX) for name in recipe.source.overrides}
+    budget = None if "memory" in recipe.network.constants else "memory"
+    dropped = [
+        shlex.join(["--memory", value] if name == budget else ["--set", f"{name}={value}"])
+        for name, value in existing.meta["overrides"].items()
+        if name.removeprefix(SETTING_PREFIX) not in given
+    ]
+    if dropped:
+        message = "note: no longer set: %s. %s was built with that; give it again to keep it"
+        _log.warning(message, " ".join(dropped), existing.directory)
 
 
 def _prepare_to_store(learned: Learned, meta: Meta) -> None:

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from compiler.layers.adapter import DOWN
 from compiler.network import Network
 from compiler.package.adapters import is_adapter, partner, refitted
 from compiler.package.initial import initial_streams
@@ -120,8 +121,12 @@ def misfits(network: Network, tensors: Mapping[str, Stream]) -> list[str]:
         if name in unfit
     ]
     if layers := sorted({name.rsplit(".", 2)[0] for name in adapters}):
+        ranks = {rank for n in adapters if n.endswith(DOWN) for rank in tensors[n].shape[:1]}
+        cause, adapter = "no place of their size", network.settings.adapter
+        if adapter and len(ranks) == 1 and (rank := ranks.pop()) != adapter.rank:
+            cause = f"the trained rank {rank}, where the spec's is {adapter.rank}"
         faults.append(
-            f"adapters with no place of their size, on {named(layers)}: keep `adapter` as it was, "
+            f"adapters with {cause}, on {named(layers)}: keep `adapter` as it was, "
             "or discard them with --reinit '*.lora_*'"
         )
     return faults

@@ -166,11 +166,33 @@ class Origin:
         """Weights can fit a spec that was written for another source, and give other results."""
         from compiler.families.recognising import Unlike, recognise
 
-        constants = self._family.read_constants(self._repository)
+        network, family = self._network, self._family
+        constants = family.read_constants(self._repository)
         try:
-            recognise(self._network, self._family, constants)
+            recognise(network, family, constants)
         except Unlike as difference:
-            _log.warning("note: this model is not just that of %s: %s", self, difference)
+            if changes := self._changed_constants(constants):
+                _log.warning("note: this model has %s", "; ".join(changes))
+            else:
+                _log.warning("note: this model is not just that of %s: %s", self, difference)
+
+    def _changed_constants(self, published: Mapping[str, object]) -> list[str]:
+        """In words, if nothing else sets the model apart from the source's."""
+        from compiler.families.design import literal
+        from compiler.families.recognising import Unlike, recognise
+
+        network, family, repository = self._network, self._family, self._repository
+        try:
+            config = family.with_constants(repository.json(CONFIG), network.constants)
+            own = family.read_constants(repository, config)
+            recognise(network, family, own)
+        except (Unlike, UserError):
+            return []
+        return [
+            f"{name} = {literal(own[name])}, where {self} has {literal(published[name])}"
+            for name, constant in family.constants.items()
+            if own[name] != published[name] and constant.kind != "dropout"
+        ]
 
     def _is_source_of(self, saved: Saved) -> bool:
         """A folder goes by what it holds, for as long as it is there."""

@@ -23,6 +23,7 @@ _EXPECTATIONS: tuple[tuple[set[str], str], ...] = (
     ({"LBRACE"}, "`{`"),
     ({"EQUAL"}, "`=`"),
     ({"COLON"}, "`:`"),
+    ({"$END"}, "the end of the value"),
     ({"LSQB"}, "a shape such as `[3, 32, 32]`"),
     (set(), "nothing more"),
 )

@@ -71,6 +71,11 @@ def test_another_alpha_and_a_higher_rank_change_no_prediction(adapted, is_import
     assert weights(grown)["head.lora_B.weight"][:, 2].all()
 
 
+def test_a_lower_rank_is_refused_with_both_ranks(adapted):
+    with pytest.raises(UserError, match="the trained rank 2, where the spec's is 1"):
+        build(adapted, "lora(1)")
+
+
 @pytest.mark.parametrize("adapter", [None, 'lora(1, on="head")'])
 def test_trained_adapters_go_only_when_discarded(adapted, adapter):
     files, base = contents(adapted), base_of(adapted)

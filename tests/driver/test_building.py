@@ -147,6 +147,15 @@ def test_an_artifact_keeps_its_overrides_and_needs_none_of_its_code(spec, compil
     assert runtime.load(compiler.build(artifact, "again")).predict(samples()[0]).shape == (64, 2)
 
 
+def test_a_rebuild_says_what_is_no_longer_set(spec, caplog):
+    artifact = compiler.build(spec, overrides={"seed": 1, "batch": 2}, memory="40 MiB")
+    compiler.build(artifact, artifact)
+    assert "no longer set" not in caplog.text
+    compiler.build(spec, overrides={"batch": 3})
+    dropped = caplog.text.partition("no longer set: ")[2]
+    assert "--memory '40 MiB'" in dropped and "--set seed=1" in dropped and "batch" not in dropped
+
+
 def test_an_artifacts_code_is_never_reused(trained, compilations):
     before = weights(trained)
     compiler.build(trained, trained)

@@ -149,7 +149,7 @@ def test_another_source_replaces_only_what_was_never_trained():
 def test_a_layer_that_is_added_back_is_never_drawn_at_random(caplog):
     published = arrays(tiny.publish("bert", num_hidden_layers=2))
     tvmnet.build(spec_for(), overrides={"layers": 1})
-    assert "is not just that of ./source" in caplog.text
+    assert "this model has layers = 1, where ./source has 2\n" in caplog.text
     pretend_to_train()
     with pytest.raises(tvmnet.UserError, match=r"missing: bert\.encoder\.layer\.1"):
         tvmnet.build("m.tvmnet")

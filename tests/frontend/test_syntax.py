@@ -71,3 +71,8 @@ def test_text_with_a_byte_order_mark_and_pasted_spaces():
 )
 def test_sizes_are_bytes(written, size):
     assert parse_override("memory", written).value == size
+
+
+def test_an_override_with_half_a_unit_lists_the_units():
+    with pytest.raises(SpecError, match=r"(?s)the end of the value, found `M`.*unit is B, KiB"):
+        parse_override("memory", "40M")

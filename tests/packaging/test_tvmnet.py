@@ -19,6 +19,7 @@ def python(*words):
 
 def test_its_names_are_the_compilers_and_the_runtimes_own():
     assert tvmnet.build is compiler.build and tvmnet.load is runtime.load
+    assert tvmnet.export is compiler.export.export
     assert tvmnet.UserError is runtime.errors.UserError
     assert all(hasattr(tvmnet, name) for name in tvmnet.__all__)
     assert not hasattr(tvmnet, "biuld")
