@@ -13,7 +13,7 @@ from runtime.scores import kind_of
 from runtime.scores.tally import Scoring, Tally
 
 _SAMPLES = 256
-_MOST_OF_RUN = 0.25  # the share of a run's batches that one look may score
+_MOST_OF_RUN = 1 / 16  # the share of a run's batches that one look may score
 _NOTICEABLE = 1.1  # a factor in the loss
 
 
