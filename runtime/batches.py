@@ -13,7 +13,8 @@ import numpy as np
 
 from runtime.data import Batch, Given, Options, Reading, Signature
 from runtime.data.conversion import Conversion
-from runtime.data.given import as_arrays, is_frame, targets_for
+from runtime.data.given import as_arrays, targets_for
+from runtime.data.given_frames import is_frame
 from runtime.data.given_texts import are_texts
 from runtime.data.request import Request
 from runtime.data.slots import as_array
