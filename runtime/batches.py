@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -81,7 +82,7 @@ class Batches:
             wanted -= (samples := _length(first[-1].x))
             if is_training:
                 self._refuse_large(number, samples)
-            if wanted <= 0 or any(map(_has_frame, first[-1])):
+            if wanted <= 0:
                 break
         if not first:
             raise UserError("there are no batches")
@@ -196,10 +197,6 @@ def _depth(given: Any) -> int:
     return len(getattr(given, "shape", ()))
 
 
-def _has_frame(x: Any) -> bool:
-    return any(map(is_frame, x.values() if isinstance(x, Mapping) else [x]))
-
-
 def _length(x: Any) -> int:
     first = next(iter(x.values()), ()) if isinstance(x, Mapping) else x
     return max(len(first), 1) if _depth(first) else 1
@@ -208,7 +205,7 @@ def _length(x: Any) -> int:
 def _joined(parts: Sequence[Any]) -> Any:
     """One of the same place in each batch."""
     first = parts[0]
-    if first is None or isinstance(first, str) or (is_frame(first) and not parts[1:]):
+    if first is None or isinstance(first, str):
         return first
     if isinstance(first, Mapping):
         if any(not isinstance(one, Mapping) or one.keys() != first.keys() for one in parts):
@@ -220,6 +217,10 @@ def _joined(parts: Sequence[Any]) -> Any:
         return [sample for one in parts for sample in one]
     if not parts[1:]:
         return first
+    if hasattr(first, "to_numpy"):  # frames and columns keep their names, by their own library
+        libraries = (sys.modules[one.__module__.partition(".")[0]] for one in type(first).__mro__)
+        if concat := next((one.concat for one in libraries if hasattr(one, "concat")), None):
+            return concat(parts)
     arrays = [np.asarray(one) if are_texts(one) else as_array(one, "a batch") for one in parts]
     if len({one.shape[1:] for one in arrays}) == 1:
         return np.concatenate(arrays)

@@ -87,7 +87,7 @@ def test_batches_of_other_forms(load):
     forms = loader(x), loader(x, y["label"]), [x[:8], x[8:]]
     assert len({load("coder").fit(form)[0]["loss"] for form in forms}) == 1
 
-    frame = pd.DataFrame(x, columns=list("abcdef")).assign(pet=list("pqrp" * 4))
+    frame = pd.DataFrame(x, columns=list("abcdef")).assign(pet=list("pq" * 4 + "rp" * 4))
     model = load("classifier")
     assert model.fit((frame[at] for at in halves), "pet")[0]["samples"] == 16
     assert model.description.classes == ("p", "q", "r")
