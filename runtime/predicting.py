@@ -9,18 +9,21 @@ import numpy as np
 
 from runtime.data import Batch, Given, Reading, open_prediction
 from runtime.data.conversion import Conversion, in_target_units
-from runtime.data.given import are_files, as_arrays, holds_texts
+from runtime.data.given import are_files, as_arrays, holds_texts, is_series
 from runtime.data.lengths import is_list
 from runtime.data.ragged import Feed, Ragged, varying_axes
 from runtime.data.request import Request
 from runtime.data.texts import warn_of
 from runtime.engine import Engine
 from runtime.errors import UserError
+from runtime.executors.base import OUTPUT
 from runtime.pieces import joined
 
 
 def predict(engine: Engine, x: Any, request: Request) -> dict[str, Any]:
     """The outputs by name. One that varies in length is a list, if the samples were."""
+    if is_series(x, request.signature):
+        return {OUTPUT: _forecast(engine, x, request)}
     if are_files(x, request.signature):
         return _of_files(engine, x, request)
     arrays, _, reading = as_arrays(x, None, request)
@@ -34,6 +37,17 @@ def predict(engine: Engine, x: Any, request: Request) -> dict[str, Any]:
         ):
             outputs[output.name] = list(values)
     return outputs
+
+
+def _forecast(engine: Engine, frame: Any, request: Request) -> Any:
+    from runtime.data.series.forecasts import as_frame
+
+    dataset = open_prediction(Given(frame), request.signature, request.reading, request.options)
+    assert dataset.forecast
+    warn_of(dataset.notes, request.signature)
+    (outputs,) = engine.predictions(dataset)
+    output = next(iter(in_target_units(outputs, request.reading).values()))
+    return as_frame(dataset.forecast, np.asarray(output), frame)
 
 
 def _of_files(engine: Engine, paths: Any, request: Request) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from compiler.starter.network import Written
 from compiler.starter.pictures import write_pictures
 from compiler.starter.request import Request
+from compiler.starter.series import is_series, write_series
 from compiler.starter.sounds import write_sounds
 from compiler.starter.tables import write_table
 from runtime.data.readers.folders import is_mostly_sounds, is_sound
@@ -15,7 +16,7 @@ from runtime.errors import UserError
 # Each kind of data, with the tasks that its network can do.
 _WRITERS: dict[str, tuple[Callable[[Request], Written], tuple[str, ...]]] = {
     "tables": (write_table, ("classify", "regress")),
-    # in time order
+    "series": (write_series, ("forecast",)),
     "images": (write_pictures, ("classify", "segment")),
     "sounds": (write_sounds, ("classify",)),
 }
@@ -46,4 +47,4 @@ def _kind(request: Request) -> str:
         return "sounds" if is_mostly_sounds(request.data) else "images"
     if is_sound(request.data):
         return "sounds"
-    return "series" if request.task == "forecast" else "tables"
+    return "series" if is_series(request) else "tables"

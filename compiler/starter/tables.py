@@ -64,7 +64,7 @@ def write_table(request: Request) -> Written:
         f"{task.loss} + penalty - detach(penalty)",
         found=found,
         task=task,
-        lists={name: _wrapped(columns) for name, columns in found.layout.settings().items()},
+        lists={name: wrapped(columns) for name, columns in found.layout.settings().items()},
         sizes=_sizes(found),
         smoothing=rounded(_SMOOTHING_TIMES_ROOT_ROWS / sqrt(rows)),
         ema=1 - rounded(min(0.5, 1 / (_AVERAGED_SHARE * updates))),
@@ -101,7 +101,7 @@ def _describe_columns(found: TableSurvey) -> dict[str, str]:
     return described
 
 
-def _wrapped(names: Sequence[str]) -> str:
+def wrapped(names: Sequence[str]) -> str:
     """A list as a spec has it, on several lines if it is long."""
     if len(whole := literal(names)) <= _LINE:
         return whole

@@ -93,6 +93,8 @@ class Data(Configured):
     flip: Annotated[bool | None, flag] = None
     crop: Annotated[int | None, whole(0)] = None
     sample_rate: Annotated[int | None, whole(1)] = None
+    series: Strings = None
+    time: Strings = None
     # A described table's columns.
     numbers: Strings = None
     flags: Strings = None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat, tee
 from pathlib import Path
-from typing import NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from runtime.data.ragged import Feed, Ragged, by_position
 from runtime.data.signature import Array, Batch
 from runtime.data.spool import Strings
 from runtime.executors.base import TARGET
+
+if TYPE_CHECKING:
+    from runtime.data.series.times import Timeline
 
 Feeds = dict[str, Feed]
 Rectangles = dict[str, Array]
@@ -61,6 +64,14 @@ class Reconstruction(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Forecast(NamedTuple):
+    """What the rows and columns of a series' prediction stand for."""
+
+    columns: Sequence[str]
+    horizon: int
+    timeline: Timeline | None
+
+
 class Share(NamedTuple):
     """One rank's part of every batch. The first rank always has samples; the others may not."""
 
@@ -93,6 +104,7 @@ class Dataset:
     jitter: int = 1  # training reads each sample from up to `jitter - 1` indices further on
     augmentation: Alteration | None = None
     reconstruction: Reconstruction | None = None
+    forecast: Forecast | None = None
     conversion: Conversion = NO_CONVERSION
     share: Share = field(default_factory=Share)  # of each batch: the rest is never read
 

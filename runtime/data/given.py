@@ -40,6 +40,8 @@ def targets_for(x: Any, signature: Signature) -> Any:
     signature.require_loss()
     if _holds_words(x, signature):
         return ""
+    if is_series(x, signature):
+        return ""
     if is_frame(x) and (TARGET not in signature.slots or signature.data.label):
         return ""
     if [slot.name for slot in signature.targets] == [signature.partner] and are_texts(x):
@@ -59,7 +61,20 @@ def are_two_samples(given: Any, signature: Signature) -> bool:
     return bool(signature.partner) and are_texts(given)
 
 
+def is_series(x: Any, signature: Signature) -> bool:
+    """Whether this is a table to cut into windows. An array is windows already."""
+    return bool(signature.data.series) and is_frame(x)
+
+
 def read_given(given: Given, request: Request) -> Samples:
+    if is_series(given.x, request.signature):
+        from runtime.data.readers import frames
+
+        if not isinstance(given.y, str | None):
+            raise UserError("a series holds its own targets; leave y out")
+        samples = frames.series(given.x, given.y, request)
+        summary = f"a data frame ({samples.part})" if samples.part else "a data frame"
+        return samples._replace(dataset=replace(samples.dataset, summary=summary))
     if _holds_words(given.x, request.signature):
         from runtime.data import given_language
 
@@ -87,6 +102,8 @@ def read_given(given: Given, request: Request) -> Samples:
 def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
     """What `Signature.check` takes, and the request's reading with the names that these add."""
     reading = request.reading
+    if is_series(x, request.signature):
+        raise UserError("a step takes windows, as arrays; give a data frame to `fit`")
     if _holds_words(x, request.signature):
         from runtime.data import given_language
 

@@ -62,7 +62,11 @@ def open_training(
     stated = signature.data.holdout
     if augmentation and Ragged in map(type, next(samples.dataset.runs()).values()):
         raise UserError("--flip and --crop need samples that are all of one size")
-    if valid is None and samples.own_part and (options.valid_fraction is None or samples.is_text):
+    if (
+        valid is None
+        and samples.own_part
+        and (options.valid_fraction is None or samples.are_windows)
+    ):
         if samples.own_part != "test" or not (options.patience or options.keeps_best):
             valid = data
         elif reading.is_of_first_release:
@@ -76,8 +80,8 @@ def open_training(
     reading = _with_units(samples, signature)
     train, held_out = _through(samples.dataset, signature, reading), None
     _check_probabilities(train, signature)
-    # Windows of a text overlap, so its reader holds out a stretch of it instead.
-    if not samples.is_text:
+    # Windows overlap, so their reader holds out a stretch of the text or series instead.
+    if not samples.are_windows:
         ledger = Ledger(train, signature, reading)
         if valid is None and options.valid_fraction is None and stated:
             fraction = _stated_fraction(ledger, stated, notes)
@@ -99,9 +103,9 @@ def open_training(
         held_out = replace(held_out, conversion=conversion)
     if valid is not None:
         held_out = open_evaluation(valid, signature, reading, options)
-        notes += _notes(held_out)
+        notes += _notes(held_out) if valid is not data or not signature.data.series else []
         ledger = Ledger(held_out, signature, reading)
-        if not samples.is_text and (count := np.count_nonzero(ledger.was_trained)):
+        if not samples.are_windows and (count := np.count_nonzero(ledger.was_trained)):
             notes.append(f"{count:,} of the validation samples are also training samples")
     train = replace(train, conversion=conversion, augmentation=augmentation or train.augmentation)
     far_from_unit = _far_from_unit(train, signature, reading)

@@ -26,6 +26,9 @@ class Stated:
     resize: int | Sequence[int] | None = None  # an image's shorter side, or its height and width
     resample: str | None = None
     sample_rate: int | None = None  # of sounds: the setting, or else that of `log_mel`
+    series: Sequence[str] = ()  # the columns of a table in time order
+    time: Sequence[str] = ()
+    missing: Sequence[str] = ()
     layout: Layout = field(default_factory=Layout)  # of a described table
     flip: bool = False
     crop: int = 0

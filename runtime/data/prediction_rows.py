@@ -56,18 +56,15 @@ class Rows:
             parts.insert(0, (["file"], [self._sample(first + i) for i in range(len(parts[0][1]))]))
         if self.dataset.ids:
             own = self.dataset.indices[first : first + len(parts[0][1])]
-            cells = ([_as_text(column[i]) for i in own] for column in self.dataset.ids.values())
+            cells = ([as_text(column[i]) for i in own] for column in self.dataset.ids.values())
             # A lone empty cell would be written as two quotes.
             ids = [self.joined([*row, ""])[:-1] for row in zip(*cells, strict=True)]
-            parts.insert(0, (list(map(_as_text, self.dataset.ids)), ids))
+            parts.insert(0, (list(map(as_text, self.dataset.ids)), ids))
         headers, rows = zip(*parts, strict=True)
         return list(chain(*headers)), list(map(self.separator.join, zip(*rows, strict=True)))
 
     def joined(self, cells: Sequence[str]) -> str:
-        """With quotes where they are needed."""
-        text = io.StringIO()
-        csv.writer(text, delimiter=self.separator, lineterminator="\n").writerow(cells)
-        return text.getvalue().removesuffix("\n")
+        return joined(cells, self.separator)
 
     def _has_positions(self, output: Output) -> bool:
         term = self.signature.term_of(output)
@@ -87,20 +84,20 @@ class Rows:
         names = self._value_names(output, flat.shape[1])
         if is_bce:
             names, flat = [f"p({name})" for name in names], _chances(output, flat)
-        return [_as_text(name) for name in names], _formatted(flat, self.separator)
+        return [as_text(name) for name in names], formatted(flat, self.separator)
 
     def _class_columns(self, output: Output, probabilities: Array) -> Table:
         names = self._class_names(output, probabilities.shape[-1])
         title, prefix = (
             ("prediction", "") if output.name == OUTPUT else (output.name, f"{output.name}=")
         )
-        cells = self._chosen(names, probabilities), _formatted(probabilities, self.separator)
+        cells = self._chosen(names, probabilities), formatted(probabilities, self.separator)
         rows = list(map(self.separator.join, zip(*cells, strict=True)))
         return [title, *(f"p({prefix}{name})" for name in names)], rows
 
     def _chosen(self, names: Sequence[str], probabilities: Array) -> list[str]:
         best = probabilities.argmax(-1).tolist()
-        cells = {index: self.joined([_as_text(names[index])]) for index in set(best)}
+        cells = {index: self.joined([as_text(names[index])]) for index in set(best)}
         return [cells[index] for index in best]
 
     def _value_names(self, output: Output, count: int) -> Sequence[str]:
@@ -122,7 +119,7 @@ class Rows:
             )
             probabilities = probabilities.reshape(-1, probabilities.shape[-1])
             names = self._class_names(output, probabilities.shape[-1])
-            chances = _formatted(probabilities.max(-1, keepdims=True), self.separator)
+            chances = formatted(probabilities.max(-1, keepdims=True), self.separator)
             cells = zip(self._chosen(names, probabilities), chances, strict=True)
             rows = list(map(self.separator.join, cells))
         else:
@@ -148,7 +145,7 @@ class Rows:
         index = self.dataset.indices[position]
         ids = list(self.dataset.ids.values())
         names = ids[0] if ids else self.dataset.names
-        return self.joined([_as_text(names[index])]) if names else str(index)
+        return self.joined([as_text(names[index])]) if names else str(index)
 
 
 def _probabilities(output: Output, term: Term, values: Array) -> Array:
@@ -166,7 +163,14 @@ def _chances(output: Output, values: Array) -> Array:
     return values if output.activation == "sigmoid" else np.exp(-np.logaddexp(0, -values))
 
 
-def _formatted(values: Array, separator: str) -> list[str]:
+def joined(cells: Sequence[str], separator: str) -> str:
+    """With quotes where they are needed."""
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerow(cells)
+    return text.getvalue().removesuffix("\n")
+
+
+def formatted(values: Array, separator: str) -> list[str]:
     """Each row, with the shortest numbers that read back as the same float32.
 
     NumPy takes about as long to write a vector as a small transformer takes to compute it.
@@ -178,5 +182,5 @@ def _formatted(values: Array, separator: str) -> list[str]:
     return [row.replace(",", separator) for row in rows]
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) else cell

@@ -150,6 +150,11 @@ def _arrays(outputs: Outputs, gaps: list[int]) -> Iterator[tuple[str, Array]]:
 def _json_lines(batches: Iterable[Outputs], dataset: Dataset) -> Iterator[bytes]:
     import orjson
 
+    if dataset.forecast:
+        from runtime.data.series import forecasts
+
+        yield from forecasts.json_lines(dataset.forecast, _only(batches))
+        return
     for first, gaps, outputs in _placed(batches, dataset):
         for index, values in enumerate(zip(*outputs.values(), strict=True)):
             yield b"{}\n" * gaps.count(index)
@@ -170,6 +175,11 @@ def _table_chunks(
 ) -> Iterator[bytes]:
     from runtime.data.prediction_rows import Rows
 
+    if dataset.forecast:
+        from runtime.data.series import forecasts
+
+        yield from forecasts.table_lines(dataset.forecast, _only(batches), separator)
+        return
     table = Rows(dataset, signature, reading, separator)
     for first, gaps, outputs in _placed(batches, dataset):
         header, rows = table.of(outputs, first)
@@ -192,6 +202,12 @@ def _placed(
         low, high = (bisect_left(dataset.gaps, sample) for sample in (first, last))
         yield first, [sample - first for sample in dataset.gaps[low:high]], outputs
         first = last
+
+
+def _only(batches: Iterable[Outputs]) -> Array:
+    """The first output, for the one window that a series has to predict from."""
+    (outputs,) = batches
+    return np.asarray(next(iter(outputs.values())))
 
 
 def _samples(outputs: Outputs) -> int:

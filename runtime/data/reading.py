@@ -60,6 +60,8 @@ class Reading:
     vocabulary: str = ""  # characters, by token
     corpus: str = ""  # "DIGEST:N": the text last trained on, and where its held-out part starts
     corpus_end: str = ""  # the last characters trained on, which mark that place in an edited text
+    time_step: tuple[Any, ...] = ()  # from one row of a series to the next: its unit and its size
+    date_order: str = ""  # "day" or "month", whichever came first in a series' dates
     date: str = ""  # of the first training, if the chat template writes the day's date
     units: Mapping[str, Unit] = field(default_factory=dict)  # by input
     scales: Mapping[str, Scale] = field(default_factory=dict)  # by input and by target

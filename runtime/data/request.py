@@ -33,7 +33,8 @@ class Request:
     @property
     def known_columns(self) -> tuple[str, ...]:
         """Those that a table for this model must have."""
-        return self.signature.data.layout.columns or self.reading.columns
+        stated = self.signature.data
+        return (*stated.series, *stated.time) or stated.layout.columns or self.reading.columns
 
     def about(self, target: Slot) -> Request:
         """As if the model had only this target. What follows is about such a lone one."""
@@ -97,7 +98,7 @@ class Samples(NamedTuple):
     # What reading the same path for "eval" gives, if that is other samples with targets.
     own_part: Literal["valid", "test"] | None = None
     part: str = ""  # which of the path's contents were read, where that is not all of them
-    is_text: bool = False
+    are_windows: bool = False  # of a text or a series
     # From the training samples, once they are known: the source and reading with what they teach.
     # It may add to the notes that it is given.
     learn: Callable[[Dataset, Reading, list[str]], tuple[Source, Reading]] | None = None

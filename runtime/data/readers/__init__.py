@@ -87,7 +87,7 @@ def _reader(path: Path, request: Request) -> Reader:
         return language_files.read
     if request.signature.tokenizer and suffix in table_files.SUFFIXES:
         return text_rows.read if suffix in text_tables.SUFFIXES else table_files.read_records
-    if suffix == ".txt" and not request.signature.data.layout:
+    if suffix == ".txt" and not (request.signature.data.layout or request.signature.data.series):
         is_text = request.signature.inputs[0].is_integer and not request.reading.columns
         return text.read if is_text else _read_text_as_table
     if suffix not in _BY_SUFFIX:

@@ -24,6 +24,7 @@ from runtime.data.readers.records import Records
 from runtime.data.readers.table import read_feeds
 from runtime.data.reading import Reading
 from runtime.data.request import Request, Samples
+from runtime.data.series import forecasts, windows
 from runtime.data.signature import Array
 from runtime.data.tables import samples
 from runtime.data.texts import TextTable
@@ -47,6 +48,18 @@ def described(frame: Any, label: str | None, given: Feeds | None, request: Reque
     request = replace(request, options=replace(request.options, label=label or None))
     with advising_python():
         return samples.read(table, request, given)
+
+
+def series(frame: Any, label: str | None, request: Request) -> Samples:
+    """For a spec that forecasts. pandas may have the times in its index."""
+    time = request.signature.data.time
+    if len(time) == 1 and forecasts.has_times_in_index(frame, time[0]):
+        frame = frame.to_timestamp() if hasattr(frame.index, "to_timestamp") else frame
+        frame = frame.rename_axis(time[0]).reset_index()
+    table = _Frame(frame, _heading(frame, request.known_columns, ()).names)
+    request = replace(request, options=replace(request.options, label=label or None))
+    with advising_python():
+        return windows.read(table, request)
 
 
 def with_lists(

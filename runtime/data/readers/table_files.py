@@ -18,6 +18,7 @@ from runtime.data.readers.pieces import Table
 from runtime.data.readers.records import Records
 from runtime.data.readers.table import read_feeds
 from runtime.data.request import Request, Samples
+from runtime.data.series import windows
 from runtime.data.tables import samples as described
 
 SUFFIXES = (*text_tables.SUFFIXES, *json_lines.SUFFIXES, *parquet.SUFFIXES, *workbooks.SUFFIXES)
@@ -62,14 +63,21 @@ def read_records(path: Path, request: Request) -> Samples:
 def read(path: Path, request: Request) -> Samples:
     is_described = bool(request.signature.data.layout)
     with opened(path, request) as table:
-        if not is_described and fields.are_lists(table.names, sorted(table.nested), request):
+        if request.signature.data.series:
+            samples = windows.read(table, request)
+        elif is_described:
+            samples = described.read(table, request)
+        elif fields.are_lists(table.names, sorted(table.nested), request):
             return read_records(path, request)
-        samples = (described.read if is_described else _of_numbers)(table, request)
+        else:
+            samples = _of_numbers(table, request)
         dataset = with_ids(replace(samples.dataset, gaps=table.gaps), table, request.options)
     reading = samples.reading
     if table.decimal and (request.options.decimal or not reading.decimal):
         reading = replace(reading, separator=table.separator, decimal=table.decimal)
-    return samples._replace(dataset=dataset, reading=reading, part=table.part)
+    return samples._replace(
+        dataset=dataset, reading=reading, part="; ".join(filter(None, (table.part, samples.part)))
+    )
 
 
 def _of_numbers(table: Table, request: Request) -> Samples:

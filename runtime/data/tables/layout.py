@@ -29,6 +29,8 @@ class Layout:
 
     @staticmethod
     def of(settings: Mapping[str, Any]) -> Layout:
+        if settings.get("series"):  # whose own `missing` describes no such table
+            settings = {**settings, "missing": ()}
         return Layout(**{f.name: tuple(settings.get(f.name) or ()) for f in fields(Layout)})
 
     def settings(self) -> dict[str, tuple[str, ...]]:

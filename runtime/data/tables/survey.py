@@ -78,7 +78,7 @@ def _survey(table: Table, options: Options) -> TableSurvey:
     free = [i for i in range(len(names)) if i not in reasons]
     label, notes = _label(finder, free, options)
     reasons.pop(label, None)
-    some, count = _some_rows(table, sorted({*free, label}))
+    some, count = some_rows(table, sorted({*free, label}))
     verdicts = {i: judge(names[i], some[i].tolist(), count) for i in free if i != label}
     _refuse_names_among_rows(table, verdicts, options)
     reasons |= {i: one.reason for i, one in verdicts.items() if not one.kind}
@@ -134,7 +134,7 @@ def _label(finder: Finder, free: Sequence[int], options: Options) -> tuple[int, 
     return label, [f"the label is {why} {finder.names[label]!r}; --label names another"]
 
 
-def _some_rows(table: Table, columns: Sequence[int]) -> tuple[dict[int, Array], int]:
+def some_rows(table: Table, columns: Sequence[int]) -> tuple[dict[int, Array], int]:
     """Of most tables all, and the count of all. Drawn by lot, since rows may be sorted or cycle."""
     most = max(_LEAST_JUDGED_ROWS, _JUDGED_CELLS // len(columns))
     some, count = {i: np.empty(0, object) for i in columns}, 0

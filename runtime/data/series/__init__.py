@@ -1,0 +1,1 @@
+"""A table in time order, as windows of `context` rows and the `horizon` rows that follow."""
