@@ -80,3 +80,15 @@ def test_what_cannot_be_learned():
     save("set/masks/a.png", noise(0, 16, 16, 3))
     with pytest.raises(UserError, match="256 colours, too many for classes"):
         opened()
+
+
+def test_jpeg_masks_are_thresholded_only_if_they_have_two_classes():
+    down, across = np.indices((48, 48))
+    disc = np.hypot(down - 20, across - 20) < 13
+    save("set/images/a.png", noise(0, 48, 48))
+    save("set/masks/a.jpg", 255 * disc)
+    assert opened()[0].outputs[0].shape == (2, 48, 48)
+    Path("m.tvmnet").unlink()
+    save("set/masks/a.jpg", np.where(disc, 255, 128 * (across > 35)))
+    with pytest.raises(UserError, match=r"masks/a\.jpg has grey areas"):
+        opened()

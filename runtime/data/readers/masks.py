@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from runtime.data import classes
@@ -28,6 +29,8 @@ WHITE = 255
 _MOST_GREYS = 16  # that are classes, in a mask that could be black and white
 COLOUR = 1 << 24  # added to a colour's code, to tell it from a grey level
 _MOST_CLASSES = 255
+_JUDGED_MASKS = 32
+_EDGE = 5  # pixels, wider than smoothing makes one
 _USUAL_INDICES = 32  # beside levels below this, 255 is no class of its own
 
 
@@ -85,7 +88,14 @@ def count_classes(
     images: Sequence[str], folder: Path, size: tuple[int, int], request: Request
 ) -> int:
     """How many a model needs, for masks that are resized to this width and height."""
-    codes, places, _ = _survey(folder.parent, _partners(images, folder), size, request)
+    names = _partners(images, folder)
+    codes, places, _ = _survey(folder.parent, names, size, request)
+    for name in names[:: len(names) // _JUDGED_MASKS + 1] if _is_smoothed(codes) else ():
+        if _has_grey_areas(_codes(folder.parent, name, size)[1]):
+            raise UserError(
+                f"{name} has grey areas, and the masks have {len(codes)} levels, so JPEG or "
+                "smoothing seems to have blended their classes; export them again as PNG"
+            )
     if len(codes) == 1:
         raise UserError(f"every pixel of every mask in {folder.name}/ has the same class")
     others = [code for code in codes if code != WHITE]
@@ -129,6 +139,12 @@ def _codes_by_class(
         return tuple(COLOUR | int(name[1:], 16) if "#" in name else int(name) for name in names)
     is_thresholded = count == 2 and numbers[-1] == 1 < codes[-1]
     return (0, WHITE) if is_thresholded else tuple(range(count))
+
+
+def _has_grey_areas(levels: Array) -> bool:
+    """And not only grey edges."""
+    is_grey = np.abs(levels - WHITE // 2) < WHITE // 3
+    return bool(sliding_window_view(is_grey, (_EDGE, _EDGE)).all(axis=(2, 3)).mean() > 0.01)
 
 
 def _is_smoothed(codes: list[int]) -> bool:
