@@ -99,7 +99,8 @@ class TimeColumns:
 
     def timeline(self, times: Array, order: Array, known: Step | None) -> tuple[Timeline, Array]:
         """With the place of each sample in `order`, in steps from the first."""
-        zone = self._zone(order[-1])
+        # Finding a late row's cell means reading the file again.
+        zone = self._zone(0) and self._zone(order[-1])
         times = _local(times[order], zone)
         are_dates = self._has_dates or len(self.columns) > 1
         found = Step.of(times, are_dates) if len(times) > 1 else known
