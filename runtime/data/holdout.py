@@ -25,6 +25,7 @@ _PROBES = 32
 _HASH = np.dtype("<u8")
 # Equal samples stay on one side, unless there are so many that they are a common case instead.
 _MOST_COPIES, _MOST_SHARE = 3, 0.02
+_CHANCE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ class Ledger:
             copies = np.flatnonzero(self._has_copies)
             found[copies] |= _are_in(self._numbered_hashes[copies], held)
         return found
+
+    @property
+    def has_held_out_part(self) -> bool:
+        """And others. A few rows of a test set are equal to held-out ones by chance."""
+        count, size = np.count_nonzero(self.was_held_out), len(self.dataset)
+        return bool(_CHANCE_SHARE * min(size, len(self._stored(_HELD_OUT))) < count < size)
 
     def choose(self, fraction: float) -> Array:
         """Whether to hold out each sample. The same ones, whatever the seed, and for good."""

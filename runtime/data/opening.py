@@ -137,8 +137,8 @@ def held_out_part(dataset: Dataset, signature: Signature, reading: Reading) -> D
     """The samples that training has held out, if the data set has both those and others."""
     if not reading.valid_fraction or len(dataset) < len(dataset.source):
         return None
-    is_held_out = Ledger(dataset, signature, reading).was_held_out
-    return dataset.part(is_held_out) if is_held_out.any() and not is_held_out.all() else None
+    ledger = Ledger(dataset, signature, reading)
+    return dataset.part(ledger.was_held_out) if ledger.has_held_out_part else None
 
 
 def _open(

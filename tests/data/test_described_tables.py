@@ -166,6 +166,18 @@ def test_only_the_training_rows_are_learned_from(model, train, table, whole):
     assert again.reading.table == opened.reading.table
 
 
+def test_a_test_set_has_no_held_out_part_for_a_row_that_is_equal_by_chance(model, train, table):
+    def rows(numbers):
+        return table("a,y\n" + "".join(f"{n},1\n" for n in numbers))
+
+    signature = model(Layout(("a",)), "y")
+    opened = train(rows(range(400)), signature, valid_fraction=0.5)
+    for count, expected in ((1, 0), (9, 9)):
+        path = rows([*opened.valid.indices[:count], *range(400, 600)])
+        dataset = data.open_evaluation(path, signature, opened.reading, data.Options())
+        assert len(data.held_out_part(dataset, signature, opened.reading) or ()) == expected
+
+
 def test_a_small_embedding_gets_the_commonest_categories(model, train, table):
     rows = "".join(f"{a},{b},1\n" for a, b in zip("ppqqqrrrr", "xxxxxxxzz", strict=True))
     opened = train(table("a,b,y\n" + rows), model(Layout(categories=("a", "b")), "y", rows=5))
