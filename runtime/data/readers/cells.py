@@ -33,7 +33,8 @@ Result = dict[str, Array]
 _PIECE = 1 << 23  # characters
 _BLOCK = 1 << 17  # characters copied at a time, which stay in the cache
 _BUFFER = 1 << 21  # bytes, which DuckDB's threads take in turn, and so the longest row
-_WIDE = 512  # columns, beyond which a piece grows, since planning its query takes long
+# Beyond so many columns a query is slow to start, so pieces grow and one thread reads them.
+_WIDE, _MOST_GROWTH = 64, 32
 _QUERY = """
     SELECT {wanted}, CASE WHEN {has_number} THEN true ELSE {filled} END AS filled,
         CASE WHEN {spare} IS NULL THEN false ELSE {overlong} END AS overlong
@@ -60,7 +61,7 @@ class TextCells(Table):
         self._layout = layout = detect(self._dialect, request)
         super().__init__(Heading(layout.header, layout.width, layout.unused))
         self.separator = self._dialect.separator
-        self._piece = _PIECE * max(1, layout.width // _WIDE)
+        self._piece = _PIECE * min(1 + layout.width // _WIDE, _MOST_GROWTH)
 
     def settle_decimal(self, numeric: Sequence[int]) -> None:
         self.decimal = decimal_mark(self._dialect, self._layout, numeric, self._request)
@@ -177,7 +178,9 @@ class TextCells(Table):
     ) -> Result:
         plain = {i: self._plain_number(f"c{i}") for i in numbers}
         # Threads cannot tell where a row starts if a cell may have line breaks.
-        query = partial(self._query, connection, copy, not has_quotes)
+        query = partial(
+            self._query, connection, copy, not has_quotes and self._layout.width < _WIDE
+        )
         result = query(plain, {i: f"c{i}" for i in words})
         # Few tables have such spellings, and looking for them in every cell would be slow.
         if odd := [i for i in {*numbers} - {*words} if np.isnan(result[f"n{i}"]).any()]:

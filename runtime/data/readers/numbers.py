@@ -22,6 +22,8 @@ _SIGNED = re.compile(rf"({_SIGN})(?:({_UNIT})\s*)?({_SIGN}[\d.,](?:[\d.,\s]*\d)?
 
 def unsigned(cell: str) -> tuple[str, str]:
     """An amount without its currency or percent sign, and that sign. Accountants write ($5)."""
+    if cell.replace(".", "").isdecimal() and cell.isascii():  # as most are, and quick to tell
+        return cell, ""
     cell = unicodedata.normalize("NFKC", cell)  # East Asian input has wide digits and signs
     is_owed = cell.startswith("(") and cell.endswith(")")
     found = _SIGNED.fullmatch(cell[1:-1].strip() if is_owed else cell)
@@ -73,7 +75,8 @@ def evident_mark(columns: Sequence[Sequence[str]]) -> str:
 
 def refuse_doubtful_points(columns: Sequence[Sequence[str]], separator: str) -> None:
     """For a table with no evident mark. `1.200` is 1200 where the decimal mark is a comma."""
-    for column in ([unsigned(cell)[0] for cell in cells] for cells in columns):
+    for cells in (cells for cells in columns if "." in "".join(cells)):
+        column = [unsigned(cell)[0] for cell in cells]
         doubtful = [cell for cell in column if "." in cell and _EITHER.fullmatch(cell)]
         if separator == ",":
             # A program that writes 850 with no decimals would write 1.2, not 1.200.

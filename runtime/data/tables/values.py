@@ -38,7 +38,7 @@ def words_of(cell: str) -> list[str]:
 
 def is_amount(cell: str) -> bool:
     """Whether it is meant as one, with either decimal mark."""
-    if cell.lstrip("-").replace(".", "", 1).isdecimal():  # as most are, and far quicker to tell
+    if cell.lstrip("-").replace(".", "", 1).isdecimal():
         return True
     return spelling.is_one_number(spelling.unsigned(cell)[0]) or bool(_CLOCK.fullmatch(cell))
 
