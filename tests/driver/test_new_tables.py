@@ -98,6 +98,12 @@ def test_named_columns_are_texts_and_the_rest_is_left_out():
     assert (network.data.columns, network.data.tokenizer) == (("reply",), "bpe")
 
 
+def test_the_names_of_a_pair_may_hold_commas():
+    table = columns()
+    pair = {"What, and why?": table["remark"], "So, then?": table["reply"]}
+    assert written({**pair, "label": table["kind"]}).data.columns == tuple(pair)
+
+
 def test_names_stay_text_in_a_long_list():
     names = [f'{i} "quoted" ] # {{x}}\\ é' for i in range(300)]
     table = dict(zip(names, np.random.default_rng(0).normal(size=(300, 30)), strict=True))

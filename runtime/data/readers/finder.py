@@ -34,7 +34,18 @@ class Finder:
         """The columns that a flag lists, by name or by number from 1."""
         if value is None:
             return []
-        return self.named(flag, [value] if self._matches(tidy(value)) else value.split(","))
+        return self.named(flag, self._parted(value))
+
+    def _parted(self, listing: str) -> list[str]:
+        """At its commas, but for those within a column's name."""
+        parts, names = listing.split(","), []
+        most = 1 + max((name.count(",") for name in self.names), default=0)
+        while parts:
+            counts = range(min(most, len(parts)), 1, -1)
+            count = next((n for n in counts if self._matches(tidy(",".join(parts[:n])))), 1)
+            names.append(",".join(parts[:count]))
+            del parts[:count]
+        return names
 
     def optional(self, name: str) -> list[int]:
         return [self._one(name, "")] if self._matches(name) else []
