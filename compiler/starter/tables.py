@@ -23,10 +23,10 @@ from runtime.data.tables.survey import TableSurvey, survey_table
 
 _MOST_NUMBERED_CLASSES = 20  # in a table, a longer run of whole numbers is an age or a count
 _ROWS_TRAINED_ON = 600_000  # over all epochs, which sets the time that it takes
-_LEAST_EPOCHS, _MOST_EPOCHS = 3, 60
+_LEAST_EPOCHS, _MOST_EPOCHS = 3, 100
 _AVERAGED_SHARE = 1 / 25  # of the updates
 # Evidence against noise grows as the root of the rows, so the penalty on waves falls as that.
-_SMOOTHING_TIMES_ROOT_ROWS = 0.02
+_SMOOTHING_TIMES_ROOT_ROWS = 0.015
 _MOST_FEATURES = 256  # that each member reads; more are first brought down to this, once for all
 _LINE = 80
 
