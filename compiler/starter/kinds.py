@@ -29,12 +29,11 @@ def write_for_data(request: Request) -> Written:
             "help: give --data, or --from with a name on the Hugging Face Hub or a folder"
         )
     kind = _kind(request)
-    write, tasks = _WRITERS.get(kind, (None, ()))
-    if write is None or request.task not in (None, *tasks):
-        others = f"give --task {' or '.join(tasks)}, or " if tasks else ""
+    write, tasks = _WRITERS[kind]
+    if request.task not in (None, *tasks):
         raise UserError(
-            f"no network that starts from nothing can {request.task or 'learn'} with {kind}\n"
-            f"help: {others}start from a published model with --from"
+            f"no network that starts from nothing can {request.task} with {kind}\n"
+            f"help: give --task {' or '.join(tasks)}, or start from a published model with --from"
         )
     if kind in ("images", "sounds") and (request.label or request.ignore or request.columns):
         raise UserError(f"--label, --ignore and --columns are for tables, not {request.data}")
