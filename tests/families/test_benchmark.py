@@ -36,3 +36,16 @@ def test_an_image_model_needs_no_data():
     assert figures["training"]["unit"] == "images"
     assert figures["training"].keys() >= {"tvmnet", "transformers"}
     assert "embedding" not in figures
+
+
+def test_an_adapter_starts_from_the_loss_that_peft_has():
+    publish("llama")
+    data, source, figures = (Path(name).resolve() for name in ("a.jsonl", "source", "a.json"))
+    data.write_text((json.dumps({"question": "how many", "answer": "a few of them"}) + "\n") * 8)
+    options = ["--label=answer", "--steps=1", "--rounds=1", "--generate=f32", "--tokens=4"]
+    command = ["-m", "benchmarks.language_model", source, data, *options, "--json", figures]
+    subprocess.run([sys.executable, *command], cwd=ROOT, check=True)
+    found = json.loads(figures.read_text())
+    ours, theirs = (found["training"][name]["first_result"] for name in ("tvmnet", "peft"))
+    assert ours == pytest.approx(theirs, rel=1e-5)
+    assert found["f32"].keys() >= {"tvmnet", "llama.cpp"}
