@@ -7,7 +7,7 @@ from collections.abc import Callable
 from compiler.starter.network import Written
 from compiler.starter.pictures import write_pictures
 from compiler.starter.request import Request
-from compiler.starter.series import is_series, write_series
+from compiler.starter.series import is_series, likeness, write_series
 from compiler.starter.sounds import write_sounds
 from compiler.starter.tables import write_table
 from runtime.data.readers.folders import is_mostly_sounds, is_sound
@@ -37,7 +37,12 @@ def write_for_data(request: Request) -> Written:
         )
     if kind in ("images", "sounds") and (request.label or request.ignore or request.columns):
         raise UserError(f"--label, --ignore and --columns are for tables, not {request.data}")
-    return write(request)
+    text, choices = write(request)
+    if kind == "tables" and likeness(request):
+        choices["task"] += (
+            "\nthe dates come at even steps: --task forecast predicts the rows to come"
+        )
+    return text, choices
 
 
 def _kind(request: Request) -> str:

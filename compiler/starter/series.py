@@ -23,7 +23,7 @@ from runtime.data.slots import Array
 from runtime.errors import UserError
 
 if TYPE_CHECKING:
-    from runtime.data.series.survey import SeriesSurvey
+    from runtime.data.series.survey import Likeness, SeriesSurvey
 
 _LEAST_ROWS = 12
 _MOST_HORIZON, _MOST_SEASONS_AHEAD = 96, 4
@@ -38,13 +38,17 @@ _MOST_SEASONAL_CONTEXT = 2880  # two days of minutes
 
 
 def is_series(request: Request) -> bool:
-    """Without a task, a label asks for that column from the rest of its own row."""
-    if request.task or request.label or request.columns:
-        return request.task == "forecast"
-    from runtime.data.series.survey import is_plainly_series
+    return request.task == "forecast" or likeness(request) == "plain"
+
+
+def likeness(request: Request) -> Likeness:
+    """Of a table to a series, where the request leaves that open."""
+    if request.task or request.columns:
+        return None
+    from runtime.data.series.survey import likeness_to_series
 
     assert request.data
-    return is_plainly_series(request.data, _options(request))
+    return likeness_to_series(request.data, _options(request))
 
 
 def write_series(request: Request) -> Written:
@@ -69,11 +73,12 @@ def write_series(request: Request) -> Written:
     course = Course(
         _BATCH, epochs, 5e-3 if context < 64 else 2e-3 if context < 256 else 1e-3, holdout, 1
     )
-    reason = "the dates come at even steps; with --label, one column is learned from its own row"
+    reason = "the dates come at even steps; with --task regress, a column is learned from its row"
     choices = {
         "task": f"forecast: {'as asked' if request.task else reason}",
         "data": f"{rows:,} rows{_order(found)}",
-        "forecast": f"{listed(labels)}: the next {horizon} rows, from the last {context}",
+        "forecast": f"{listed(labels)}: the next {horizon} rows, from the last {context}\n"
+        "to forecast N rows, train with --set horizon=N",
         **({"also read": listed(others)} if others else {}),
         **_remarks(found, [one for one in series.names if one not in (*labels, *others)]),
         "network": "a linear map from each column's past to its future, about its recent level",

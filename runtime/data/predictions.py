@@ -49,6 +49,8 @@ def write_predictions(
     batches = (_as_lists(in_target_units(outputs, reading), listed_axes) for outputs in batches)
     signature = reading.as_trained(signature)
     if destination is None:
+        if dataset.root and _draws_masks(signature):
+            print("note: this prints every pixel; `-o FOLDER` writes PNG masks", file=sys.stderr)
         sys.stdout.flush()
         sys.stdout.buffer.writelines(_table_chunks(batches, dataset, signature, reading, ","))
         sys.stdout.buffer.flush()
@@ -89,6 +91,16 @@ def write_predictions(
             file.writelines(
                 _table_chunks(batches, dataset, signature, reading, _SEPARATORS[suffix])
             )
+
+
+def _draws_masks(signature: Signature) -> bool:
+    """Whether an output has a class for each place on a plane, and that is the whole image's."""
+    terms = [(output, signature.term_of(output)) for output in signature.outputs]
+    return not signature.data.resize and any(
+        len(output.shape) >= 2 + term.chooses_class
+        for output, term in terms
+        if term and (term.chooses_class or term.loss == "bce")
+    )
 
 
 def _as_lists(outputs: Outputs, listed_axes: Mapping[str, Sequence[Axis]]) -> Outputs:

@@ -15,6 +15,7 @@ from runtime.training.plan import UNCOUNTED
 from runtime.training.run import Record, Run
 
 _SECONDS_BETWEEN_REFRESHES = 0.1
+_FEW_TO_VALIDATE_ON = 20
 _KINDS_IN_LINE = ("loss", "accuracy", "iou", "rmse")  # beside the monitored score
 # Of a moving average, the part that is the weights which it started from.
 _NOTICEABLE_SHARE, _FORGOTTEN_SHARE = 0.05, 0.001
@@ -35,6 +36,9 @@ class Progress:
         self._say_schedule()
         if run.plan.following(run.engine.settings).keeps_best and not run.valid:
             self.say("note: with no validation data, the spec's early stopping does not apply")
+        if run.valid and (count := len(run.valid)) < _FEW_TO_VALIDATE_ON:
+            samples = f"{count} sample{'s' * (count > 1)}"
+            self.say(f"note: the validation scores are rough, since they rest on only {samples}")
         if run.extent.skips_last_sample:
             self.say("each epoch leaves out one sample at random: batch_norm needs two in a batch")
         self._bar = tqdm(

@@ -185,6 +185,13 @@ def test_predictions_are_coded_as_the_training_masks(pairs, signature, train, pa
             np.testing.assert_array_equal(np.array(found)[1::3], np.array(true)[1::3])
 
 
+def test_printed_masks_come_after_a_note(pairs, signature, train, capsys):
+    folder, model = pairs(np.copy), signature([1, 2, 2], target=[2, 2])
+    predict_truth(folder, model, train(folder, model), None)
+    printed = capsys.readouterr()
+    assert "`-o FOLDER` writes PNG masks" in printed.err and printed.out.startswith("sample,")
+
+
 def test_a_mask_is_as_large_as_its_upright_image(pairs, signature, train):
     folder, exif = pairs(lambda classes: np.uint8(classes > 0) * 255), Image.Exif()
     model = signature([1, 2, 2], target=[1, 2, 2], loss="bce")

@@ -33,7 +33,8 @@ def test_a_short_table_from_new_to_its_forecast(capsys):
     known, coming = monthly(156)[:144], monthly(156)[144:]
     written(known)
     assert main(["train", "m.tvmnet", "--data", "rows.csv", "-o", "built", "--threads", "1"]) == 0
-    assert "warning" not in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "warning" not in said and said.count("scores are rough") == 1
     assert main(["predict", "built", "--data", "rows.csv", "-o", "next.csv"]) == 0
     forecast = pd.read_csv("next.csv", parse_dates=["month"])
     assert forecast["month"].tolist() == coming["month"].tolist()
@@ -87,6 +88,31 @@ def test_a_label_is_forecast_from_the_columns_that_lead_it():
 def test_only_a_plain_series_is_taken_for_one(frame, is_plain):
     frame.to_csv("rows.csv", index=False)
     assert is_series(Request(Path(), "m", Path("rows.csv"), None, None, None, None, {})) == is_plain
+
+
+def test_a_label_beside_only_its_dates_is_forecast(caplog):
+    caplog.set_level("INFO")
+    frame = monthly(60)
+    months = frame["month"].dt
+    assert written(frame.assign(month=months.strftime("%b-%y")), label="sold").data.time == (
+        "month",
+    )
+    assert "--set horizon=N" in caplog.text and "--task forecast" not in caplog.text
+    frame = frame.assign(month=months.month_name(), year=months.year)
+    assert written(frame, label="sold", force=True).data.time == ("year", "month")
+    assert not written(
+        frame.assign(price=np.sin(np.arange(60))), label="sold", force=True
+    ).data.series
+    assert "--task forecast" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["%m.%Y", "%Y%m", "P%m_%y", "month %m of %Y"])
+def test_times_that_cannot_be_read_are_refused(form):
+    frame = monthly(60)
+    frame["when"] = frame.pop("month").dt.strftime(form)
+    with pytest.raises(UserError, match=r"(?s)'when' may hold the rows' times.*--ignore"):
+        written(frame, task="forecast")
+    assert written(frame, task="forecast", ignore="when").data.series == ("sold",)
 
 
 def test_a_stray_word_is_a_missing_cell():

@@ -64,8 +64,9 @@ def read_series(
     table.decimal = parser.decimal
     samples, timeline = np.arange(len(numbers)), None
     if clock:
-        samples = clock.in_order(stamps, numbers, notes)
         step = Step(*reading.time_step) if reading.time_step else None
+        stamps = clock.settled(stamps, step, notes)
+        samples = clock.in_order(stamps, numbers, notes)
         timeline, places = clock.timeline(stamps, samples, step)
         reading = replace(reading, time_step=tuple(timeline.step))
     else:

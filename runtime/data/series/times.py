@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from math import isnan
 
 import numpy as np
 
 from runtime.data.readers.pieces import Piece, Table
 from runtime.data.request import listed
+from runtime.data.series import months
 from runtime.data.series.steps import DAY, HOUR, Step
 from runtime.data.slots import Array
 from runtime.data.tables import dates, values
-from runtime.data.tables.parsing import Parser
+from runtime.data.tables.parsing import Parser, distinct
 from runtime.errors import UserError
 
 PARTS = ("year", "month", "day", "hour", "minute", "second")
 AS_THEY_STAND = "to take the rows as they stand, write the spec with that column under --ignore"
+QUARTER = "quarter"
 _CLOCK = (HOUR, 60, 1)
 _WAVER = 0.3  # of a step
 _MOST_COMPARED = 8  # columns, to say what tells two rows of one time apart
@@ -59,15 +63,23 @@ class TimeColumns:
         self._table, self.columns = table, columns
         first = table.first(columns[0]).strip()
         self._has_dates = not values.is_amount(first) or (len(first) == 8 and dates.is_date(first))
-        self.numeric = columns[self._has_dates :]
+        self._lacks_century = self._has_dates and not re.search(r"\d{4}", first)
+        self._named: dict[int, Callable[[str], float]] = {}  # columns with the names of months
+        if not isnan(months.short_month(first)):
+            self._named[columns[0]] = months.short_month
+        elif len(columns) > 1 and not self._has_dates:
+            if table.names[columns[1]].casefold() == QUARTER:
+                self._named[columns[1]] = lambda cell: months.month_of("Q" * cell.isdigit() + cell)
+            elif not values.is_amount(table.first(columns[1]).strip()):
+                self._named[columns[1]] = months.month_of
+        self.numeric = [i for i in columns[self._has_dates :] if i not in self._named]
         self.name = table.names[columns[0]] if len(columns) == 1 else "time"
-        if len(self.numeric) > (len(_CLOCK) if self._has_dates else len(PARTS)):
+        if len(columns) > (1 + len(_CLOCK) if self._has_dates else len(PARTS)):
             raise UserError(f"`time` has more columns than the parts {listed(PARTS)}")
 
     def read(self, piece: Piece, parser: Parser) -> Array:
-        parts = [parser.amounts(piece, column) for column in self.numeric]
-        if self._has_dates:
-            parts = [*parser.moments(piece, self.columns[:1]), *parts]
+        """The times of all pieces then go through `settled`."""
+        parts = [self._part(piece, column, parser) for column in self.columns]
         for column, part in zip(self.columns, parts, strict=True):
             if np.isnan(part).any():
                 place = self._table.place(
@@ -76,9 +88,24 @@ class TimeColumns:
                 raise UserError(f"{place}: the time is missing; fill it in, or remove the row")
         if not self._has_dates and len(parts) > 1:
             year, month, day, *clock = parts if len(parts) > 2 else [*parts, np.array(1)]
-            months = (12 * (year - 1970) + month - 1).astype(np.int64).astype("datetime64[M]")
-            parts = [(months.astype("datetime64[D]").astype(np.int64) + day - 1) * DAY, *clock]
+            parts = [months.start_of(12 * (year - 1970) + month - 1) + (day - 1) * DAY, *clock]
         return np.asarray(parts[0] + sum(map(np.multiply, parts[1:], _CLOCK)))
+
+    def settled(self, times: Array, known: Step | None, notes: list[str]) -> Array:
+        """With a century for years of two digits."""
+        if not self._lacks_century:
+            return times
+        advice = f"help: write the years with four digits; or, {AS_THEY_STAND}"
+        if self._named and not known and months.could_be_days(times):
+            raise UserError(
+                f"{self._time(0)!r} in {self.name!r} could be a month with its year, or a day with "
+                f"no year\n{advice}"
+            )
+        if (whole := months.run_on(times)) is None:
+            raise UserError(f"the two-digit years in {self.name!r} fill a century\n{advice}")
+        first, last = (np.datetime64(int(one), "s").item().year for one in np.sort(whole)[[0, -1]])
+        notes.append(f"the two-digit years in {self.name!r} are read as {first} to {last}")
+        return whole
 
     def in_order(self, times: Array, numbers: Array, notes: list[str]) -> Array:
         """The samples by their times, less any that only repeat another."""
@@ -123,6 +150,23 @@ class TimeColumns:
                 "is long", order, int(steps.argmax()), step, "; most times are missing"
             )
         return Timeline(self.name, step, times, zone), np.cumsum(np.insert(steps, 0, 0))
+
+    def _part(self, piece: Piece, column: int, parser: Parser) -> Array:
+        if column in self.numeric:
+            return parser.amounts(piece, column)
+        if column not in self._named:
+            return parser.moments(piece, [column])[0]
+        cells, codes = distinct(piece.words[column])
+        part = np.array([self._named[column](cell) for cell in cells])
+        for code in np.flatnonzero(np.isnan(part)):
+            if cells[code].casefold() not in parser.missing:
+                place = self._table.place(
+                    parser.first_sample + int(np.argmax(codes == code)), column
+                )
+                like = self._table.first(column).strip()[:60]
+                hint = f" in the form of {like!r}" * (like != cells[code][:60])
+                raise UserError(f"{place}: {cells[code][:60]!r} is no month or quarter{hint}")
+        return part.take(codes)
 
     def _zone(self, sample: int) -> tzinfo | None:
         with suppress(ValueError):

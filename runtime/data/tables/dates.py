@@ -25,9 +25,21 @@ _DECORATION = re.compile(
 )
 _NAMED = [
     form.format(month)
-    for form in ("%d {} %Y", "{} %d %Y", "%Y {} %d", "{} %Y", "%d {} %y", "{} %d %y")
+    for form in ("%d {} %Y", "{} %d %Y", "%Y {} %d", "{} %Y", "%Y {}", "%d {} %y", "{} %d %y")
     for month in ("%b", "%B")
 ]
+# Other four digits beside a small number are more likely a code.
+_YEAR = r"(?P<year>(?:1[7-9]|2[01])\d\d)"
+_PERIODS = [
+    re.compile(form, re.ASCII | re.IGNORECASE)
+    for form in (
+        rf"{_YEAR}[ :/-]?(?P<unit>[hqmw])(?P<count>\d\d?)",
+        rf"(?P<unit>[hqmw])(?P<count>\d\d?)[ /-]{_YEAR}",
+        rf"(?P<count>\d)(?P<unit>[hq])[ /-]?{_YEAR}",
+        rf"(?P<count>\d\d?)(?P<unit>)[/-]{_YEAR}",
+    )
+]
+_MONTHS_IN = {"h": 6, "q": 3, "m": 1, "": 1}
 _LONGEST = 50  # characters
 
 
@@ -81,14 +93,26 @@ def parts_of(seconds: Array) -> list[Array]:
 
 @lru_cache(1 << 16)
 def _midnight(day: str, day_first: bool) -> float:
+    if period := next(filter(None, (form.fullmatch(day) for form in _PERIODS)), None):
+        return _start(int(period["year"]), period["unit"].lower(), int(period["count"]))
     words = re.sub(r"[\s,./-]+", " ", _DECORATION.sub("", day)).strip()
     if _YEAR_LAST.fullmatch(day):
         forms = [f"{'%d %m' if day_first else '%m %d'} {year}" for year in ("%Y", "%y")]
     elif re.fullmatch(r"\d{4}([./-]\d\d?[./-]\d\d?|[/-]\d\d)", day):
         forms = ["%Y %m %d"] if words.count(" ") == 2 else ["%Y %m"]
     else:
-        forms = _NAMED if re.fullmatch(r"(\d+ )?[A-Za-z]{3,9}( \d+){1,2}", words) else []
+        forms = _NAMED if re.fullmatch(r"(\d+ )?[A-Za-z]{3,9}( \d+){0,2}", words) else []
     for form in forms:
         with suppress(ValueError):
             return datetime.strptime(words, form).replace(tzinfo=UTC).timestamp()
     return nan
+
+
+def _start(year: int, unit: str, count: int) -> float:
+    """Of a year's half, quarter, month or ISO week."""
+    try:
+        if unit == "w":
+            return datetime.fromisocalendar(year, count, 1).replace(tzinfo=UTC).timestamp()
+        return datetime(year, 1 + _MONTHS_IN[unit] * (count - 1), 1, tzinfo=UTC).timestamp()
+    except ValueError:
+        return nan
