@@ -10,6 +10,7 @@ import numpy as np
 from runtime.data import Batch, Given, Reading, open_prediction
 from runtime.data.conversion import Conversion, in_target_units
 from runtime.data.given import are_files, as_arrays, holds_texts, is_series
+from runtime.data.given_frames import row_as_frame
 from runtime.data.lengths import is_list
 from runtime.data.ragged import Feed, Ragged, varying_axes
 from runtime.data.request import Request
@@ -22,6 +23,7 @@ from runtime.pieces import joined
 
 def predict(engine: Engine, x: Any, request: Request) -> dict[str, Any]:
     """The outputs by name. One that varies in length is a list, if the samples were."""
+    x = row_as_frame(x, request)
     if is_series(x, request.signature):
         return {OUTPUT: _forecast(engine, x, request)}
     if are_files(x, request.signature):

@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Sequence
 from itertools import starmap
+from os import PathLike
 from pathlib import Path
 
 from compiler import limits
@@ -51,6 +52,12 @@ def new(
     table   `separator`, `decimal`, `header`, `encoding`, `sheet` and `day_first`, as in `train`
     """
     path = Path(out)
+    if not isinstance(data, str | PathLike | None):
+        raise UserError(
+            f"`new` takes the path of its data, not a {type(data).__name__}\nhelp: save a frame "
+            'with frame.to_csv("data.csv", index=False), and give data="data.csv". '
+            "`fit` then takes the frame itself"
+        )
     if task is not None and task not in TASKS:
         raise UserError(f"unknown task '{task}'\nhelp: {suggest(task, TASKS, 'tasks')}")
     if data is None and (label or ignore or columns):

@@ -54,8 +54,8 @@ def write_table(request: Request) -> Written:
         **_describe_columns(found),
         "network": "an embedding of each column, under 8 small networks that share most weights",
     }
-    if found.notes:
-        choices["note"] = "\n".join(found.notes)
+    if notes := [*found.notes, *_text_advice(found)]:
+        choices["note"] = "\n".join(notes)
     return write_network(
         "tables",
         request,
@@ -69,6 +69,16 @@ def write_table(request: Request) -> Written:
         smoothing=rounded(_SMOOTHING_TIMES_ROOT_ROWS / sqrt(rows)),
         ema=1 - rounded(min(0.5, 1 / (_AVERAGED_SHARE * updates))),
     )
+
+
+def _text_advice(found: TableSurvey) -> list[str]:
+    layout = found.layout
+    if len(layout.texts) != 1 or layout.numbers or layout.categories:
+        return []
+    return [
+        f"{layout.texts[0]!r} is read as a bag of words; if the text alone decides, name it with "
+        "--columns for a network that reads it in order"
+    ]
 
 
 def _course(rows: int) -> Course:

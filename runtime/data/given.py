@@ -168,8 +168,9 @@ def _described_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any]:
             "one batch is too little to learn a table's categories and scales from; "
             "call fit first, with steps=1 if need be"
         )
-    source = _described(x, y, request).dataset.source
-    (feeds,) = source.read(iter([np.arange(len(source))]))
+    dataset = _described(x, y, request).dataset
+    warn_of(dataset.notes, request.signature)
+    (feeds,) = dataset.source.read(iter([np.arange(len(dataset.source))]))
     return feeds, {s.name: feeds.pop(s.name) for s in request.targets if s.name in feeds} or None
 
 

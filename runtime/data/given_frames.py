@@ -16,6 +16,15 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "dtypes")
 
 
+def row_as_frame(x: Any, request: Request) -> Any:
+    """A pandas Series that goes by the model's columns is one row. All else is left as it is."""
+    if not (hasattr(x, "to_frame") and hasattr(x, "index")) or is_frame(x):
+        return x
+    known = {name.casefold() for name in (*request.known_columns, *request.reading.texts)}
+    is_row = any(isinstance(name, str) and name.casefold() in known for name in x.index)
+    return x.to_frame().T.infer_objects() if is_row else x
+
+
 def texts(column: Any) -> list[str]:
     """Each cell as a table would have it, where a missing one is empty."""
     cells = np.asarray(column, object).ravel()

@@ -50,6 +50,7 @@ class Reading:
     frames: Mapping[str, list[str]] = field(default_factory=dict)  # columns, of a frame an input
     separator: str = ""  # of the table that gave `decimal`
     decimal: str = ""
+    encoding: str = ""  # that a training was told, for later files that are not UTF-8
     targets: Mapping[str, TargetNames] = field(default_factory=dict)
     # For weight="balanced": by the feed that holds the classes, as the last training found them.
     class_weights: Mapping[str, list[float]] = field(default_factory=dict)

@@ -18,6 +18,7 @@ from runtime.data.slots import Slot
 from runtime.data.survey import survey as survey_texts
 from runtime.data.tables import dates, survey, values
 from runtime.data.tables.layout import Layout
+from runtime.data.tables.legend import legend
 from runtime.data.tables.survey import survey_table
 from runtime.errors import UserError
 
@@ -203,7 +204,7 @@ def later(model, train, table):
 
 
 def test_a_later_table_goes_through_what_was_learned(later):
-    dataset = later("NOTE,town,sold,member,share,price\nnew and old,Paris,2024-03-01,maybe,1,\n")
+    dataset = later("NOTE,town,sold,member,share,price\nnew and old,Paris,2024-03-01,maybe,1%,\n")
     feeds = unscaled(dataset)
     assert feeds["numbers"].tolist() == [[400, 1, 0.5, 19783, 61, 1, 4, 0, 1]]
     assert (feeds["categories"].tolist(), feeds["words"].tolist()) == ([[0]], [[[0, 0, 3]]])
@@ -248,8 +249,67 @@ def test_trained_weights_refuse_other_columns(later, model):
 def test_the_order_of_day_and_month_is_remembered(model, train, table):
     signature = model(Layout(dates=("on",)), "y")
     reading = stored(train(table("on,y\n25/12/2023,1\n01/02/2024,0\n"), signature), signature)
-    dataset = data.open_prediction(table("on\n03/02/2024\n"), signature, reading, data.Options())
-    assert unscaled(dataset)["numbers"][0, 1:3].tolist() == [34, 3]
+    dataset = data.open_prediction(table("on\n03/01/2024\n"), signature, reading, data.Options())
+    assert unscaled(dataset)["numbers"][0, [0, 2]].tolist() == [19725, 3]
+
+
+def percent_rows(numbers, form):
+    return "a,y\n" + "".join(f"{form(n)},{form(n)}\n" for n in numbers)
+
+
+FORMS = {"signed": "{}%".format, "whole": str, "share": lambda n: n / 100}
+
+
+@pytest.mark.parametrize("numbers", [[12], [0, 0.5, *range(1, 99)]])
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [("signed", "share"), ("signed", "whole"), ("share", "signed"), ("whole", "signed")],
+)
+def test_percents_come_in_the_unit_of_training(model, train, table, first, then, numbers):
+    signature = model(Layout(("a",)), "y", target=[1], loss="mse")
+    opened = train(table(percent_rows(np.arange(0, 100, 0.25), FORMS[first])), signature)
+    path, reading = table(percent_rows(numbers, FORMS[then]).upper()), stored(opened, signature)
+    dataset = data.open_evaluation(path, signature, reading, data.Options())
+    further = train(path, signature, reading)
+    for feed in (*unscaled(dataset).values(), *unscaled(further.train).values()):
+        assert_allclose(feed.ravel(), np.divide(numbers, 100 if first == "share" else 1))
+    assert "is read as" in dataset.notes[0]
+    assert further.reading.table == reading.table
+
+
+def test_percents_in_doubt_are_refused(model, train, table):
+    signature = model(Layout(("a",)), "y", target=[1], loss="mse")
+    reading = train(table(percent_rows([0.2, 0.5, 30, 80], FORMS["signed"])), signature).reading
+    with pytest.raises(UserError, match=r"row 3, column 'a': 0.5 could be 0.5% or 50%"):
+        data.open_prediction(table("a\n7%\n0.5\n"), signature, reading, data.Options())
+    mixed = train(table("a,y\n10%,1\n0.2,2\n30%,3\n"), signature)
+    assert unscaled(mixed.train)["numbers"].ravel().tolist() == [10, 20, 30]
+
+
+def test_dates_are_held_within_those_of_training(model, train, table):
+    def parts(day, reading):
+        path = table(f"on\n{day}\n")
+        return unscaled(data.open_prediction(path, signature, reading, data.Options()))["numbers"]
+
+    signature = model(Layout(dates=("on",)), "y")
+    first = table("on,y\n2024-01-01,0\n2024-01-10,1\n2024-01-28,0\n")
+    reading = stored(train(first, signature), signature)
+    assert parts("2024-03-15 09:00", reading).tolist() == [[19750, 10, 15, 4, 0]]
+    reading = train(table("on,y\n2025-01-01,0\n"), signature, reading).reading
+    assert parts("2024-03-15", reading).tolist() == [[19797, 10, 15, 4, 0]]
+    entry = legend(reading, signature)["inputs"]["numbers"]["entries"][0]
+    assert (entry["least"], entry["most"]) == (19723, 20089)
+
+
+def test_an_encoding_is_remembered_for_files_that_are_not_utf_8(model, train, tmp_path):
+    signature, path = model(Layout(categories=("a",)), "y"), tmp_path / "t.csv"
+    text = "a,y\nKöln,0\nKöln,1\n"
+    path.write_text(text, "cp1252")
+    reading = stored(train(path, signature, encoding="cp1252"), signature)
+    for encoding in ("cp1252", "utf-8", "utf-16"):
+        path.write_text(text, encoding)
+        dataset = data.open_prediction(path, signature, reading, data.Options())
+        assert unscaled(dataset)["categories"].tolist() == [[1], [1]]
 
 
 def test_a_target_may_be_an_amount(model, train, table):

@@ -15,6 +15,7 @@ import runtime
 from compiler.cli import main
 from compiler.diagnostics import SpecError
 from compiler.elaborate import read_network
+from compiler.starter import new
 from runtime.errors import UserError
 
 SPEC = """
@@ -62,9 +63,15 @@ def test_a_frame_trains_as_its_file_does(folder, y):
     model.fit(frame, y, progress=False)
     assert_array_equal(model.predict(FRAME), trained.predict(FRAME))
     assert_array_equal(model.predict({"town": "York", "area": 21}), model.predict(FRAME[1:2]))
+    assert_array_equal(model.predict(FRAME.iloc[1]), model.predict(FRAME[1:2]))
     assert model.predict(FRAME[:0]).shape == (0, 1)
     loss = model.evaluate(FRAME[:4], RENT[:4])["loss"]
     assert model.step(FRAME[:4], RENT[:4]) == pytest.approx(loss, rel=0.01)
+
+
+def test_new_says_what_to_do_with_a_frame(tmp_path):
+    with pytest.raises(UserError, match=r"not a DataFrame\nhelp: .*to_csv"):
+        new(tmp_path / "rents.tvmnet", data=FRAME, label="area")
 
 
 def test_a_rebuild_learns_only_the_input_that_is_new(folder, tmp_path):

@@ -9,10 +9,12 @@ from errno import ENOSPC
 from pathlib import Path
 from tempfile import gettempdir
 
+from runtime.data.options import Options
 from runtime.data.readers import (
     folders,
     idx,
     images,
+    json_lines,
     language_files,
     numpy_files,
     sounds,
@@ -21,6 +23,7 @@ from runtime.data.readers import (
     text_rows,
     text_tables,
 )
+from runtime.data.readers.text_files import is_unicode
 from runtime.data.request import Request, Samples
 from runtime.errors import UserError
 
@@ -33,13 +36,27 @@ _BY_SUFFIX: dict[str, Reader] = {
     **dict.fromkeys(folders.IMAGE_SUFFIXES, images.read),
     **dict.fromkeys(folders.SOUND_SUFFIXES, sounds.read),
 }
+_TEXT_SUFFIXES = (".txt", *text_tables.SUFFIXES, *json_lines.SUFFIXES)
 
 
 def read(path: Path, request: Request) -> Samples:
     with blaming(path):
-        samples = _reader(path, request)(path, request)
+        reader = _reader(path, request)
+        samples = reader(path, _with_encoding(path, request))
     summary = f"{path} ({samples.part})" if samples.part else str(path)
     return samples._replace(dataset=replace(samples.dataset, path=path, summary=summary))
+
+
+def _with_encoding(path: Path, request: Request) -> Request:
+    """The reading keeps an encoding that is given, and lends it to a file that is not UTF-8."""
+    options, reading = request.options, request.reading
+    if path.suffix.lower() not in _TEXT_SUFFIXES or not path.is_file():
+        return request
+    if options.encoding != Options.encoding:
+        return replace(request, reading=replace(reading, encoding=options.encoding))
+    if reading.encoding and not is_unicode(path):
+        return replace(request, options=replace(options, encoding=reading.encoding))
+    return request
 
 
 @contextmanager

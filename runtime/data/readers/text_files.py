@@ -29,6 +29,17 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
         ) from error
 
 
+def is_unicode(path: Path) -> bool:
+    """Whether it can be read without naming an encoding."""
+    try:
+        with path.open(encoding=_marked_encoding(path)) as file:
+            while file.read(1 << 20):
+                pass
+    except UnicodeError:
+        return False
+    return True
+
+
 def _marked_encoding(path: Path) -> str:
     """Excel's "Unicode Text" and PowerShell write UTF-16, with a mark that UTF-8 cannot hold."""
     with path.open("rb") as file:

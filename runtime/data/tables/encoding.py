@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any
 
 from runtime.data.tables.layout import Layout
+from runtime.data.tables.percents import Usual
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Encoding:
     words: tuple[str, ...] = ()  # of all columns of texts
     signs: Mapping[str, str] = field(default_factory=dict)  # such as $ or %, by column
     day_first: bool | None = None  # in dates such as 01/02/2024
+    usual: Mapping[str, Usual] = field(default_factory=dict)  # by column of amounts
+    bounds: tuple[tuple[float, float], ...] = ()  # that each part of each date is held within
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> Encoding:
@@ -31,6 +34,8 @@ class Encoding:
             tuple(stored["words"]),
             stored["signs"],
             stored["day_first"],
+            {name: Usual(*own) for name, own in stored["usual"].items()},
+            tuple(map(tuple, stored["bounds"])),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -41,6 +46,8 @@ class Encoding:
             "words": list(self.words),
             "signs": dict(self.signs),
             "day_first": self.day_first,
+            "usual": {name: list(own) for name, own in self.usual.items()},
+            "bounds": list(map(list, self.bounds)),
         }
 
     def __bool__(self) -> bool:

@@ -57,6 +57,12 @@ class Layout:
     def width(self) -> int:
         return len(self.parts)
 
+    @property
+    def date_entries(self) -> slice:
+        """Of the input of numbers."""
+        first = len(self.numbers) + len(self.flags)
+        return slice(first, first + len(DATE_PARTS) * len(self.dates))
+
     def feeding(self, role: Role) -> Sequence[object]:
         """What lies along an input's first axis."""
         return {"numbers": self.parts, "categories": self.categories, "words": self.texts}[role]

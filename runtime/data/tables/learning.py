@@ -13,7 +13,7 @@ from runtime.data.reading import Reading
 from runtime.data.scaling import Scale
 from runtime.data.slots import Array
 from runtime.data.tables.encoding import Encoding
-from runtime.data.tables.layout import Layout, Role
+from runtime.data.tables.layout import DATE_PARTS, Layout, Role
 from runtime.data.tables.source import TableSource
 from runtime.errors import UserError
 
@@ -21,6 +21,7 @@ LEAST_COUNT = 2  # of a category or word. What is seen once teaches the model ab
 _MEASURED_NUMBERS, _LEAST_MEASURED_ROWS = 1 << 22, 4096
 _TAILS = (0.25, 0.1, 0.05, 0.01, 0.0)  # left out of a spread: the first that leaves one
 _FARTHEST = 1e6  # spreads from the median, for a training row
+_MOST_OF_A_YEAR = 300  # days. Fewer show no seasons, and the day of the year only repeats the date
 
 
 def still_known(source: TableSource, layout: Layout, reading: Reading) -> Encoding:
@@ -41,6 +42,7 @@ def still_known(source: TableSource, layout: Layout, reading: Reading) -> Encodi
     return replace(
         stored,
         fills=stored.fills if "numbers" in kept else (),
+        bounds=stored.bounds if "numbers" in kept else (),
         categories=stored.categories if "categories" in kept else (),
         words=stored.words if "words" in kept else (),
     )
@@ -58,6 +60,8 @@ def learn(
         encoding = replace(encoding, fills=medians)
         scales = {new["numbers"].name: Scale(0, medians, spreads), **reading.scales}
         reading = replace(reading, scales=scales)
+    if layout.dates:
+        encoding = replace(encoding, bounds=_date_bounds(source, encoding, train.indices))
     if "categories" in new:
         room = (new["categories"].limit or 0) - len(layout.categories)
         names = list(chain(*source.rows.categories))
@@ -82,6 +86,25 @@ def counts(source: TableSource, role: Role, indices: Array | range) -> Array:
         codes = rows.arrays[role].take(np.asarray(indices[run]), axis=0)
         np.add.at(found, codes[codes > 0] if is_words else codes + source.category_starts, 1)
     return found
+
+
+def _date_bounds(
+    source: TableSource, encoding: Encoding, indices: Array | range
+) -> tuple[tuple[float, float], ...]:
+    """What these rows and earlier trainings have shown. Beyond that, a network says anything."""
+    entries = encoding.layout.date_entries
+    fills = np.array(encoding.fills[entries])
+    least, most = np.transpose(encoding.bounds) if encoding.bounds else (fills, fills)
+    days, of_year = (slice(i, None, len(DATE_PARTS)) for i in (0, 1))
+    was_constant = least[of_year] == most[of_year]
+    for run in source.runs(len(indices)):
+        block = source.rows.arrays["numbers"][np.asarray(indices[run]), entries]
+        least = np.fmin(least, np.fmin.reduce(block))
+        most = np.fmax(most, np.fmax.reduce(block))
+    is_constant = was_constant if encoding.bounds else most[days] - least[days] < _MOST_OF_A_YEAR
+    for ends in (least, most):
+        np.copyto(ends[of_year], fills[of_year], where=is_constant)
+    return tuple(zip(least.tolist(), most.tolist(), strict=True))
 
 
 def _kept(source: TableSource, reading: Reading) -> list[Role]:

@@ -12,8 +12,9 @@ from runtime.data.signature import Signature
 from runtime.data.tables.encoding import Encoding
 
 _HOW = {
-    "numbers": "Give each as the table has it, without its sign, or `if_missing`. "
-    "The model scales them. Days count from 1, and Monday is weekday 0.",
+    "numbers": "Give each as the training table had it, without its sign, or `if_missing`. "
+    "Hold a date's parts between `least` and `most`. The model scales them. "
+    "Days count from 1, and Monday is weekday 0.",
     "categories": 'Give the code of each value in lower case, of "" for a missing cell, '
     "or else `unknown`.",
     "words": "For each column, give the codes of its first `per_text` different runs of letters "
@@ -50,14 +51,18 @@ def legend(reading: Reading, signature: Signature) -> dict[str, Any]:
     if encoding and is_current and not any(map(reading.is_open, signature.inputs)):
         numbers = zip(layout.parts, encoding.fills, strict=True)
         categories = enumerate(zip(layout.categories, encoding.category_rows, strict=True))
-        entries = {
+        entries: dict[str, list[dict[str, Any]]] = {
             "numbers": [{"column": c, "is": part, "if_missing": x} for (c, part), x in numbers],
             "categories": [{"column": c, "unknown": i, "codes": own} for i, (c, own) in categories],
             "words": [{"column": column} for column in layout.texts],
         }
+        dates = entries["numbers"][layout.date_entries]
+        for entry, (least, most) in zip(dates, encoding.bounds, strict=True):
+            entry.update(least=least, most=most)
         described["inputs"] = {}
         for role, slot in layout.roles(signature.inputs).items():
-            own = described["inputs"][slot.name] = {"how": _HOW[role], "entries": entries[role]}
+            own: dict[str, Any] = {"how": _HOW[role], "entries": entries[role]}
+            described["inputs"][slot.name] = own
             if role == "words":
                 own |= {"per_text": slot.shape[1], "codes": encoding.word_rows}
     elif reading.columns and not encoding:

@@ -14,10 +14,11 @@ from runtime.data.readers.heading import title
 from runtime.data.readers.pieces import Piece, Table, codes_of, numbering
 from runtime.data.reading import Reading
 from runtime.data.slots import Array
-from runtime.data.tables import dates, values
+from runtime.data.tables import dates, percents, values
 from runtime.errors import UserError
 
 _LARGEST = np.finfo(np.float32).max
+_COMPARED_ROWS = 1000
 _IF_MISSING = (
     "\nhelp: if it stands for a missing value, list it under `missing` in the spec's `data`"
 )
@@ -40,6 +41,9 @@ class Parser:
             with suppress(ValueError):
                 self._missing_numbers.append(float(word))
         self.signs = dict(reading.table.signs)
+        # By column: whether its numbers count in percent, and some of the first of them.
+        self._firsts: dict[int, tuple[bool, Array]] = {}
+        self._factors: dict[int, float] = {}  # for its cells that are written the other way
         self.decimal = options.decimal or table.decimal
         self.day_first = options.day_first
         self.first_sample = 0  # of the piece
@@ -50,9 +54,12 @@ class Parser:
     def amounts(self, piece: Piece, column: int) -> Array:
         """NaN where one is missing."""
         numbers = piece.numbers[column].copy()
+        are_percents = np.zeros(len(numbers), bool)
         if len(odd := np.flatnonzero(np.isnan(numbers))):
-            numbers[odd] = self._written_amounts(piece.words[column][odd], column, odd)
+            written = piece.words[column][odd]
+            numbers[odd], are_percents[odd] = self._written_amounts(written, column, odd)
         numbers[np.isin(numbers, self._missing_numbers)] = nan
+        self._to_one_unit(numbers, are_percents, column)
         if len(vast := np.flatnonzero(np.abs(numbers) > _LARGEST)):
             mistake = self._table.mistake(self.first_sample + vast[0], column, "a finite number")
             raise UserError(f"{mistake}{_IF_MISSING}")
@@ -92,9 +99,62 @@ class Parser:
 
         return [self._each(parse, *found[column], column) for column in columns]
 
-    def _written_amounts(self, written: Array, column: int, samples: Array) -> Array:
+    def name_of(self, column: int) -> str:
+        """Under which its sign and its usual sizes are stored."""
+        return self._table.names[column].casefold()
+
+    def counts_percents(self, column: int) -> bool:
+        """Whether the column's 12% is 12 because it was first met with that sign."""
+        name, trained = self.name_of(column), self._reading.table
+        if name in trained.usual or column not in self._firsts:
+            return trained.signs.get(name) == "%"
+        return self._firsts[column][0]
+
+    def _to_one_unit(self, numbers: Array, are_percents: Array, column: int) -> None:
+        """In place, for cells that have a percent sign where the first had none, or the reverse."""
+        usual = self._reading.table.usual.get(self.name_of(column))
+        if not usual and column not in self._firsts:
+            has_percents = len(percents.sizes_of(numbers[are_percents])) > 0
+            if not len(sizes := percents.sizes_of(numbers[are_percents == has_percents])):
+                return
+            self._firsts[column] = has_percents, sizes[:: len(sizes) // _COMPARED_ROWS + 1].copy()
+        others = (are_percents != self.counts_percents(column)) & (np.abs(numbers) > 0)
+        if others.any():
+            if column not in self._factors:
+                self._factors[column] = self._factor(numbers, others, column, usual)
+            numbers[others] *= self._factors[column]
+
+    def _factor(
+        self, numbers: Array, others: Array, column: int, trained: percents.Usual | None
+    ) -> float:
+        usual = trained or percents.Usual.of(self._firsts[column][1])
+        assert usual
+        first, is_bare = int(np.argmax(others)), self.counts_percents(column)
+        own, usual_sign = ("", "%") if is_bare else ("%", "")
+        factors = (1.0, 100.0 if is_bare else 0.01)
+        factor = percents.evident_factor(np.abs(numbers[others]), usual, factors)
+        written = f"{numbers[first]:g}{own}"
+        meant = {one: f"{numbers[first] * one:g}{usual_sign}" for one in factors}
+        known = (
+            f"{'training had' if trained else 'its other cells have'} sizes from "
+            f"{usual.low:.3g}{usual_sign} to {usual.high:.3g}{usual_sign}"
+        )
+        if factor is None:
+            raise UserError(
+                f"{self._table.place(self.first_sample + first, column)}: {written} could be "
+                f"{' or '.join(meant.values())}, where {known}\nhelp: write the column's numbers "
+                f"that way, {'with' if is_bare else 'without'} a percent sign"
+            )
+        self.notes[column] = (
+            f"in {title(self._table.names, column)}, {written} is read as {meant[factor]} and so "
+            f"on, since {known}"
+        )
+        return factor
+
+    def _written_amounts(self, written: Array, column: int, samples: Array) -> tuple[Array, Array]:
+        """As they are written, and which of them have a percent sign."""
         cells, codes = distinct(written)
-        name = self._table.names[column]
+        name, trained, with_percent = self.name_of(column), self._reading.table, set[str]()
         if not self.decimal:
             self.decimal = spelling.evident_mark([cells])
         decimal = self.decimal or self._reading.decimal * (not self._table.separator)
@@ -104,14 +164,22 @@ class Parser:
             if isnan(amount):
                 raise _CellError(_why_no_amount(cell, decimal))
             if sign and self.signs.setdefault(name, sign) != sign:
-                where = " in training" * (name in self._reading.table.signs)
+                where = " in training" * (name in trained.signs)
                 raise _CellError(
                     f"{cell!r} is in {sign}, and the column's other amounts{where} are in "
                     f"{self.signs[name]}; write them all in one unit"
                 )
+            if sign == "%":
+                with_percent.add(cell)
+            elif sign and name in trained.usual and name not in trained.signs:
+                self.notes[column] = (
+                    f"{title(self._table.names, column)} had no sign in training, and is taken "
+                    f"to have been in {sign}"
+                )
             return amount
 
-        return self._each(parse, cells, codes, column, samples)
+        amounts = self._each(parse, cells, codes, column, samples)
+        return amounts, np.array([cell in with_percent for cell in cells], bool).take(codes)
 
     def _takes_for_missing(self, cell: str, column: int) -> bool:
         if column not in self.strays or any(map(str.isdecimal, cell)):

@@ -23,8 +23,11 @@ from runtime.data.tables import learning, values
 from runtime.data.tables.collecting import Collected, Wanted, collect
 from runtime.data.tables.encoding import Encoding
 from runtime.data.tables.parsing import Parser, distinct
+from runtime.data.tables.percents import Usual
 from runtime.data.tables.source import Forgetting, TableSource
 from runtime.errors import UserError
+
+_MEASURED_ROWS = 4096
 
 
 def read(table: Table, request: Request, given: Feeds | None = None) -> Samples:
@@ -51,6 +54,8 @@ def read(table: Table, request: Request, given: Feeds | None = None) -> Samples:
     feeds, reading = read_feeds(labels, naming.of_targets(table.names, targets, own), own)
     source = TableSource(rows, inputs, _checked(given or feeds, len(rows), request), Encoding())
     reading = _with_findings(reading, source, table, parser, request)
+    if request.purpose == "train":
+        reading = replace(reading, table=_with_units(reading.table, rows, wanted, parser))
     source = replace(source, encoding=reading.table)
     dataset = replace(
         Dataset.of(source),
@@ -135,8 +140,24 @@ def _with_findings(
         header=reading.header if is_as_before else tuple(table.names),
         columns=layout.columns,
         units={slot.name: "numbers" for slot in source.inputs.values() if not slot.is_integer},
-        table=replace(known, signs=parser.signs, day_first=day_first),
+        table=replace(known, day_first=day_first),
     )
+
+
+def _with_units(known: Encoding, rows: Collected, wanted: Wanted, parser: Parser) -> Encoding:
+    """The signs and usual sizes of the columns of amounts that had none."""
+    spaced = slice(None, None, len(rows) // _MEASURED_ROWS + 1)
+    columns = {column: rows.targets[column][spaced] for column in wanted.amounts}
+    for entry, column in enumerate(wanted.of(wanted.layout.numbers)):
+        columns[column] = rows.arrays["numbers"][spaced, entry]
+    signs, usual = dict(parser.signs), dict(known.usual)
+    for column, numbers in columns.items():
+        name = parser.name_of(column)
+        if signs.get(name) == "%" and not parser.counts_percents(column):
+            del signs[name]
+        if name not in usual and (own := Usual.of(numbers)):
+            usual[name] = own
+    return replace(known, signs=signs, usual=usual)
 
 
 def _unknown_notes(source: TableSource) -> list[str]:

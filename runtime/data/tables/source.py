@@ -87,6 +87,9 @@ class TableSource:
     def _encoded(self, role: Role, block: Array) -> Array:
         if role == "numbers":
             np.copyto(block, self._fills, where=np.isnan(block))
+            if self.encoding.bounds:
+                dates = block[:, self.encoding.layout.date_entries]
+                np.clip(dates, *np.transpose(self.encoding.bounds), out=dates)
             return block
         if role == "categories":
             return self._category_rows.take(block + self.category_starts)
