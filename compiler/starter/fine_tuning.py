@@ -80,6 +80,7 @@ def write_fine_tuning(published: Published, request: Request) -> tuple[str, dict
     text = render(
         _TEMPLATE,
         command=choices["next"],
+        table=request.table,
         design=design,
         task=task,
         found=found,

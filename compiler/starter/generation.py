@@ -62,6 +62,7 @@ def write_generation(published: Published, request: Request) -> tuple[str, dict[
     text = render(
         _TEMPLATE,
         command=choices["next"],
+        table=request.table,
         design=design,
         found=found,
         course=course,

@@ -18,7 +18,7 @@ class Request:
     label: str | None
     ignore: str | None
     columns: str | None
-    table: Mapping[str, Any]  # the options for reading it, as `train` takes them
+    table: Mapping[str, Any]  # the options for reading it, which the spec's `data` section keeps
 
     @property
     def build_command(self) -> str:
@@ -27,15 +27,7 @@ class Request:
     @property
     def train_command(self) -> str:
         assert self.data
-        options = "".join(_option(name, value) for name, value in self.table.items())
-        return f"tvmnet train {_word(self.out, 'SPEC')} --data {_word(self.data, 'DATA')}{options}"
-
-
-def _option(name: str, value: str | bool) -> str:
-    name = name.replace("_", "-")
-    if isinstance(value, bool):
-        return f" --{name}" if value else f" --no-{name}"
-    return f" --{name} {_word(value, name.upper())}"
+        return f"tvmnet train {_word(self.out, 'SPEC')} --data {_word(self.data, 'DATA')}"
 
 
 def _word(text: Path | str, otherwise: str) -> str:

@@ -93,6 +93,13 @@ class Data(Configured):
     flip: Annotated[bool | None, flag] = None
     crop: Annotated[int | None, whole(0)] = None
     sample_rate: Annotated[int | None, whole(1)] = None
+    # How the training file is written.
+    separator: Annotated[str | None, _read_filled] = None
+    decimal: Annotated[str | None, _one_of((".", ","))] = None
+    header: Annotated[bool | None, flag] = None
+    encoding: Annotated[str | None, _read_filled] = None
+    sheet: Annotated[str | None, _read_filled] = None
+    day_first: Annotated[bool | None, flag] = None
     series: Strings = None
     time: Strings = None
     # A described table's columns.

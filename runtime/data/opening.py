@@ -20,7 +20,7 @@ from runtime.data.conversion import Conversion
 from runtime.data.dataset import Dataset
 from runtime.data.given import Given, read_given
 from runtime.data.holdout import Ledger
-from runtime.data.options import Options
+from runtime.data.options import Options, Stated
 from runtime.data.ragged import Ragged
 from runtime.data.reading import Reading
 from runtime.data.request import Purpose, Request, Samples
@@ -56,6 +56,8 @@ def open_training(
     """Validation is on `valid`, else `options.valid_fraction`, else the kind's own part, if any."""
     if valid is not None and options.valid_fraction:
         raise UserError("give --valid or --valid-fraction, not both")
+    if not isinstance(data, Given):
+        reading, options = _as_stated(signature.data, reading, options)
     augmentation = Augmentation.of(signature, options.flip, options.crop)
     samples = _read(data, Request(signature, reading, options, "train", valid is not None))
     fraction, notes = options.valid_fraction or 0.0, _notes(samples.dataset)
@@ -139,6 +141,13 @@ def held_out_part(dataset: Dataset, signature: Signature, reading: Reading) -> D
         return None
     ledger = Ledger(dataset, signature, reading)
     return dataset.part(ledger.was_held_out) if ledger.has_held_out_part else None
+
+
+def _as_stated(stated: Stated, reading: Reading, options: Options) -> tuple[Reading, Options]:
+    """With what the spec says of its training file. A later one may have other marks or bytes."""
+    names = ["separator", "header", "sheet", "day_first", *["decimal"] * (not reading.decimal)]
+    own = {name: getattr(stated, name) for name in names if getattr(options, name) is None}
+    return replace(reading, encoding=stated.encoding or reading.encoding), replace(options, **own)
 
 
 def _open(

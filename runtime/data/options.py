@@ -32,6 +32,13 @@ class Stated:
     layout: Layout = field(default_factory=Layout)  # of a described table
     flip: bool = False
     crop: int = 0
+    # How the training file is written.
+    separator: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    day_first: bool | None = None
 
     @staticmethod
     def from_meta(meta: Mapping[str, Any]) -> Stated:

@@ -312,6 +312,15 @@ def test_an_encoding_is_remembered_for_files_that_are_not_utf_8(model, train, tm
         assert unscaled(dataset)["categories"].tolist() == [[1], [1]]
 
 
+def test_a_spec_may_say_how_its_training_file_is_written(model, train, tmp_path):
+    signature = model(Layout(("größe",), dates=("on",)), "y")
+    stated = replace(signature.data, separator="^", decimal=",", encoding="cp1252", day_first=True)
+    (tmp_path / "t.csv").write_text("größe^on^y\n1.200^01/02/2024^0\n5^02/02/2024^1\n", "cp1252")
+    for options, day in (({}, 19754), ({"day_first": False}, 19724)):
+        opened = train(tmp_path / "t.csv", replace(signature, data=stated), **options)
+        assert unscaled(opened.train)["numbers"][0, :2].tolist() == [1200, day]
+
+
 def test_a_target_may_be_an_amount(model, train, table):
     signature = model(Layout(("a",), missing=("-999",)), "y", target=[1], loss="mse")
     feeds = unscaled(train(table('a,y\n1,"$1,200"\n-999.0,$7\n3,$9\n5,\n'), signature).train)

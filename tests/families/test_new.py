@@ -100,7 +100,7 @@ def test_names_stay_text():
     network = read_network(spec.read_text(encoding="utf-8"))
     assert (network.data.columns, network.data.label) == ((column,), label)
     assert network.pretrained.source == f"./{folder}"
-    assert "--data DATA --header\n" in spec.read_text(encoding="utf-8")
+    assert "  header = true\n" in spec.read_text(encoding="utf-8")
 
 
 def test_whole_numbers_come_with_the_other_task_as_a_hint(capsys):
