@@ -111,3 +111,10 @@ def test_exports_say_what_their_inputs_mean(folder, tmp_path):
 def test_the_lists_must_fit_the_model(old, new, message):
     with pytest.raises(SpecError, match=message):
         read_network(SPEC.replace(old, new))
+
+
+def test_new_mentions_columns_for_a_text_beside_dates(tmp_path, capsys):
+    rows = (f"my card is {'so ' * n}late,2024-01-{n + 1:02},{'ab'[n % 2]}\n" for n in range(28))
+    (tmp_path / "t.csv").write_text("text,on,label\n" + "".join(rows))
+    assert main(["new", "--data", str(tmp_path / "t.csv"), "-o", str(tmp_path / "t.tvmnet")]) == 0
+    assert "--columns" in capsys.readouterr().err
