@@ -44,12 +44,13 @@ def read_section(
 
 def check_columns(section: ast.Section, network: Network, report: Report) -> None:
     """A described table's columns must fill the model's inputs."""
-    # These load NumPy, which a spec with no such section need not wait for.
+    if not network.data.describes_columns:
+        return
+    # These load NumPy, which other specs need not wait for.
     from runtime.data.slots import Slot
     from runtime.data.tables.layout import Layout
 
-    if not (layout := Layout.of(vars(network.data))):
-        return
+    layout = Layout.of(vars(network.data))
     inputs = [
         Slot(
             one.name,

@@ -65,8 +65,18 @@ def _keep_gates_only(graph: Graph) -> Graph:
 
 
 def _keep_sources_only(graph: Graph) -> Graph:
-    """In `silu(a) * b`, the backward pass reads `a` anyway, and can work `silu(a)` out again."""
+    """In `silu(a) * b`, the backward pass reads `a` anyway, and can work `silu(a)` out again.
+
+    Only as a factor: a second computation may differ in its last bit, which a subtraction of the
+    first one's mean would lay bare.
+    """
     readers = _later_readers(graph)
+
+    def is_product(op: Op) -> bool:
+        match op.primitive, op.operands:
+            case Elementwise(expression=expression), (left, right):
+                return left.shape == right.shape and expression == _ADJOINT * _SAVED
+        return False
 
     def is_redundant(value: Value) -> bool:
         match value.op:
@@ -74,8 +84,7 @@ def _keep_sources_only(graph: Graph) -> Graph:
                 is_kept = source.type == value.type == TensorType(value.shape) and bool(
                     readers.get(source)
                 )
-                are_light = (isinstance(op.primitive, Elementwise) for op in readers[value])
-                return is_kept and value.type.is_batched and all(are_light)
+                return is_kept and value.type.is_batched and all(map(is_product, readers[value]))
         return False
 
     redundant = set(filter(is_redundant, readers))

@@ -111,5 +111,10 @@ class Data(Configured):
     texts: Strings = None
     missing: Strings = None
 
+    @property
+    def describes_columns(self) -> bool:
+        lists = self.numbers, self.flags, self.dates, self.gaps, self.categories, self.texts
+        return any(lists) or bool(self.missing and not self.series)
+
 
 SECTIONS: dict[str, type[Configured]] = {kind.name: kind for kind in (Pretrained, Data)}

@@ -46,7 +46,7 @@ class Reading:
     header: tuple[str, ...] = ()  # all of a table's columns, for reading one that has no header
     columns: tuple[str, ...] = ()  # its input columns, in the order that the model takes them
     texts: tuple[str, ...] = ()  # its columns of texts, for a model that has a tokenizer
-    table: Encoding = field(default_factory=Encoding)  # if the spec describes its columns
+    table: Encoding = field(default_factory=Encoding)  # of described columns; a series has units
     frames: Mapping[str, list[str]] = field(default_factory=dict)  # columns, of a frame an input
     separator: str = ""  # of the table that gave `decimal`
     decimal: str = ""
@@ -123,7 +123,7 @@ class Reading:
         values = asdict(replace(self, files={}, table=Encoding()))
         if self.is_of_first_release:
             del values["stage"]
-        values["table"] = self.table and self.table.to_json()
+        values["table"] = self.table != Encoding() and self.table.to_json()
         values["meanings"] = {name: one._asdict() for name, one in self.meanings.items()}
         values["labels"], values["classes"] = self.names_of(TARGET)
         values["targets"] = {

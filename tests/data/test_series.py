@@ -10,6 +10,7 @@ import pytest
 
 from runtime import data
 from runtime.data.options import Stated
+from runtime.data.reading import Reading
 from runtime.errors import UserError
 from runtime.executors.base import OUTPUT
 
@@ -149,6 +150,19 @@ def test_gaps_take_earlier_values(model, saved, train):
 def test_refusals(model, saved, train, rows, cause):
     with pytest.raises(UserError, match=cause):
         train(saved(rows), model())
+
+
+@pytest.mark.parametrize("first", ["percents", "shares"])
+def test_percents_keep_the_unit_of_the_first_training(model, saved, train, first):
+    rates = np.linspace(10, 20, 40)
+    forms = {"percents": [f"{rate}%" for rate in rates], "shares": rates / 100}
+    trained = train(saved(table().assign(b=forms.pop(first))), model())
+    stored = json.loads(json.dumps(trained.reading.to_json()))
+    reading = Reading.from_stored(stored, {}, model(), is_trained=True)
+    other = saved(table().assign(b=forms.popitem()[1]), "other.csv")
+    again = train(other, model(), reading)
+    np.testing.assert_allclose(windows(again.train)[0], windows(trained.train)[0], 1e-6)
+    assert any("is read as" in note for note in again.notes)
 
 
 def test_another_step_is_refused(model, saved, train):

@@ -122,9 +122,10 @@ def test_the_same_build_again_keeps_the_head_that_was_trained(spec, trained):
     ],
 )
 def test_each_trial_of_a_sweep_starts_afresh(spec, change):
-    command = "train tiny.tvmnet --reinit * --threads 1 --data data.npz"
-    assert tvmnet(command) == tvmnet(f"{command} {change}") == 0
-    assert tvmnet(f"{command} {change} -o alone") == 0
+    command = "train tiny.tvmnet --reinit * --threads 1"
+    changed = f"{command} {change}" + ("" if "--data" in change else " --data data.npz")
+    assert tvmnet(f"{command} --data data.npz") == tvmnet(changed) == 0
+    assert tvmnet(f"{changed} -o alone") == 0
     assert same(weights("build/tiny"), weights("alone"))
 
 

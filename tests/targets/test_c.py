@@ -137,7 +137,7 @@ def assert_close(actual, expected):
 
 def test_the_specs_here_use_every_layer():
     used = {node.layer.name for text in SPECS.values() for node in read_network(text).nodes}
-    assert used >= Layer.kinds().keys()
+    assert Layer.kinds().keys() - used == {"log_mel"}  # which test_log_mel.py runs as C
 
 
 @pytest.mark.parametrize("name", SPECS)

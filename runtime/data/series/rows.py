@@ -16,7 +16,6 @@ from runtime.data.reading import Reading
 from runtime.data.series.steps import Step
 from runtime.data.series.times import TimeColumns, Timeline
 from runtime.data.slots import Array
-from runtime.data.tables.encoding import Encoding
 from runtime.data.tables.parsing import Parser
 from runtime.errors import UserError
 
@@ -28,7 +27,7 @@ class Series:
     is_filled: Array  # likewise: whether a cell was missing, and has the value before it
     stamps: Array  # each row's time, or else its number
     timeline: Timeline | None
-    reading: Reading  # the one given, with the step, the decimal mark and the order of dates
+    reading: Reading  # the one given, with the step, the units and the order of dates
     notes: Sequence[str]
 
     def __len__(self) -> int:
@@ -57,11 +56,14 @@ def read_series(
     columns = finder.each(names, "which the spec reads")
     clock = TimeColumns(table, finder.each(time, "which has the spec's times")) if time else None
     order_of_dates = {"day": True, "month": False}.get(reading.date_order)
-    known = replace(reading, table=Encoding(day_first=order_of_dates))
+    known = replace(reading, table=replace(reading.table, day_first=order_of_dates))
     table.settle_decimal([*columns, *(clock.numeric if clock else ())])
     parser = Parser(table, missing, known, options)
     numbers, stamps = _parsed(table, columns, clock, parser)
     table.decimal = parser.decimal
+    notes += parser.notes.values()
+    amounts = dict(zip(columns, numbers.T, strict=True))
+    reading = replace(reading, table=parser.with_units(reading.table, amounts))
     samples, timeline = np.arange(len(numbers)), None
     if clock:
         step = Step(*reading.time_step) if reading.time_step else None

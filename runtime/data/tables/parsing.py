@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from math import isnan, nan
 
 import numpy as np
@@ -15,10 +16,12 @@ from runtime.data.readers.pieces import Piece, Table, codes_of, numbering
 from runtime.data.reading import Reading
 from runtime.data.slots import Array
 from runtime.data.tables import dates, percents, values
+from runtime.data.tables.encoding import Encoding
 from runtime.errors import UserError
 
 _LARGEST = np.finfo(np.float32).max
 _COMPARED_ROWS = 1000
+_MEASURED_ROWS = 4096
 _IF_MISSING = (
     "\nhelp: if it stands for a missing value, list it under `missing` in the spec's `data`"
 )
@@ -99,26 +102,37 @@ class Parser:
 
         return [self._each(parse, *found[column], column) for column in columns]
 
-    def name_of(self, column: int) -> str:
+    def with_units(self, known: Encoding, amounts: Mapping[int, Array]) -> Encoding:
+        """Add the signs and usual sizes of those columns of amounts that had none."""
+        signs, usual = dict(self.signs), dict(known.usual)
+        for column, numbers in amounts.items():
+            name, some = self._name_of(column), numbers[:: len(numbers) // _MEASURED_ROWS + 1]
+            if signs.get(name) == "%" and not self._counts_percents(column):
+                del signs[name]
+            if name not in usual and (own := percents.Usual.of(some)):
+                usual[name] = own
+        return replace(known, signs=signs, usual=usual)
+
+    def _name_of(self, column: int) -> str:
         """Under which its sign and its usual sizes are stored."""
         return self._table.names[column].casefold()
 
-    def counts_percents(self, column: int) -> bool:
+    def _counts_percents(self, column: int) -> bool:
         """Whether the column's 12% is 12 because it was first met with that sign."""
-        name, trained = self.name_of(column), self._reading.table
+        name, trained = self._name_of(column), self._reading.table
         if name in trained.usual or column not in self._firsts:
             return trained.signs.get(name) == "%"
         return self._firsts[column][0]
 
     def _to_one_unit(self, numbers: Array, are_percents: Array, column: int) -> None:
         """In place, for cells that have a percent sign where the first had none, or the reverse."""
-        usual = self._reading.table.usual.get(self.name_of(column))
+        usual = self._reading.table.usual.get(self._name_of(column))
         if not usual and column not in self._firsts:
             has_percents = len(percents.sizes_of(numbers[are_percents])) > 0
             if not len(sizes := percents.sizes_of(numbers[are_percents == has_percents])):
                 return
             self._firsts[column] = has_percents, sizes[:: len(sizes) // _COMPARED_ROWS + 1].copy()
-        others = (are_percents != self.counts_percents(column)) & (np.abs(numbers) > 0)
+        others = (are_percents != self._counts_percents(column)) & (np.abs(numbers) > 0)
         if others.any():
             if column not in self._factors:
                 self._factors[column] = self._factor(numbers, others, column, usual)
@@ -129,7 +143,7 @@ class Parser:
     ) -> float:
         usual = trained or percents.Usual.of(self._firsts[column][1])
         assert usual
-        first, is_bare = int(np.argmax(others)), self.counts_percents(column)
+        first, is_bare = int(np.argmax(others)), self._counts_percents(column)
         own, usual_sign = ("", "%") if is_bare else ("%", "")
         factors = (1.0, 100.0 if is_bare else 0.01)
         factor = percents.evident_factor(np.abs(numbers[others]), usual, factors)
@@ -154,7 +168,7 @@ class Parser:
     def _written_amounts(self, written: Array, column: int, samples: Array) -> tuple[Array, Array]:
         """As they are written, and which of them have a percent sign."""
         cells, codes = distinct(written)
-        name, trained, with_percent = self.name_of(column), self._reading.table, set[str]()
+        name, trained, with_percent = self._name_of(column), self._reading.table, set[str]()
         if not self.decimal:
             self.decimal = spelling.evident_mark([cells])
         decimal = self.decimal or self._reading.decimal * (not self._table.separator)

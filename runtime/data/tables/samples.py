@@ -23,11 +23,8 @@ from runtime.data.tables import learning, values
 from runtime.data.tables.collecting import Collected, Wanted, collect
 from runtime.data.tables.encoding import Encoding
 from runtime.data.tables.parsing import Parser, distinct
-from runtime.data.tables.percents import Usual
 from runtime.data.tables.source import Forgetting, TableSource
 from runtime.errors import UserError
-
-_MEASURED_ROWS = 4096
 
 
 def read(table: Table, request: Request, given: Feeds | None = None) -> Samples:
@@ -55,7 +52,7 @@ def read(table: Table, request: Request, given: Feeds | None = None) -> Samples:
     source = TableSource(rows, inputs, _checked(given or feeds, len(rows), request), Encoding())
     reading = _with_findings(reading, source, table, parser, request)
     if request.purpose == "train":
-        reading = replace(reading, table=_with_units(reading.table, rows, wanted, parser))
+        reading = replace(reading, table=parser.with_units(reading.table, _amounts(rows, wanted)))
     source = replace(source, encoding=reading.table)
     dataset = replace(
         Dataset.of(source),
@@ -144,20 +141,12 @@ def _with_findings(
     )
 
 
-def _with_units(known: Encoding, rows: Collected, wanted: Wanted, parser: Parser) -> Encoding:
-    """The signs and usual sizes of the columns of amounts that had none."""
-    spaced = slice(None, None, len(rows) // _MEASURED_ROWS + 1)
-    columns = {column: rows.targets[column][spaced] for column in wanted.amounts}
+def _amounts(rows: Collected, wanted: Wanted) -> dict[int, Array]:
+    """By the table's column."""
+    columns = {column: rows.targets[column] for column in wanted.amounts}
     for entry, column in enumerate(wanted.of(wanted.layout.numbers)):
-        columns[column] = rows.arrays["numbers"][spaced, entry]
-    signs, usual = dict(parser.signs), dict(known.usual)
-    for column, numbers in columns.items():
-        name = parser.name_of(column)
-        if signs.get(name) == "%" and not parser.counts_percents(column):
-            del signs[name]
-        if name not in usual and (own := Usual.of(numbers)):
-            usual[name] = own
-    return replace(known, signs=signs, usual=usual)
+        columns[column] = rows.arrays["numbers"][:, entry]
+    return columns
 
 
 def _unknown_notes(source: TableSource) -> list[str]:
