@@ -37,7 +37,7 @@ class Layout:
         return {name: own for name, own in vars(self).items() if own}
 
     def __bool__(self) -> bool:
-        return bool(self.settings())
+        return any(vars(self).values())
 
     @property
     def columns(self) -> tuple[str, ...]:
