@@ -102,6 +102,9 @@ def read_given(given: Given, request: Request) -> Samples:
 def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
     """What `Signature.check` takes, and the request's reading with the names that these add."""
     reading = request.reading
+    # First, since a tiny model's whole step takes microseconds.
+    if type(x) is np.ndarray and not request.signature.tokenizer and _are_plain(x, y, reading):
+        return x, y, reading
     if is_series(x, request.signature):
         raise UserError("a step takes windows, as arrays; give a data frame to `fit`")
     if _holds_words(x, request.signature):
@@ -116,9 +119,7 @@ def as_arrays(x: Any, y: Any, request: Request) -> tuple[Any, Any, Reading]:
         x = ByColumn(x)
     if request.signature.tokenizer and not holds_texts(x, request.signature):
         x, y = unpadded(x, y, request.signature)
-    if ((type(x) is np.ndarray and x.dtype.kind in "fiub") or _is_plain(x)) and (
-        y is None or (_is_plain(y) and not reading.classes)
-    ):
+    if _are_plain(x, y, reading):
         return x, y, reading
     if y is not None:
         request.signature.require_loss()
@@ -231,6 +232,10 @@ def _texts(x: Any, y: Any, request: Request) -> TextTable:
     slots = signature.slots
     feeds = {name: signature.accept(slots[name], own) for name, own in labels.items()}
     return table._replace(labels=feeds, reading=reading)
+
+
+def _are_plain(x: Any, y: Any, reading: Reading) -> bool:
+    return _is_plain(x) and (y is None or (_is_plain(y) and not reading.classes))
 
 
 def _is_plain(given: Any) -> bool:
