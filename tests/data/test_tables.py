@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from runtime import data
+from runtime.data.readers.dialect import Dialect
+from runtime.data.request import Request
 from runtime.errors import UserError
 from runtime.executors.base import TARGET
 
@@ -253,6 +255,12 @@ def test_samples_above_a_header_are_not_taken_for_a_title(later):
 def test_spaces_between_thousands_need_no_decimal_mark(table, signature, train, whole):
     opened = train(table("a;b;y\n1 552;12\xa0000;oak\n"), signature([2]))
     assert whole(opened.train).x.tolist() == [[1552, 12000]]
+
+
+def test_texts_of_equally_many_words_are_not_cut_at_their_spaces(table, signature):
+    path = table("note,kind\n" + "".join(f"order {i} late,bad\n" for i in range(9)))
+    request = Request(signature([2]), data.Reading(), data.Options(), "train")
+    assert Dialect.detect(path, request).separator == ","
 
 
 def test_the_decimal_mark_of_training_reads_later_tables(later):

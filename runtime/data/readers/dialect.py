@@ -149,7 +149,8 @@ def _separator(head: Sequence[str], request: Request) -> str:
     best = max(fits, key=fits.__getitem__, default=",")
     if (best not in fits or not fits[best][0]) and (blanks := _fit(head, BLANKS)) and blanks[0]:
         # A lone column may have spaces between its thousands, and texts may have numbers in them.
-        is_less_even = best in fits and blanks[1] < fits[best][1] - 1
+        # One odd row may be a title, unless the other separator finds none.
+        is_less_even = best in fits and blanks[1] < fits[best][1] - bool(fits[best][1])
         return best if is_less_even or (takes_one_column and not request.targets) else BLANKS
     return best
 
