@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from math import ceil
 from pathlib import Path
 
-from compiler.families.design import Design, literal, render
+from compiler.families.design import Design, render
 from compiler.families.heads import Head, read_head
 from compiler.families.pictures import PROCESSOR, read_pictures
 from compiler.families.pooling import TRANSFORMER_SETTINGS, Pooling, read_pooling
@@ -15,7 +15,7 @@ from compiler.families.tokenizer import Complete
 from compiler.network import Network
 from compiler.starter.published import Published
 from compiler.starter.request import Request
-from compiler.starter.settings import HEAD_RATE, choose_context, choose_course
+from compiler.starter.settings import HEAD_RATE, choose_context, choose_course, describe_course
 from compiler.starter.tasks import Task, as_pairs, choose_task, describe_texts
 from runtime.data import Options
 from runtime.data.request import listed
@@ -65,10 +65,8 @@ def write_fine_tuning(published: Published, request: Request) -> tuple[str, dict
     )
     if task.loss:
         size = f"{course.weights:,} weights" + (f" and {found.samples:,} samples" if found else "")
-        choices["training"] = (
-            f"{course.epochs} epochs of AdamW at {literal(course.rate)} in batches of "
-            f"{course.batch}, to suit {size}"
-        )
+        training = describe_course(course.epochs, course.rate, course.batch)
+        choices["training"] = f"{training}, to suit {size}"
     # With no labels and no pairs, the data can only be embedded.
     trains = bool(found and (task.outputs or len(found.texts) == 2))
     if found and found.kind == "table" and not trains:
@@ -80,7 +78,7 @@ def write_fine_tuning(published: Published, request: Request) -> tuple[str, dict
     text = render(
         _TEMPLATE,
         command=choices["next"],
-        table=request.table,
+        request=request,
         design=design,
         task=task,
         found=found,

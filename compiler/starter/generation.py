@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from compiler.families.design import Design, literal, render
+from compiler.families.design import Design, render
 from compiler.families.language import describe_text
 from compiler.starter.published import Published
 from compiler.starter.request import Request
@@ -14,6 +14,7 @@ from compiler.starter.settings import (
     choose_adapter_course,
     choose_language_context,
     choose_window,
+    describe_course,
 )
 from runtime.data import Options
 from runtime.data.language import Language
@@ -54,15 +55,12 @@ def write_generation(published: Published, request: Request) -> tuple[str, dict[
         f"LoRA of rank {ADAPTER_RANK} on every dense layer but the head; "
         f"the source's {course.weights:,} weights stay as they are"
     )
-    choices["training"] = (
-        f"{course.epochs} epoch{'s' * (course.epochs > 1)} of AdamW at {literal(course.rate)} "
-        f"in batches of {course.batch}"
-    )
+    choices["training"] = describe_course(course.epochs, course.rate, course.batch)
     choices["next"] = request.train_command if found else request.build_command
     text = render(
         _TEMPLATE,
         command=choices["next"],
-        table=request.table,
+        request=request,
         design=design,
         found=found,
         course=course,

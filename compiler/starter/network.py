@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compiler.families.design import literal, render
+from compiler.families.design import render
 from compiler.starter.request import Request
-from compiler.starter.settings import choose_holdout
+from compiler.starter.settings import choose_holdout, describe_course
 
 Written = tuple[str, dict[str, str]]  # a spec, and each choice by its title
 
@@ -29,9 +29,6 @@ def write_network(
 ) -> Written:
     """Fill in KIND.tvmnet.jinja, which extends network.tvmnet.jinja."""
     template = Path(__file__).with_name(f"{kind}.tvmnet.jinja")
-    training = (
-        f"{course.epochs} epoch{'s' * (course.epochs > 1)} of AdamW at {literal(course.rate)} "
-        f"in batches of {course.batch}"
-    )
+    training = describe_course(course.epochs, course.rate, course.batch)
     text = render(template, request=request, course=course, loss=loss, **values)
     return text, {**choices, "training": training, "next": request.train_command}

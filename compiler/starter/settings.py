@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from math import ceil, prod, sqrt
 from typing import NamedTuple
 
+from compiler.families.design import literal
 from compiler.families.family import Family
 from compiler.network import Network
 
@@ -58,6 +59,10 @@ def choose_course(
     most = min(_MOST_EPOCHS, ceil(_AMPLE_UPDATES / updates))
     epochs = min(max(_USUAL_EPOCHS, ceil(_LEAST_UPDATES / updates)), most)
     return Course(batch, epochs, rate, choose_holdout(samples), weights)
+
+
+def describe_course(epochs: int, rate: float, batch: int) -> str:
+    return f"{epochs} epoch{'s' * (epochs > 1)} of AdamW at {literal(rate)} in batches of {batch}"
 
 
 def choose_epochs(wanted: float, least: int, most: int) -> int:
