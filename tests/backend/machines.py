@@ -14,7 +14,7 @@ from compiler import targets
 from compiler.elaborate import read_network
 from tests.gpu.cases import thorough
 from tests.gpu.opencl import OpenClDevice, emulated_gpu
-from tests.parity.harness import built, loaded
+from tests.parity.harness import assert_model_matches, built, loaded
 from tests.targets.c_program import Library, build_library
 
 # Their tiles and blocks, in this machine's instructions and with guard zones.
@@ -50,6 +50,12 @@ def running_on(machine, text):
             loaded(artifact, threads) as model,
         ):
             yield model
+
+
+def assert_pairing_matches_pytorch(cases, pairing):
+    case, machine = pairing.split(" on ")
+    with running_on(machine, cases[case]) as model:
+        assert_model_matches(model, read_network(cases[case]))
 
 
 def assert_c_steps_as_native_does(text, folder):

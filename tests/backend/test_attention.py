@@ -17,8 +17,13 @@ from compiler.diagnostics import SpecError
 from compiler.elaborate import read_network
 from compiler.export import to_onnx
 from compiler.package.initial import initial_parameters
-from tests.backend.machines import assert_c_steps_as_native_does, pairings, running_on
-from tests.parity.harness import assert_model_matches, built, spec
+from tests.backend.machines import (
+    assert_c_steps_as_native_does,
+    assert_pairing_matches_pytorch,
+    pairings,
+    running_on,
+)
+from tests.parity.harness import built, spec
 
 
 def crossed(queries, keys, arguments, **settings):
@@ -59,9 +64,7 @@ QUICK = [
 
 @pytest.mark.parametrize("pairing", pairings(CASES, QUICK))
 def test_a_case_matches_pytorch(pairing):
-    case, machine = pairing.split(" on ")
-    with running_on(machine, CASES[case]) as model:
-        assert_model_matches(model, read_network(CASES[case]))
+    assert_pairing_matches_pytorch(CASES, pairing)
 
 
 def test_as_c(tmp_path):

@@ -9,14 +9,17 @@ import pytest
 
 import runtime
 from benchmarks.twins import torch_layers
-from compiler.elaborate import read_network
 from compiler.layers import LAYERS
 from compiler.layers.arguments import Flag
 from compiler.layers.base import Layer
 from compiler.layers.site import Arranged
 from compiler.primitives.matmul import BatchedProduct
-from tests.backend.machines import assert_c_steps_as_native_does, pairings, running_on
-from tests.parity.harness import assert_model_matches, built, spec
+from tests.backend.machines import (
+    assert_c_steps_as_native_does,
+    assert_pairing_matches_pytorch,
+    pairings,
+)
+from tests.parity.harness import built, spec
 
 
 class Unlisted:
@@ -87,9 +90,7 @@ QUICK = [
 
 @pytest.mark.parametrize("pairing", pairings(CASES, QUICK))
 def test_a_product_matches_pytorch(pairing):
-    case, machine = pairing.split(" on ")
-    with running_on(machine, CASES[case]) as model:
-        assert_model_matches(model, read_network(CASES[case]))
+    assert_pairing_matches_pytorch(CASES, pairing)
 
 
 def test_as_c(tmp_path):
