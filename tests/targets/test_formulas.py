@@ -289,7 +289,7 @@ def test_the_documented_c_for_several_outputs_compiles(tmp_path):
         train { loss = cross_entropy(kind, label) + mse(size, width); batch = 4; optimizer = sgd }
     """
     artifact = compiler.build(text, tmp_path / "c", target="c")
-    page = (Path(__file__).parents[2] / "docs/c.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/c-api.md").read_text()
     lines = re.search(r"```c\n(tvmnet_heads.*?)```", page, re.S)[1]
     signature = "void use(const float *x, const int32_t *labels, const float *widths)"
     program = f'#include "model.h"\n{signature} {{\n{lines}}}\n'
