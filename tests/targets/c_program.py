@@ -8,9 +8,8 @@ import subprocess
 import numpy as np
 import pytest
 
+from benchmarks.cortex_m.firmware import STRICT
 from tests.parity.ragged import flat
-
-STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
 
 
 def needs(*programs):

@@ -11,6 +11,7 @@ import safetensors.numpy
 
 import compiler
 import runtime
+from benchmarks.cortex_m.firmware import TOOLS, emulate, link
 from benchmarks.workload import Batch, draw_batch
 from compiler.codegen.c.rendering import string_literal
 from compiler.elaborate import read_network
@@ -388,7 +389,7 @@ def test_any_text_stays_text_in_a_string_literal(tmp_path):
     assert run(tmp_path / "print") == text
 
 
-@needs("arm-none-eabi-gcc", "qemu-system-arm")
+@needs(*TOOLS)
 def test_a_cortex_m4_trains_in_256_kib(tmp_path):
     spec, settings = SPECS_FOLDER / "digits.tvmnet", {"batch": 4}
     artifact = compiler.build(spec, tmp_path / "c", target="c", overrides=settings)
@@ -399,19 +400,12 @@ def test_a_cortex_m4_trains_in_256_kib(tmp_path):
     ]
     write_samples(tmp_path / "data", batches)
     cortex = artifact / "c/cortex-m"
-    firmware = build_example(
-        artifact,
-        tmp_path / "firmware.elf",
-        *("-O2", "-mcpu=cortex-m4", "-mfloat-abi=hard", "--specs=rdimon.specs", "-nostartfiles"),
-        *("-T", cortex / "board.ld", cortex / "startup.c"),
-        compiler="arm-none-eabi-gcc",
+    sources, flags = (
+        [cortex / "startup.c", *artifact.glob("c/*.c")],
+        ["-O2", "--specs=rdimon.specs"],
     )
-    printed = run(
-        *("qemu-system-arm", "-M", "mps2-an386", "-nographic", "-semihosting", "-nic", "none"),
-        *("-kernel", firmware.name, "-append", "data 2 weights.safetensors"),
-        cwd=tmp_path,
-        stdin=subprocess.DEVNULL,
-    )
+    image = link(sources, cortex / "board.ld", tmp_path / "digits.elf", "cortex-m4", flags)
+    printed = emulate(image, "cortex-m4", ["-append", "data 2 weights.safetensors"])
 
     with runtime.load(compiler.build(spec, tmp_path / "native", overrides=settings)) as model:
         losses = [np.mean([model.step(*batch) for batch in batches]) for _ in range(2)]

@@ -1,0 +1,46 @@
+"""Target c on an emulated Cortex-M: what it costs, and that those costs are measured rightly."""
+
+import numpy as np
+import pytest
+
+import compiler
+from benchmarks.cortex_m.firmware import TOOLS, Firmware
+from tests.targets.c_program import needs
+
+pytestmark = needs(*TOOLS)
+
+KNOWN_COSTS = """
+#include <stdint.h>
+#include "probe.h"
+
+static const char table[30000] = {1};
+static char room[20000];
+
+static __attribute__((noinline)) void spin(uint32_t turns) {
+    volatile char deep[5000];
+    deep[0] = table[turns % sizeof table];
+    probe_start();
+    __asm__ volatile("1: subs %0, #1\\n bne 1b" : "+r"(turns) : : "cc");
+    probe_stop();
+    probe_write(room, deep[0]);
+}
+
+int main(void) {
+    for (uint32_t turns; probe_read(&turns, sizeof turns); spin(turns)) probe_require(7 * !turns);
+    probe_write("done", 4);
+    return 0;
+}
+"""
+
+
+@pytest.mark.parametrize("core", ["cortex-m4", "cortex-m7"])
+def test_a_program_of_known_costs_is_measured(core, tmp_path):
+    artifact = compiler.build("model m { input x: f32[1]; relu }", tmp_path / "m", target="c")
+    firmware = Firmware(artifact, KNOWN_COSTS, tmp_path, core)
+    turns = np.uint32([1, 2, 3, 1001, 1_000_003])
+    run = firmware.run(turns.tobytes())
+    assert run.output == b"done"
+    assert set(run.instructions - 2 * turns) in ({0}, {1})  # 1 if the count is moved to a register
+    assert 30000 < run.flash < 31500 and 20000 < run.static < 20100 and 5000 < run.stack < 5100
+    with pytest.raises(RuntimeError, match="status 7"):
+        firmware.run(bytes(4))
