@@ -179,6 +179,11 @@ class Network:
         return {one.name: one for node in self.nodes for one in node.parameters.values()}
 
     @cached_property
+    def held(self) -> dict[str, Parameter]:
+        """As memory holds them: one that trains only some channels is two."""
+        return {part.name: part for one in self.parameters.values() for part in one.parts}
+
+    @cached_property
     def trained(self) -> frozenset[str]:
         return frozenset(name for name, one in self.parameters.items() if one.is_trained)
 
@@ -186,11 +191,12 @@ class Network:
     def frozen_matrices(self) -> list[str]:
         """What the setting `frozen` applies to. Never an adapter, trained or not."""
         matrices = (one for node in self.all_nodes for one in node.matrices if not one.is_adapter)
-        return list(dict.fromkeys(one.name for one in matrices if not one.is_trained))
+        parts = (part for one in matrices for part in one.parts)
+        return list(dict.fromkeys(part.name for part in parts if not part.is_trained))
 
     @cached_property
     def storage(self) -> dict[str, Storage]:
-        """Of the parameters that are not float32."""
+        """Of the held parameters that are not float32."""
         if asked := self.settings.frozen:
             return {} if asked == "f32" else dict.fromkeys(self.frozen_matrices, asked)
         return {name: "bf16" for name in self.frozen_matrices if name in self.exact_in_bfloat16}

@@ -174,7 +174,7 @@ class Engine:
             if self.counters.accumulated:
                 self._clear_gradients()
             self._run("backward", batch, self._controls(0.0, 1.0), None)
-            return {name: self.executor.read(gradient_name(name)) for name in self._trained}
+            return {name: self._state.gradient(name) for name in self._trained}
         finally:
             self._clear_gradients()
             for name, tensor in before.items():

@@ -11,12 +11,14 @@ import numpy as np
 from runtime.artifact import Meta
 from runtime.artifact.encoding import encodings_of
 from runtime.artifact.learned import frozen_parameters
+from runtime.artifact.parts import in_parts, in_wholes
 from runtime.artifact.streams import Blocks, Shape, Stream, Streamed, block_shapes, join
 from runtime.artifact.tensor_file import spill
 from runtime.data.slots import Array
 from runtime.errors import UserError
-from runtime.executors.base import Executor, average_name
+from runtime.executors.base import Executor, average_name, gradient_name
 from runtime.executors.layout import pytorch_shapes
+from runtime.executors.split import frozen_name, held_parameters, splits_of
 
 
 class State:
@@ -26,6 +28,8 @@ class State:
 
     Of a weight in a narrow storage, memory has only the words. Its stream has the full precision,
     and so always lies in a file.
+
+    A split parameter comes and goes whole, and is two tensors in here.
     """
 
     def __init__(self, executor: Executor, meta: Meta, directory: Path) -> None:
@@ -33,9 +37,12 @@ class State:
         self._encodings, self._may_round = encodings_of(meta), bool(meta.get("frozen"))
         self._shapes = pytorch_shapes(meta)
         averaged = set(meta.get("averages", ()))
-        names = (one["name"] for one in meta["parameters"])
+        names = (one["name"] for one in held_parameters(meta))
         self._for_prediction = {average_name(n) if n in averaged else n for n in names}
-        self._frozen = frozen_parameters(meta)
+        self._frozen, self._splits = frozen_parameters(meta), splits_of(meta)
+        # What a name is short of being whole.
+        self._rests = {own: frozen_name(n) for n in self._splits for own in (n, average_name(n))}
+        self._parts = {*self._rests, *self._rests.values()}
         # None stands for zeros, as which all state starts. A tensor that has changed is absent.
         self._values: dict[str, Stream | None] = dict.fromkeys(self._shapes)
         self._unloaded: set[str] = set()
@@ -44,7 +51,8 @@ class State:
     def set(self, values: Mapping[str, Stream | None]) -> None:
         """The streams must stay readable: they have a home, or are never looked at again."""
         self.is_changing = False
-        for name, value in values.items():
+        given = {name: value for name, value in values.items() if value}
+        for name, value in {**values, **in_parts(given, self._splits)}.items():
             if name not in self._values or self._values[name] is not value:
                 self._values[name] = value
                 self._unloaded.add(name)
@@ -52,6 +60,7 @@ class State:
 
     def write(self, streams: Mapping[str, Stream]) -> None:
         """Set parameters from a source that may change afterwards."""
+        streams = in_parts(streams, self._splits)
         if self._encodings:  # what `read` gave must not take the place of the full precision
             unchanged = {
                 n for n in self._frozen & streams.keys() if streams[n].equals(self._held(n))
@@ -68,10 +77,21 @@ class State:
             self.executor.fill(name, streams[name].blocks())
 
     def read(self, name: str) -> Array:
-        self._load(self._unloaded & {name})
+        self._load(self._unloaded & {name, self._rests.get(name)})
+        if rest := self._rests.get(name):
+            parts = {own: self._held(own) for own in (name, rest)}
+            return Streamed(in_wholes(parts, self._splits))[name]
         if name in self._encodings:
             return join(self._held(name).blocks(), self._shapes[name])
         return self.executor.read(name)
+
+    def gradient(self, parameter: str) -> Array:
+        """With zeros where it is frozen."""
+        gradient = self.executor.read(gradient_name(parameter))
+        if split := self._splits.get(parameter):
+            zeros = np.zeros(self._shapes[frozen_name(parameter)], np.float32)
+            return np.concatenate([gradient, zeros], split.axis)
+        return gradient
 
     def abandon(self, stand_in: Executor) -> None:
         """Let go of the memory and every file."""
@@ -89,14 +109,17 @@ class State:
     def streams(self, names: Iterable[str]) -> Streamed:
         """Those that are not zeros. One with no home yet is valid only until the next change."""
         self.is_changing = False
-        return Streamed({name: stream for name in names if (stream := self._stream(name))})
+        wanted = (own for name in names for own in (name, self._rests.get(name)) if own)
+        held = {name: stream for name in wanted if (stream := self._stream(name))}
+        return Streamed(in_wholes(held, self._splits))
 
     def _stream(self, name: str) -> Stream | None:
         known = self._values.get(name)
         if name in self._encodings:
             return known
         is_spoiled = known and known.home and not known.home[0].is_untouched
-        if name not in self._values or (is_spoiled and name not in self._unloaded):
+        is_doubtful = is_spoiled or name in self._parts  # a part cannot tell if its file is spoiled
+        if name not in self._values or (is_doubtful and name not in self._unloaded):
             self._values[name] = self._held(name)
         return self._values[name]
 

@@ -18,6 +18,7 @@ from benchmarks.twins.torch_losses import LossTerm
 from compiler.network import Checkpoint, Network, Node, Source
 from compiler.sizes import Varying
 from runtime.executors.base import OUTPUT
+from runtime.executors.split import Split
 
 # Their backward passes do not read their results, so a ReLU may overwrite those.
 _OVERWRITABLE = frozenset({"conv1d", "conv2d", "conv_transpose2d", "batch_norm", "add"})
@@ -96,6 +97,8 @@ class TorchTwin(nn.Module):
                 layer.inplace = self._may_overwrite_source(number, node)
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(name in network.trained)
+            if split := network.parameters[name].split:
+                parameter.register_hook(partial(_masked, split))  # type: ignore[no-untyped-call]
         del self._slots, self._sources, self._tensors, self._shared
         self.train()
 
@@ -230,3 +233,14 @@ class TorchTwin(nn.Module):
                     del live[slot]
             number += 1
         return live
+
+
+def frozen_channels(tensor: Tensor, split: Split) -> Tensor:
+    """A view."""
+    return tensor.narrow(split.axis, split.trained, tensor.shape[split.axis] - split.trained)
+
+
+def _masked(split: Split, gradient: Tensor) -> Tensor:
+    masked = gradient.clone()
+    frozen_channels(masked, split).zero_()
+    return masked

@@ -13,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from benchmarks.job import RUN_LENGTH
 from benchmarks.twins.arguments import chosen_arguments
+from benchmarks.twins.torch_model import frozen_channels
 from benchmarks.workload import training_of
 from compiler.layers.parameters import Group
 from compiler.network import Network
@@ -35,8 +36,10 @@ class Updater:
         training: Training,
         groups: Mapping[Group, list[Tensor]],
         run_length: int = RUN_LENGTH,
+        frozen: Iterable[Tensor] = (),
     ) -> None:
-        self.training = training
+        """`frozen` are views of the parameters, which even weight decay must leave alone."""
+        self.training, self.frozen = training, [*frozen]
         self.parameters = [tensor for tensors in groups.values() for tensor in tensors]
         param_groups = [
             {"params": tensors} | {k: v for k, v in group._asdict().items() if v is not None}
@@ -56,7 +59,9 @@ class Updater:
         groups: dict[Group, list[Tensor]] = {}
         for name, tensor in trained.items():
             groups.setdefault(network.parameters[name].group, []).append(tensor)
-        return Updater(training_of(network), groups, run_length)
+        splits = {name: split for name in trained if (split := network.parameters[name].split)}
+        frozen = (frozen_channels(trained[name].detach(), split) for name, split in splits.items())
+        return Updater(training_of(network), groups, run_length, frozen)
 
     def finish_batch(self) -> None:
         """Call once a batch has added its share, 1 / accumulate, to each `grad`."""
@@ -65,7 +70,10 @@ class Updater:
             return
         if self.training.clip_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters, self.training.clip_norm, foreach=True)
+        kept = [view.clone() for view in self.frozen]
         self.optimizer.step()
+        for view, values in zip(self.frozen, kept, strict=True):
+            view.copy_(values)
         self.optimizer.zero_grad()
         if self.scheduler:
             self.scheduler.step()

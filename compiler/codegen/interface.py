@@ -31,6 +31,7 @@ from runtime.executors.base import (
 )
 from runtime.executors.layout import pytorch_shapes
 from runtime.executors.panels import Panels
+from runtime.executors.split import frozen_name
 
 _INT32 = range(-(2**31), 2**31)
 
@@ -95,6 +96,14 @@ class State(NamedTuple):
     encoding: Encoding | None = None
 
 
+class SplitState(NamedTuple):
+    """The trained part of a parameter or of its average, which callers see with the frozen part."""
+
+    name: str
+    rest: str
+    runs: tuple[int, ...]  # how many elements of each take turns in PyTorch's layout
+
+
 class Interface:
     def __init__(self, program: Program, description: Mapping[str, Any]) -> None:
         """`description` is the part of meta.json that the spec alone decides."""
@@ -143,6 +152,23 @@ class Interface:
     def average(self, parameter: State) -> State | None:
         return self.state.get(average_name(parameter.name))
 
+    @property
+    def splits(self) -> list[SplitState]:
+        return [
+            SplitState(
+                own, one.parts[1].name, tuple(prod(p.shape[split.axis :]) for p in one.parts)
+            )
+            for name, one in self.program.network.parameters.items()
+            if (split := one.split)
+            for own in (name, average_name(name))
+            if own in self.state
+        ]
+
+    @property
+    def listed_count(self) -> int:
+        """Of the state tensors, less the frozen parts at the end."""
+        return len(self.state) - len({one.rest for one in self.splits})
+
     def lengths_of(self, ports: Iterable[Port]) -> list[Range]:
         """Those that the ports' shapes give."""
         named = {axis for port in ports for axis in port.shape if isinstance(axis, str)}
@@ -187,12 +213,16 @@ class Interface:
         return self.word(lengths_name(length)) if length in self.signature.per_sample else None
 
     def _state(self) -> dict[str, State]:
-        """Parameters and statistics come first. Only several ranks have a use for a divisor."""
+        """Parameters and statistics come first, and the frozen parts of split ones last.
+
+        Only several ranks have a use for a divisor.
+        """
         slots = {"optimizer_state": describe_optimizer_state(self.program)}
         divisors = {term.divisor_tensor for term in self.signature.terms}
+        shapes = pytorch_shapes({**self.description, **slots})
         return {
-            name: self._state_tensor(name, shape)
-            for name, shape in pytorch_shapes({**self.description, **slots}).items()
+            name: self._state_tensor(name, shapes[name])
+            for name in sorted(shapes, key=lambda name: name.startswith(frozen_name("")))
             if name in self.program.stored and name not in divisors
         }
 

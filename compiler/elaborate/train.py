@@ -13,8 +13,9 @@ from compiler.elaborate.calls import as_call, construct, signature_of
 from compiler.elaborate.expressions import Evaluator
 from compiler.elaborate.report import AlreadyReported, Report
 from compiler.layers.adapter import Lora
-from compiler.layers.arguments import Configured, show
+from compiler.layers.arguments import Configured, real, show
 from compiler.layers.parameters import Group, Parameter
+from compiler.layers.values import Param
 from compiler.network import Network, Node, ancestors
 from compiler.sizes import most_elements
 from compiler.syntax import ast
@@ -30,6 +31,7 @@ _FAMILIES: dict[str, type[Configured]] = {
     "adapter": Lora,
 }
 _REQUIRED = {"batch": "32", "loss": "cross_entropy", "optimizer": "adam(lr=1e-3)"}
+_read_share = real("above 0 and at most 1", lambda share: 0 < share <= 1)
 
 
 def read_settings(train: ast.Train, evaluator: Evaluator) -> Settings | None:
@@ -122,6 +124,7 @@ def assign_groups(train: ast.Train, network: Network, evaluator: Evaluator) -> l
     """Give each parameter the values of the groups that match it. Returns the warnings."""
     report, learnable, warnings = evaluator.report, _learnable(network), []
     read_patterns, count = partial(Training.read_argument, "update"), 0
+    causes: dict[Parameter, Span] = {}  # the pattern that gave each its share of channels
     for group in train.groups:
         with suppress(AlreadyReported):
             patterns = {
@@ -136,11 +139,31 @@ def assign_groups(train: ast.Train, network: Network, evaluator: Evaluator) -> l
             for pattern, span in patterns.items():
                 for parameter in matches[pattern]:
                     parameter.group = parameter.group._replace(**values)
+                    if "channels" in values:
+                        causes[parameter] = span
                 if not any(matches.values()):
                     report_unmatched(pattern, span, learnable, report)
                 elif not matches[pattern]:
                     warnings.append(f"warning: {show(pattern)} at {span} matches no parameter")
-    return warnings
+    return warnings + _check_shares(causes, network, report)
+
+
+def _check_shares(causes: Mapping[Parameter, Span], network: Network, report: Report) -> list[str]:
+    """Returns a warning for each pattern whose share meets nothing that trains."""
+    layers = (node.layer for node in network.all_nodes)
+    declared = {layer.parameter for layer in layers if isinstance(layer, Param)}
+    declared -= {one for node in network.nodes for own, one in node.parameters.items() if own}
+    for one, span in causes.items():
+        if one in declared and one.is_trained and len(one.shape) > 1 and one.group.channels != 1:
+            message = f"`{one.name}` belongs to no layer, so none of its axes is known as channels"
+            help = f"train all of it with a later `for {show(one.name)} {{ channels = 1 }}`"
+            report.add(span, message, help)
+    useful = {span for one, span in causes.items() if one.is_trained}
+    return [
+        f"warning: `channels` changes nothing at {span}: no parameter that matches is trained"
+        for span in dict.fromkeys(causes.values())
+        if span not in useful
+    ]
 
 
 def _group_values(
@@ -157,7 +180,8 @@ def _group_values(
         if name == "lr" and network.training and not network.training.optimizer.lr:
             message = "a group's rate is scaled as the optimizer's is, which must then be above 0"
             report.fail(span, message, "to train only some parameters, list them in `update`")
-        values[name] = evaluator.read(setting.value, f"`{name}`", partial(Sgd.read_argument, name))
+        read = _read_share if name == "channels" else partial(Sgd.read_argument, name)
+        values[name] = evaluator.read(setting.value, f"`{name}`", read)
     return values
 
 

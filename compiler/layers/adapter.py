@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from compiler.layers.arguments import Configured, Count, Patterns, Positive, below_one
 from compiler.layers.dense import Dense
 from compiler.layers.parameters import Constant, Parameter, Uniform
-from compiler.layers.site import Arranged, Site
+from compiler.layers.site import Arranged, Site, terms_of
 from compiler.primitives.base import Tensor
 from compiler.primitives.dropout import dropout
 from compiler.primitives.elementwise import add, affine
@@ -60,7 +60,7 @@ class Adapted(Dense):
     def products(self, site: Site, x: Tensor) -> list[tuple[Tensor, Parameter, bool]]:
         return [
             *super().products(site, x),
-            (self._narrow(site, x), site.node.parameters[UP], False),
+            *terms_of(self._narrow(site, x), site.node.parameters[UP], False),
         ]
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import ClassVar
 
 from compiler.layers.arguments import Configured, Refusal, show
-from compiler.layers.parameters import Parameter, Uniform
+from compiler.layers.parameters import Channels, Parameter, Uniform
 from compiler.layers.site import Arranged, Site
 from compiler.sizes import Shape, Size
 
@@ -130,9 +130,9 @@ def listed(shapes: Sequence[Shape]) -> str:
 
 
 def weight_and_bias(
-    weight: tuple[int, ...], fan_in: int, biases: int | None
+    weight: tuple[int, ...], fan_in: int, biases: int | None, channels: Channels | None = None
 ) -> dict[str, Parameter]:
     """The parameters of PyTorch's linear and convolution modules."""
     initial = Uniform(fan_in**-0.5)
     bias = {} if biases is None else {"bias": Parameter((biases,), initial)}
-    return {"weight": Parameter(weight, initial), **bias}
+    return {"weight": Parameter(weight, initial, channels=channels), **bias}

@@ -1,16 +1,18 @@
 """Convolutions: plain, grouped, dilated and transposed."""
 
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from compiler import limits
 from compiler.layers.arguments import Count, Flag, Refusal, Value, expected, show
 from compiler.layers.base import weight_and_bias
-from compiler.layers.parameters import Parameter
-from compiler.layers.site import Arranged, Site
+from compiler.layers.parameters import Channels, Parameter
+from compiler.layers.site import Arranged, Site, side_by_side, with_own_channels
 from compiler.layers.window import PerAxis, Window, padded, read_margins
 from compiler.primitives.contraction import Convolve, ConvolveTransposed, Filter
+from compiler.primitives.elementwise import add
 from compiler.primitives.window import Slide
 from compiler.sizes import Shape, Size, largest
 
@@ -34,6 +36,8 @@ class Convolution(Window):
     dilation: PerAxis = (1,)
     groups: Count = 1
     bias: Flag = True
+
+    _input_axis: ClassVar[int] = 1  # of the weight
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,15 +82,22 @@ class Convolution(Window):
 
     def parameters(self, *sources: Shape) -> dict[str, Parameter]:
         weight = (*self._weight_channels(self.fixed(sources[0], 0)), *self.kernel)
-        return weight_and_bias(weight, prod(weight[1:]), self.out if self.bias else None)
+        by_groups = Channels(0, weight[0] // self.groups)
+        inputs = by_groups if self.groups > 1 else Channels(self._input_axis)
+        return weight_and_bias(weight, prod(weight[1:]), self.out if self.bias else None, inputs)
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         x = sources[0].channels_last()
         axes = zip(self.kernel, self.stride, self.margins, self.dilation, strict=True)
         window = tuple(Slide(taps, stride, *margin, gap) for taps, stride, margin, gap in axes)
-        filter, weights = site.weights("weight", window, self.groups)
-        product = self._product(filter, (x.tensor.shape[0], *site.node.shape[1:]))
-        return x.holding(site.with_bias(product(x.tensor, weights)))
+        weight, rows = site.node.parameters["weight"], (x.tensor.shape[0], *site.node.shape[1:])
+        products = []
+        for channels, part in with_own_channels(x.tensor, weight):
+            groups = max(self.groups * part.shape[0] // weight.shape[0], 1)
+            filter, weights = site.weights(part, window, groups)
+            products.append(self._product(filter, rows)(channels, weights))
+        result = side_by_side(products) if self.groups > 1 else reduce(add, products)
+        return x.holding(site.with_bias(result))
 
     def _product(self, filter: Filter, rows: Shape) -> Convolve | ConvolveTransposed:
         return Convolve(filter)
@@ -105,6 +116,7 @@ class Conv2d(Convolution):
 class ConvTranspose2d(Convolution):
     name = "conv_transpose2d"
     rank = 2
+    _input_axis = 0
 
     def __post_init__(self) -> None:
         if self.padding == "same":

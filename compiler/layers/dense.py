@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from compiler.layers.arguments import Count, Flag, Name
 from compiler.layers.base import Layer, weight_and_bias
-from compiler.layers.parameters import Parameter
-from compiler.layers.site import Arranged, Site
+from compiler.layers.parameters import Channels, Parameter
+from compiler.layers.site import Arranged, Site, terms_of
 from compiler.primitives.base import Tensor
 from compiler.sizes import Shape
 
@@ -31,11 +31,12 @@ class Dense(Layer):
     def parameters(self, *sources: Shape) -> dict[str, Parameter]:
         width = self.fixed(sources[0], -1)
         matrix = (width, self.out) if self.transposed else (self.out, width)
-        return weight_and_bias(matrix, width, self.out if self.bias else None)
+        inputs = Channels(0 if self.transposed else 1)
+        return weight_and_bias(matrix, width, self.out if self.bias else None, inputs)
 
     def products(self, site: Site, x: Tensor) -> list[tuple[Tensor, Parameter, bool]]:
         """The arguments of each `Site.multiply`. With the bias, those add up to its result."""
-        return [(x, site.node.parameters["weight"], self.transposed)]
+        return terms_of(x, site.node.parameters["weight"], self.transposed)
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         x = sources[0].with_last(-1)

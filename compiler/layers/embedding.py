@@ -6,7 +6,8 @@ from typing import Annotated
 from compiler.layers.arguments import Count, Name, Refusal, any_integer
 from compiler.layers.base import Layer
 from compiler.layers.parameters import Normal, Parameter
-from compiler.layers.site import Arranged, Site
+from compiler.layers.site import Arranged, Site, side_by_side
+from compiler.primitives.base import Tensor
 from compiler.primitives.elementwise import Formula, add
 from compiler.primitives.movement import Slice, TakeRows, reshape, take_for_each
 from compiler.primitives.panels import TakePanelRows
@@ -52,15 +53,20 @@ class Embedding(Layer):
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         indices = sources[0].row_major().tensor
-        table, panels = site.storage.stored(site.node.parameters["weight"])
-        if panels and not panels.is_transposed:
-            rows = TakePanelRows(panels)(table, indices)
-        else:
-            rows = TakeRows()(site.parameter("weight"), indices)
+        table = site.node.parameters["weight"]
+        parts = table.parts if table.split and table.split.axis == 1 else (table,)
+        rows = side_by_side([_look_up(site, part, indices) for part in parts])
         if self.padding_row is not None and rows.needs_gradient:
             by_row = reshape(indices, (*indices.shape, 1))
             rows = _hold_padding(rows, by_row, padding=self.padding_row)
         return Arranged.plain(rows)
+
+
+def _look_up(site: Site, table: Parameter, indices: Tensor) -> Tensor:
+    stored, panels = site.storage.stored(table)
+    if panels and not panels.is_transposed:
+        return TakePanelRows(panels)(stored, indices)
+    return TakeRows()(site.storage.plain(table), indices)
 
 
 class PositionEmbedding(Layer):

@@ -1,9 +1,13 @@
 """Parameters, and the distributions that they start from."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
+from math import ceil
+from typing import NamedTuple, Self
 
 from compiler.layers.arguments import Configured, NonNegative
+from runtime.executors.split import Split, frozen_name
 
 
 class Initial(Configured):
@@ -34,6 +38,14 @@ class Group(NamedTuple):
 
     lr: float | None = None
     weight_decay: float | None = None
+    channels: float | None = None  # the share of them that trains
+
+
+class Channels(NamedTuple):
+    """Where a parameter's channels lie. A weight's are those of its layer's input."""
+
+    axis: int
+    width: int = 1  # the entries along that axis that train together or not at all
 
 
 @dataclass(eq=False)
@@ -45,6 +57,7 @@ class Parameter:
     is_statistic: bool = False
     is_adapter: bool = False
     zero_row: int | None = None  # which starts as zeros, whatever `initial` is
+    channels: Channels | None = None  # unless they lie as in PyTorch's [outputs, inputs, ...]
     name: str = ""
     is_updated: bool = False  # in training: by the optimizer, or a statistic by its layer
     group: Group = field(default_factory=Group)
@@ -52,3 +65,27 @@ class Parameter:
     @property
     def is_trained(self) -> bool:
         return self.is_updated and not self.is_statistic
+
+    @property
+    def split(self) -> Split | None:
+        """If only some of its channels train: the first, rounded up."""
+        if self.group.channels is None or not self.is_trained or not self.shape:
+            return None
+        axis, width = self.channels or Channels(min(len(self.shape) - 1, 1))
+        # As written: in binary, 0.07 of 100 is above 7.
+        trained = ceil(Fraction(str(self.group.channels)) * self.shape[axis] / width) * width
+        return Split(axis, trained) if trained < self.shape[axis] else None
+
+    @property
+    def parts(self) -> tuple[Self, ...]:
+        """As memory holds it: whole, or the trained part and then the frozen part."""
+        return self._split_parts if self.split else (self,)
+
+    @cached_property
+    def _split_parts(self) -> tuple[Self, Self]:
+        assert self.split
+        trained, frozen = self.split.shapes(self.shape)
+        return (
+            replace(self, shape=trained, group=self.group._replace(channels=None)),
+            replace(self, shape=frozen, name=frozen_name(self.name), is_updated=False),
+        )

@@ -59,7 +59,7 @@ class Recurrent(Layer):
             for direction in self.directions:
                 suffix = f"l{layer}{direction}"
                 projected = project(site, x, f"weight_ih_{suffix}", f"bias_ih_{suffix}")
-                filter, weights = site.weights(f"weight_hh_{suffix}")
+                filter, weights = site.weights(site.node.parameters[f"weight_hh_{suffix}"])
                 recur = Recur(self.cell, filter, reverse=bool(direction))
                 passes.append(recur(projected, weights, site.parameter(f"bias_hh_{suffix}")))
             x = concatenate(passes, axis=2) if self.bidirectional else passes[0]

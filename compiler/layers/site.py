@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Protocol
 
 from compiler.layers.parameters import Parameter
 from compiler.primitives.base import Leaf, Tensor
 from compiler.primitives.contraction import Convolve, ConvolveTransposed, Filter
 from compiler.primitives.elementwise import add, broadcast_to
-from compiler.primitives.movement import reshape, transpose
+from compiler.primitives.movement import concatenate, crop, reshape, transpose
 from compiler.primitives.panels import Panels, pack
 from compiler.primitives.reduction import mean_to
 from compiler.primitives.window import Window, window_taps
-from compiler.sizes import Shape, Size
+from compiler.sizes import Shape, Size, largest
 from runtime.executors.base import FIRST_SAMPLE
 
 
@@ -96,13 +97,42 @@ def lined_up(sources: Sequence[Arranged]) -> list[Arranged]:
     return [source.in_order(sizes.most_common(1)[0][0]) for source in widened]
 
 
+def with_own_channels(x: Tensor, weight: Parameter) -> list[tuple[Tensor, Parameter]]:
+    """Each of a weight's parts, after the columns of x that it reads.
+
+    So the backward pass keeps only those of the trained part.
+    """
+    if not (split := weight.split):
+        return [(x, weight)]
+    axis, columns = len(x.shape) - 1, largest(x.type.columns)
+    edge = columns * split.trained // weight.shape[split.axis]
+    inputs = crop(x, axis, 0, edge), crop(x, axis, edge, columns - edge)
+    return list(zip(inputs, weight.parts, strict=True))
+
+
+def terms_of(
+    x: Tensor, matrix: Parameter, is_transposed: bool
+) -> list[tuple[Tensor, Parameter, bool]]:
+    """The arguments of the calls of `Site.multiply` that add up to this one."""
+    is_along_outputs = matrix.split and matrix.split.axis == int(is_transposed)
+    pairs = [(x, matrix)] if is_along_outputs else with_own_channels(x, matrix)
+    return [(*pair, is_transposed) for pair in pairs]
+
+
+def side_by_side(pieces: Sequence[Tensor]) -> Tensor:
+    return concatenate(pieces, len(pieces[0].shape) - 1) if pieces[1:] else pieces[0]
+
+
 class Storage(Protocol):
     """The named tensors that outlive a call."""
 
     def stored(
         self, parameter: Parameter, wanted: Panels | None = None
     ) -> tuple[Tensor, Panels | None]:
-        """As it lies in memory, which is as the first product with it wants it."""
+        """As it lies in memory, which is as the first product with it wants it.
+
+        One that is split comes as a copy, in PyTorch's layout.
+        """
 
     def plain(self, parameter: Parameter) -> Tensor:
         """In PyTorch's layout."""
@@ -154,18 +184,22 @@ class Site:
         panel = self.storage.panel_width(outputs // groups, inputs * window_taps(window))
         return Filter(window, groups, inputs, outputs // groups, panel, is_depthwise)
 
-    def weights(self, name: str, window: Window = (), groups: int = 1) -> tuple[Filter, Tensor]:
+    def weights(
+        self, parameter: Parameter, window: Window = (), groups: int = 1
+    ) -> tuple[Filter, Tensor]:
         """A parameter laid out for products, from PyTorch's [outputs, inputs, taps...]."""
-        parameter = self.node.parameters[name]
         filter = self.filter(parameter.shape[0], parameter.shape[1], window, groups)
         weights, panels = self.storage.stored(parameter, Panels(filter))
-        assert panels
-        if panels == Panels(replace(filter, storage=panels.filter.storage)):
+        if panels and panels == Panels(replace(filter, storage=panels.filter.storage)):
             return panels.filter, weights
         return filter, pack(self.storage.plain(parameter), Panels(filter))
 
     def multiply(self, x: Tensor, matrix: Parameter, is_transposed: bool = False) -> Tensor:
         """x [..., I] by a parameter [O, I], or [I, O] if it is transposed, to [..., O]."""
+        if len(terms := terms_of(x, matrix, is_transposed)) > 1:
+            return reduce(add, (self.multiply(*term) for term in terms))
+        if matrix.split:  # for another layer, whose inputs are this one's outputs
+            return side_by_side([self.multiply(x, part, is_transposed) for part in matrix.parts])
         outputs, inputs = matrix.shape[::-1] if is_transposed else matrix.shape
         weights, panels = self.storage.stored(
             matrix, Panels(self.filter(outputs, inputs), is_transposed)

@@ -13,6 +13,7 @@ from compiler.lower.tracer import Dialect, RelaxTracer, ShapeTracer
 from compiler.network import Network
 from compiler.primitives.base import Leaf, Tensor, TensorType
 from compiler.primitives.contraction import Filter
+from compiler.primitives.movement import concatenate
 from compiler.primitives.panels import Panels, unpack, widen
 from compiler.primitives.window import Slide
 from compiler.sizes import Shape
@@ -37,7 +38,7 @@ class Stored:
 
 
 def narrow_parameters(network: Network) -> dict[Parameter, Storage]:
-    return {network.parameters[name]: storage for name, storage in network.storage.items()}
+    return {network.held[name]: storage for name, storage in network.storage.items()}
 
 
 @dataclass
@@ -106,6 +107,8 @@ class Trace:
     def stored(
         self, parameter: Parameter, wanted: Panels | None = None
     ) -> tuple[Tensor, Panels | None]:
+        if split := parameter.split:
+            return concatenate([*map(self.plain, parameter.parts)], split.axis), None
         lowering, name = self.lowering, parameter.name
         if wanted and parameter not in lowering.layouts:
             filter = replace(wanted.filter, storage=lowering.storage.get(parameter, "f32"))

@@ -85,6 +85,8 @@ def _operands_to_cut(binding: _Binding, cut: Slice) -> list[bool] | None:
     match application.primitive:
         case Convolve(filter) if not filter.window:
             return [True, False]
+        case Slice(axis) if axis == len(application.results[0].shape) - 1:
+            return [True]
         case Attend(causal=False, is_packed=False):
             return [True] + [False] * len(binding.operands[1:])
         case Elementwise() | RowReduction():

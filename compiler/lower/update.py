@@ -96,7 +96,7 @@ def _trace_optimizer(trace: Trace, network: Network, gradients: Mapping[str, Ten
 
 
 def _in_group(optimizer: Optimizer, rate: Tensor, parameter: Parameter) -> tuple[Optimizer, Tensor]:
-    lr, weight_decay = parameter.group
+    lr, weight_decay = parameter.group.lr, parameter.group.weight_decay
     if weight_decay is not None:
         optimizer = replace(optimizer, weight_decay=weight_decay)  # type: ignore[call-arg]
     return optimizer, rate if lr is None else affine(rate, factor=lr / optimizer.lr)

@@ -24,9 +24,11 @@ from compiler.package.weight_files import artifact_of
 from compiler.package.weights import choose_weights
 from runtime.artifact import Artifact, ArtifactWriter, Learned, Meta, read_artifact
 from runtime.artifact.encoding import encodings_of
+from runtime.artifact.parts import in_parts
 from runtime.artifact.reader import verify_loaded, verify_tensors
 from runtime.artifact.streams import Streamed, streams_of
 from runtime.errors import ArtifactError
+from runtime.executors.split import splits_of
 
 Compile = Callable[[Recipe], tuple[dict[str, Any], dict[str, bytes]]]
 
@@ -186,8 +188,9 @@ def _prepare_to_store(learned: Learned, meta: Meta) -> None:
     except ArtifactError:
         for stream in parameters.values():
             stream.stand_in = None
+    held = in_parts(parameters, splits_of(meta))
     for name, encoding in encodings_of(meta).items():
-        encoding.require_storable(name, parameters[name])
+        encoding.require_storable(name, held[name])
 
 
 def _origin(recipe: Recipe, start: Start, *artifacts: Saved | None) -> Origin | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from compiler.layers.adapter import UP
 from compiler.layers.arguments import Configured, show
-from compiler.layers.parameters import Parameter
+from compiler.layers.parameters import Group, Parameter
 from compiler.layers.sound import LogMel
 from compiler.network import Input, Network, Node, Objective, Source, ancestors
 from compiler.package.units import Units, ending
@@ -18,6 +18,7 @@ from compiler.sizes import Length, Varying, describe_shape, largest
 from compiler.training.losses import Contrastive, Term
 from compiler.training.settings import Training
 from runtime.executors.base import TARGET
+from runtime.executors.split import held_parameters
 
 
 def describe(network: Network) -> dict[str, Any]:
@@ -67,7 +68,8 @@ def describe(network: Network) -> dict[str, Any]:
                 "trained": parameter.is_trained,
                 "is_statistic": parameter.is_statistic,
             }
-            | ({"storage": network.storage[name]} if name in network.storage else {})
+            | ({"split": parameter.split._asdict()} if parameter.split else {})
+            | _storage([parameter], network)
             for name, parameter in network.parameters.items()
         ],
         "averages": list(network.averaged),
@@ -81,7 +83,14 @@ def describe(network: Network) -> dict[str, Any]:
 
 def storage_of(meta: Mapping[str, Any]) -> dict[str, str]:
     """As `Network.storage` was."""
-    return {one["name"]: one["storage"] for one in meta["parameters"] if "storage" in one}
+    return {one["name"]: one["storage"] for one in held_parameters(meta) if "storage" in one}
+
+
+def _storage(parameters: Iterable[Parameter], network: Network) -> dict[str, str]:
+    """That of any part of them which is not float32."""
+    names = (part.name for one in parameters for part in one.parts)
+    storage = next(filter(None, map(network.storage.get, names)), None)
+    return {"storage": storage} if storage else {}
 
 
 def input_lengths(inputs: Iterable[Input]) -> dict[Length, tuple[Input, int]]:
@@ -153,15 +162,14 @@ def _layers(network: Network) -> Iterator[dict[str, Any]]:
     for node in network.nodes:
         own = [one for one in node.parameters.values() if not (one.is_statistic or one in counted)]
         counted.update(own)
-        storage = next(filter(None, (network.storage.get(one.name) for one in own)), None)
         yield {
             "path": node.path,
             "layer": node.title,
             "shape": show(node.shape),
             "parameters": sum(prod(one.shape) for one in own),
-            "trained": sum(prod(one.shape) for one in own if one.is_trained),
+            "trained": sum(prod(one.parts[0].shape) for one in own if one.is_trained),
             **({"is_operand": True} if node.role == "operand" else {}),
-            **({"storage": storage} if storage else {}),
+            **_storage(own, network),
         }
 
 
@@ -198,7 +206,7 @@ def _training(
         "groups": {
             name: one.group._asdict()
             for name, one in network.parameters.items()
-            if one.group != (None, None)
+            if one.group != Group()
         },
         "batch_norm_shapes": {
             node.path: describe_shape(node.shape[1:])

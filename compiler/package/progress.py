@@ -12,11 +12,13 @@ from compiler.package.metadata import describe
 from compiler.package.scales import Scales, with_input_renamed
 from compiler.package.start import INCIDENTAL_SETTINGS
 from runtime.artifact import Counters, Learned, Meta
+from runtime.artifact.parts import cut, glued
 from runtime.artifact.streams import streams_of
 from runtime.data import Reading, Signature
 from runtime.data.slots import Slot
 from runtime.data.vocabulary import without_tokenizer
 from runtime.executors.base import TARGET, average_name
+from runtime.executors.split import Split, splits_of
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +41,8 @@ def carry_progress(
     counters = replace(learned.counters, accumulated=0, targets_lacking=0)
     learned = replace(learned, run=None, latest={}, best={}, gradients={}, counters=counters)
 
-    if _optimizer(before) == _optimizer(after) and _trained(after) <= _trained(before) & set(kept):
+    goes_on = {name: part for name, part in _trained(before).items() if name in kept}
+    if _optimizer(before) == _optimizer(after) and _trained(after).items() <= goes_on.items():
         return learned
     if learned.counters.updates:
         _log.warning("the optimizer or what it trains has changed, so it and the schedule restart")
@@ -47,15 +50,17 @@ def carry_progress(
 
 
 def _with_fitting_averages(learned: Learned, network: Network, kept: Collection[str]) -> Learned:
-    """A parameter that is trained no more becomes its average, so that predictions stay."""
+    """What is trained no more becomes its average, so that predictions stay."""
     weights, averages = streams_of(learned.parameters), streams_of(learned.averages)
     for name in kept:
         if (average := averages.get(average_name(name))) is None:
             continue
         if name in network.averaged:
             weights[average_name(name)] = average
-        elif name not in network.trained:
+        if name not in network.trained:
             weights[name] = average
+        elif split := network.parameters[name].split:
+            weights[name] = glued(cut(weights[name], split)[0], cut(average, split)[1], split)
     if averages and network.trained and not network.averaged:
         _log.warning("the spec has no `ema` now, so predictions use the trained parameters")
     return learned.with_weights(weights)
@@ -196,5 +201,7 @@ def _adapter_size(meta: Meta) -> tuple[int, float] | None:
     return adapter and (adapter["rank"], adapter["alpha"])
 
 
-def _trained(meta: Meta) -> set[str]:
-    return {parameter["name"] for parameter in meta["parameters"] if parameter["trained"]}
+def _trained(meta: Meta) -> dict[str, Split | None]:
+    """With the part of each that trains, unless all does."""
+    splits = splits_of(meta)
+    return {one["name"]: splits.get(one["name"]) for one in meta["parameters"] if one["trained"]}

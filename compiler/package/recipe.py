@@ -20,8 +20,10 @@ from compiler.package.metadata import describe
 from compiler.package.source import Source
 from compiler.targets import Target, resolve
 from runtime.artifact import SPEC, Learned
+from runtime.artifact.parts import in_parts
 from runtime.artifact.streams import Stream, streams_of
 from runtime.errors import UserError
+from runtime.executors.split import splits_of
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Recipe:
         """With the storage that loses nothing of them, where the spec leaves that open."""
         if not (self.awaits_weights and learned.is_trained):
             return self
-        streams = streams_of(learned.parameters)
+        streams = in_parts(streams_of(learned.parameters), splits_of(describe(self.network)))
         names = streams.keys() & self.network.frozen_matrices
         return self.with_exact(name for name in names if _is_bfloat16(streams[name]))
 

@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 from compiler.units import show_bytes, show_flops
+from runtime.executors.split import held_parameters
 from runtime.executors.words import Words
 
 _WORD_BYTES = 4
@@ -116,7 +117,7 @@ def _parameter_summary(meta: Mapping[str, Any]) -> str:
 
 def _storage_summary(meta: Mapping[str, Any]) -> list[str]:
     """A line if any weights are narrower than float32. One model has only one such storage."""
-    narrow = [one for one in meta["parameters"] if "storage" in one]
+    narrow = [one for one in held_parameters(meta) if "storage" in one]
     if not narrow:
         return []
     storage, count = narrow[0]["storage"], sum(prod(one["shape"]) for one in narrow)

@@ -31,9 +31,11 @@ from compiler.package.scales import MisfitError
 from compiler.package.start import Start
 from compiler.package.weight_files import artifact_of
 from runtime.artifact import Learned
-from runtime.artifact.encoding import as_stored
+from runtime.artifact.encoding import encodings_of
+from runtime.artifact.parts import in_parts, in_wholes
 from runtime.artifact.streams import Stream, Streamed, streams_of
 from runtime.errors import UserError
+from runtime.executors.split import splits_of
 
 _log = logging.getLogger(__name__)
 
@@ -91,12 +93,16 @@ def _unrounded(offered: Mapping[str, Stream], saved: Saved | None) -> Mapping[st
     """A weight that is just the artifact's own, as its storage rounds it, stands for that one."""
     if saved is None:
         return offered
-    own = streams_of(saved.learned.parameters)
-    rounded = {n: one for n, one in as_stored(own, saved.meta).items() if one is not own[n]}
-    return {
-        name: own[name] if name in rounded and stream.equals(rounded[name]) else stream
-        for name, stream in offered.items()
+    whole = streams_of(saved.learned.parameters)
+    alike = {
+        name for name, one in offered.items() if name in whole and one.shape == whole[name].shape
     }
+    splits = {name: split for name, split in splits_of(saved.meta).items() if name in alike}
+    own, given = in_parts(whole, splits), in_parts(offered, splits)
+    for name, encoding in encodings_of(saved.meta).items():
+        if name in given and given[name].equals(encoding.rounded(own[name])):
+            given[name] = own[name]
+    return in_wholes(given, splits)
 
 
 def _starts_anew(origin: Origin, earlier: Saved | None, start: Start, force: bool) -> bool:

@@ -139,7 +139,7 @@ def _launch(program: Program, launch: Launch, time: int) -> dict[str, Any]:
 
 
 def describe_optimizer_state(program: Program) -> dict[str, tuple[int, ...]]:
-    parameters = program.network.parameters
+    parameters = program.network.held
     names = (name for name in program.stored if name.startswith("optimizer/"))
     return {name: parameters[name.split("/", 2)[2]].shape for name in names}
 

@@ -194,7 +194,7 @@ class Program:
         is_unused = {"backward": not keeps_gradients, "predict": bool(self.only_predicted)}
         in_use = [entry for name, entry in entries.items() if not is_unused.get(name)]
         parts = dict.fromkeys(("params", "optimizer", "inputs"), 0)
-        parameters = self.network.parameters
+        parameters = self.network.held
         for name, tensor in self.stored.items():
             size = round_up(tensor.type.bytes, alignment(self.target))
             if name in parameters or name in self.network.given or tensor.values:

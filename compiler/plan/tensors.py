@@ -59,7 +59,7 @@ def with_unread(network: Network, traced: Mapping[str, Stored]) -> dict[str, Sto
         stored[name] = Stored(type)
     for name, shape in network.given.items():
         stored.setdefault(name, Stored(TensorType(shape)))
-    for name, parameter in network.parameters.items():
+    for name, parameter in network.held.items():
         layout = stored.setdefault(name, Stored(TensorType(parameter.shape)))
         if name in network.trained:
             stored.setdefault(gradient_name(name), layout)

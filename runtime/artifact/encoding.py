@@ -16,9 +16,11 @@ from numpy.typing import NDArray
 
 from runtime.artifact import bfloat16
 from runtime.artifact.meta import Meta
+from runtime.artifact.parts import in_parts, in_wholes
 from runtime.artifact.quantiser import LARGEST_WEIGHT, dequantise, quantise
 from runtime.artifact.streams import Blocks, Shape, Stream, recut, regrouped
 from runtime.errors import UserError
+from runtime.executors.split import held_parameters, splits_of
 from runtime.executors.words import TERMS_IN_BLOCK, Words
 
 
@@ -69,6 +71,9 @@ class Encoding:
 
         return Stream(self.shape, blocks)
 
+    def rounded(self, weights: Stream) -> Stream:
+        return self.decode(self.encode(weights))
+
     @property
     def _terms(self) -> int:
         return self.shape[0] if self.is_transposed else prod(self.shape[1:])
@@ -97,19 +102,20 @@ class Encoding:
 
 
 def encodings_of(meta: Meta) -> dict[str, Encoding]:
-    """Of the parameters that are not stored as float32."""
+    """Of the held parameters that are not stored as float32."""
     tensors = meta.get("program", {}).get("tensors", {})
     return {
         one["name"]: encoding
-        for one in meta["parameters"]
+        for one in held_parameters(meta)
         if (encoding := Encoding.of(tensors.get(one["name"], {}), one["shape"]))
     }
 
 
 def as_stored(parameters: Mapping[str, Stream], meta: Meta) -> dict[str, Stream]:
     """With the values that the compiled model computes with."""
-    encodings = encodings_of(meta)
-    return {
-        name: own.decode(own.encode(weights)) if (own := encodings.get(name)) else weights
-        for name, weights in parameters.items()
+    encodings, splits = encodings_of(meta), splits_of(meta)
+    rounded = {
+        name: own.rounded(weights) if (own := encodings.get(name)) else weights
+        for name, weights in in_parts(parameters, splits).items()
     }
+    return in_wholes(rounded, splits)

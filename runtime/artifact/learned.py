@@ -11,6 +11,7 @@ from runtime.artifact.encoding import Encoding, encodings_of
 from runtime.artifact.meta import PARAMS, Meta
 from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
 from runtime.executors.base import average_name
+from runtime.executors.split import held_parameters
 
 __all__ = [
     "FROZEN",
@@ -206,9 +207,9 @@ def _stand_in(source: Stream, encoding: Encoding | None) -> Stream:
 
 
 def frozen_parameters(meta: Meta) -> set[str]:
-    """Those that no step changes."""
+    """The held ones that no step changes."""
     return {
-        one["name"] for one in meta["parameters"] if not (one["trained"] or one["is_statistic"])
+        one["name"] for one in held_parameters(meta) if not (one["trained"] or one["is_statistic"])
     }
 
 

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from runtime.artifact.encoding import encodings_of
 from runtime.executors.base import average_name, gradient_name
 from runtime.executors.panels import Panels
+from runtime.executors.split import held_parameters
 
 
 def pytorch_shapes(meta: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Of every state tensor."""
-    shapes = {parameter["name"]: tuple(parameter["shape"]) for parameter in meta["parameters"]}
+    """Of every state tensor, as it is held."""
+    shapes = {one["name"]: tuple(one["shape"]) for one in held_parameters(meta)}
     gradients = {gradient_name(name): shape for name, shape in shapes.items()}
     averages = {average_name(name): shapes[name] for name in meta.get("averages", ())}
     others = {**meta["optimizer_state"], **meta.get("given", {})}

@@ -99,7 +99,7 @@ def test_only_what_gets_a_gradient_is_trained():
 def test_the_last_group_wins_for_each_value():
     groups = 'for "*.bias", "*norm*" { lr = 1; weight_decay = 0 }', 'for "1.*" { lr = 2 }'
     result = network("dense(4); dense(4)", rest=train("mse", *groups))
-    assert [one.group for one in result.parameters.values()] == [
+    assert [one.group[:2] for one in result.parameters.values()] == [
         (None, None),
         (1, 0),
         (2, None),

@@ -33,7 +33,7 @@ def fenced(language):
 def test_examples_elaborate():
     networks = [read_network(example) for example in fenced("tvmnet")]
     widths = [network.output.shape[-1] for network in networks]
-    assert widths == [10, 12, 32, 16, 3, 100, 3, 3, 100, 16, 4, 1, 1]
+    assert widths == [10, 12, 32, 16, 3, 100, 3, 10, 3, 100, 16, 4, 1, 1]
     assert set(fenced("names")[0].split()) <= networks[0].parameters.keys()
 
 

@@ -93,5 +93,7 @@ FROZEN = {
     "adapters": spec("x: f32[3, ..5]", "conv1d(7, 1); transpose([1, 0]); a: dense(70); gelu; b: dense(19, bias=false, transposed=true); residual { dense(19) }", adapter="lora(3, alpha=7)", optimizer="adamw(lr=0.01)", clip_norm=0.1),
     "adapters_shared_and_tied": spec("x: i32[..6]", 'e: embedding(11, 8); a: { q: dense(8); layer_norm }; reuse(a); t: dense(8); u: dense(8, weight="t.weight"); plain: dense(8); dense(11, weight="e.weight")', 'for "*.lora_B.*" { lr = 0.2 }', loss="cross_entropy + sum(a.q.lora_A.weight ** 2)", adapter='lora(17, on=["a.*", "[atu]*"])', update='["a.1.*", "a.q.bias"]', ema=0.5),
     "parts_of_sequence_layers": spec("x: i32[5]", "embedding(9, 6); r: lstm(6); a: attention(2); g: gru(3); layer_norm", update='["r.weight_hh*", "a.out_proj.*", "g.bias_ih*"]'),
+    "some_channels_of_convolutions": spec("x: f32[3, 6, 5]", "conv2d(12, 2); batch_norm; relu6; conv2d(12, 3, padding=1, groups=12); conv2d(18, 1, groups=3); conv_transpose2d(5, 2, stride=2)", 'for "*" { channels = 0.3 }', optimizer="adamw(lr=0.01, weight_decay=0.5)", clip_norm=0.1, ema=0.5),
+    "some_channels_of_tied_and_recurrent_layers": spec("x: i32[..5]", 'e: embedding(11, 9); a: dense(20); layer_norm; dense(9, weight="a.weight", transposed=true); gru(9); dense(11, weight="e.weight")', 'for "*weight*" { channels = 0.6 }', loss="cross_entropy + mean(a.weight ** 2)", optimizer="sgd(lr=0.05, momentum=0.9, weight_decay=0.1)", accumulate=2),
 }
 # fmt: on

@@ -149,6 +149,7 @@ def constructs(network: Network, text: str) -> set[str]:
         "checkpoint": network.checkpoints,
         "memory budget": network.memory,
         "groups": any(one.group != Group() for one in uses),
+        "some channels": any(one.split for one in uses),
         **{f"frozen = {storage}": True for storage in network.storage.values()},
         "frozen parameters": training.update != ("*",),
         "adapter": training.adapter,

@@ -39,7 +39,7 @@ def test_an_ill_conditioned_spec(seed):
 def test_the_generator_reaches_every_layer_and_loss():
     texts = map(random_spec, range(150))
     covered = set().union(*(constructs(read_network(text), text) for text in texts))
-    features = "checkpoint", "varying length", "memory budget", "adapter"
+    features = "checkpoint", "varying length", "memory budget", "adapter", "some channels"
     assert covered >= {*LAYERS, *Loss.kinds(), *features}
 
 

@@ -85,7 +85,11 @@ class UpdateReference:
         for name, (value, spread) in zip(self.names, both, strict=True):
             value, spread = value.reshape(state[name].shape), spread.reshape(state[name].shape)
             rounding = 2 * ULP * np.abs(state[name]) + SUMMATION_ERROR * peak(value - state[name])
-            expected[name] = Expected(value, 2 * spread + rounding)
+            tolerance = 2 * spread + rounding
+            if split := self.network.parameters[name].split:
+                frozen = (slice(None),) * split.axis + (slice(split.trained, None),)
+                value[frozen], tolerance[frozen] = state[name][frozen], 0
+            expected[name] = Expected(value, tolerance)
         return expected
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -13,7 +13,8 @@ from tvm import tirx
 from compiler.codegen.c.expressions import Expressions, c_type
 from compiler.codegen.c.printer import print_function
 from compiler.codegen.c.rendering import prefix, render
-from compiler.codegen.interface import Interface, Port, State, count_elements
+from compiler.codegen.interface import Interface, Port, count_elements
+from compiler.layers.parameters import Parameter
 from compiler.plan.program import WORD_BYTES
 from compiler.tir.builder import Expr, expression
 from runtime.data.slots import Axis, axis_size
@@ -57,14 +58,14 @@ def write_folder(
         "most_targets": most_targets(interface.signature),
         "has_averages": bool(network.averaged),
         "seed": _folded(network.seed),
-        "header": _safetensors_header(interface.parameters),
+        "header": _safetensors_header(network.parameters.values()),
         "kernels": kernels,
         "entries": entries,
         "state_numbers": {name: number for number, name in enumerate(interface.state)},
         "scale_of": lambda port: scales[ports.index(port)],
         "panel_fields": Panels._fields,
         "place_in_panels": _in_c(panels.place_of(_variable("index", "uint32"))),
-        "narrow_tensors": [one for one in interface.parameters if one.encoding],
+        "narrow_tensors": [one for one in interface.state.values() if one.encoding],
         "terms_in_block": TERMS_IN_BLOCK,
         "is_refused": lambda port: _in_c(
             port.refuses(_variable("value", port.dtype), _variable("i"))
@@ -115,7 +116,7 @@ def _folded(seed: int) -> int:
     return (seed ^ seed >> 32) % 2**32
 
 
-def _safetensors_header(parameters: Sequence[State]) -> str:
+def _safetensors_header(parameters: Collection[Parameter]) -> str:
     sizes = (WORD_BYTES * prod(parameter.shape) for parameter in parameters)
     edges = list(accumulate(sizes, initial=0))
     entries = {

@@ -6,10 +6,12 @@ import json
 
 from runtime.artifact import Learned, Meta
 from runtime.artifact.encoding import encodings_of
+from runtime.artifact.parts import in_parts
 from runtime.artifact.streams import Streamed, streams_of
 from runtime.data import Reading, Signature
 from runtime.data.tables.legend import legend
 from runtime.executors.base import average_name
+from runtime.executors.split import splits_of
 from runtime.weighing import given_tensors, most_targets
 
 
@@ -21,6 +23,7 @@ def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
     from compiler.codegen.c.rendering import FOLDER, render
 
     streams = streams_of(learned.parameters, learned.averages, learned.optimizer, learned.gradients)
+    streams = in_parts(streams, splits_of(meta))
     streams |= {name: own.encode(streams[name]) for name, own in encodings_of(meta).items()}
     tensors = {**Streamed(streams), **given_tensors(meta, learned)}
     # A parameter that has no average yet is its own, and a tensor of zeros takes no flash.

@@ -54,6 +54,8 @@ def finished(draft: Draft, has_head: bool = False) -> str:
     settings |= {"memory": LEAST_MEMORY} if not has_batch_norm and draft.chance(0.1) else {}
     if settings.keys() & {"update", "adapter"}:
         settings["frozen"] = draft.pick(["f32", "bf16", "int8", "int4"])
+    if draft.chance(0.2):  # drawn last, so that a seed's other choices do not depend on it
+        groups.append(_share_of_channels(draft, network, trained))
     return draft.text(
         objective.statements, *groups, batch=batch, loss=loss, optimizer=optimizer, **settings
     )
@@ -67,6 +69,15 @@ def _adapter(draft: Draft, network: Network) -> dict[str, str]:
         return {}
     on = draft.pick(["*", draft.pick(own).removesuffix(".weight")])
     return {"adapter": f'lora({draft.pick([1, 2, 8, 17])}, {draft.pick([1, 2, 4])}, on="{on}")'}
+
+
+def _share_of_channels(draft: Draft, network: Network, names: list[str]) -> str:
+    """A `param` with several axes has no channels."""
+    of_layers = {it.name for node in network.nodes for own, it in node.parameters.items() if own}
+    names = [name for name in names if name in of_layers or not network.parameters[name].shape[1:]]
+    chosen = [name for name in names if draft.chance(0.6)]
+    share = draft.pick([0.01, 0.25, 0.5, 0.8])
+    return f"for {json.dumps(chosen)} {{ channels = {share} }}" if chosen else ""
 
 
 def _group(draft: Draft, names: list[str]) -> str:
