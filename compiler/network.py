@@ -131,6 +131,8 @@ class Network:
     data: Data = field(default_factory=Data)
     # The frozen matrices that lose nothing in bfloat16. A build finds them among its weights.
     exact_in_bfloat16: frozenset[str] = frozenset()
+    # The inputs that those weights have a scale for, if it is the compiled code that applies it.
+    scaled_inputs: frozenset[str] = frozenset()
 
     @property
     def training(self) -> Training | None:

@@ -57,7 +57,11 @@ class Pipeline:
         """Relax: the forward pass, its adjoint, and the optimizer."""
         heads = wide_heads(self.network, self.target)
         return Lowered(
-            self.network, partial(panel_width, self.target), heads, self.backend.has_caches
+            self.network,
+            partial(panel_width, self.target),
+            heads,
+            self.backend.has_caches,
+            is_for_device=self.target.backend == "c",
         )
 
     @cached_property
@@ -80,7 +84,8 @@ class Pipeline:
             kernels = self.fused[name]
             schedules[name] = recompute(kernels, runs_of(kernels, self.lowered.checkpoints))
         entries = {name: self._plan(kernels, None) for name, kernels in schedules.items()}
-        written = Program.of(network, self.target, self.lowered.lowering.stored, entries, 0)
+        stored = self.lowered.lowering.stored
+        written = self.backend.program_type.of(network, self.target, stored, entries, 0)
         if not network.memory:
             return written
         return fit_budget(network.memory, self.fused, written, self._plan, self.backend.runs_pieces)

@@ -28,6 +28,7 @@ class Backend(ABC):
     has_caches: ClassVar[bool] = False  # it can run the entry that decodes
     # Whether its code is called only by the runtime, which can cut a batch into pieces.
     runs_pieces: ClassVar[bool] = False
+    program_type: ClassVar[type[Program]] = Program  # which says where tensors lie
 
     @property
     def guard(self) -> int:

@@ -16,7 +16,7 @@ from compiler.layers.arguments import (
     show,
 )
 from compiler.layers.base import Layer
-from compiler.layers.parameters import Constant, Parameter
+from compiler.layers.parameters import Constant, Fold, Parameter
 from compiler.layers.site import Arranged, Site
 from compiler.primitives.base import Tensor
 from compiler.primitives.elementwise import Fill, count_between, multiply
@@ -29,6 +29,7 @@ from compiler.primitives.normalization import (
     moving_mean,
     moving_variance,
     rescale,
+    scale_and_shift,
 )
 from compiler.sizes import Shape
 
@@ -66,6 +67,8 @@ class BatchNorm(Norm):
 
     def lower(self, site: Site, *sources: Arranged) -> Arranged:
         x = sources[0].channels_last()
+        if folded := self._folded(site, x.tensor):
+            return x.holding(folded)
         weight, bias, mean, variance = map(site.parameter, site.node.parameters)
         if not site.updates("running_mean"):
             scale = multiply(weight, inverse_deviation(variance, eps=self.eps))
@@ -77,6 +80,19 @@ class BatchNorm(Norm):
             "running_var", moving_variance(variance, own_variance, count, momentum=self.momentum)
         )
         return x.holding(result)
+
+    def _folded(self, site: Site, x: Tensor) -> Tensor | None:
+        """By constants, if at most its bias trains and the target has such constants."""
+        weight, bias, mean, variance = site.node.parameters.values()
+        if weight.is_updated or mean.is_updated:
+            return None
+        fold = Fold(weight.name, variance.name, self.eps)
+        if not (scale := site.storage.folded(fold, weight.shape)):
+            return None
+        if bias.is_updated:
+            return rescale(x, site.parameter("running_mean"), scale, site.parameter("bias"))
+        shift = site.storage.folded(fold._replace(mean=mean.name, bias=bias.name), bias.shape)
+        return shift and scale_and_shift(x, scale, shift)
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,16 @@ class Channels(NamedTuple):
     width: int = 1  # the entries along that axis that train together or not at all
 
 
+class Fold(NamedTuple):
+    """A frozen batch norm's scale or, given a mean and a bias, its shift. Parameters go by name."""
+
+    weight: str
+    variance: str
+    eps: float
+    mean: str | None = None
+    bias: str | None = None
+
+
 @dataclass(eq=False)
 class Parameter:
     """One object, however many layers use it. The elaborator fills in the later fields."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Protocol
 
-from compiler.layers.parameters import Parameter
+from compiler.layers.parameters import Fold, Parameter
 from compiler.primitives.base import Leaf, Tensor
 from compiler.primitives.contraction import Convolve, ConvolveTransposed, Filter
 from compiler.primitives.elementwise import add, broadcast_to
@@ -140,6 +140,9 @@ class Storage(Protocol):
     def update(self, statistic: Parameter, value: Tensor) -> None: ...
 
     def constant(self, values: Sequence[float]) -> Tensor: ...
+
+    def folded(self, fold: Fold, shape: Shape) -> Tensor | None:
+        """None where a user can still set frozen parameters."""
 
     def leaf(self, leaf: Leaf) -> Tensor: ...
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import relax
 
-from compiler.layers.parameters import Parameter
+from compiler.layers.parameters import Fold, Parameter
 from compiler.lower.tracer import Dialect, RelaxTracer, ShapeTracer
 from compiler.network import Network
 from compiler.primitives.base import Leaf, Tensor, TensorType
@@ -29,6 +29,11 @@ class Stored:
     packing: Filter | None = None  # if it is not in PyTorch's layout
     values: tuple[float, ...] | None = None  # if it is a constant
     is_transposed: bool = False  # the panels hold a matrix that PyTorch has as [inputs, outputs]
+    fold: Fold | None = None  # if it is a constant that the weights decide
+
+    @property
+    def is_constant(self) -> bool:
+        return bool(self.values or self.fold)
 
     @staticmethod
     def of(parameter: Parameter, panels: Panels | None) -> Stored:
@@ -51,6 +56,7 @@ class Lowering:
     dialect: Dialect = field(default_factory=Dialect)
     stored: dict[str, Stored] = field(default_factory=dict)
     constant_names: dict[Stored, str] = field(default_factory=dict)
+    folds_norms: bool = False  # nothing can change a frozen parameter
 
     def survey(self, body: Callable[[Trace], None]) -> None:
         """Choose the layouts, by a dry run that meets every use of every parameter."""
@@ -138,8 +144,14 @@ class Trace:
         self.written[name] = value
 
     def constant(self, values: Sequence[float]) -> Tensor:
+        return self._constant(Stored(TensorType((len(values),)), values=tuple(values)))
+
+    def folded(self, fold: Fold, shape: Shape) -> Tensor | None:
+        constant = Stored(TensorType(shape), fold=fold)
+        return self._constant(constant) if self.lowering.folds_norms else None
+
+    def _constant(self, constant: Stored) -> Tensor:
         stored = self.lowering.stored
-        constant = Stored(TensorType((len(values),)), values=tuple(values))
         name = self.lowering.constant_names.setdefault(constant, f"constant/{len(stored)}")
         stored[name] = constant
         return self.read(name, constant.type)

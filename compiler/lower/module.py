@@ -25,10 +25,15 @@ class Lowered:
         panel_width: Callable[[int, int], int],
         heads: tuple[WideHead, ...],
         has_caches: bool,
+        is_for_device: bool = False,
     ) -> None:
-        """`has_caches` says whether the back end can run an entry that keeps them."""
+        """`has_caches` says whether the back end can run an entry that keeps them.
+
+        On a device frozen parameters are constants, and no runtime asks for gradients.
+        """
+        self._is_for_device = is_for_device
         self.network, self._heads, self.has_caches = network, heads, has_caches
-        self.lowering = Lowering(panel_width, narrow_parameters(network))
+        self.lowering = Lowering(panel_width, narrow_parameters(network), folds_norms=is_for_device)
 
     @cached_property
     def forward(self) -> dict[str, Any]:
@@ -68,6 +73,8 @@ class Lowered:
         }
         if network.training.accumulate > 1:
             del bodies["step"]
+        elif self._is_for_device:
+            del bodies["backward"], bodies["apply"]
         return {name: self.lowering.function(name, body) for name, body in bodies.items()}
 
     @cached_property

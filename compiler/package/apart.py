@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from compiler.package.recipe import Recipe
@@ -17,11 +18,11 @@ from runtime.errors import UserError
 def compile_apart(recipe: Recipe) -> tuple[dict[str, Any], dict[str, bytes]]:
     if "tvm" in sys.modules:  # there is nothing left to save
         return recipe.compile()
-    exact = recipe.network.exact_in_bfloat16
+    found = recipe.network.exact_in_bfloat16, recipe.network.scaled_inputs
     with open(os.memfd_create("compiled"), "rb") as answer:
         finished = subprocess.run(
             [sys.executable, "-P", "-m", __name__, str(answer.fileno())],
-            input=pickle.dumps((recipe.source, recipe.target, recipe.executor, exact)),
+            input=pickle.dumps((recipe.source, recipe.target, recipe.executor, *found)),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             pass_fds=[answer.fileno()],
         )
@@ -47,9 +48,10 @@ def without_torch() -> Iterator[None]:
 
 
 def _answer() -> object:
-    source, target, executor, exact = pickle.load(sys.stdin.buffer)
+    source, target, executor, exact, scaled = pickle.load(sys.stdin.buffer)
     try:
-        return Recipe(source, source.elaborate(), target, executor).with_exact(exact).compile()
+        network = replace(source.elaborate(), exact_in_bfloat16=exact, scaled_inputs=scaled)
+        return Recipe(source, network, target, executor).compile()
     except UserError as error:
         return UserError(str(error))
     except (KeyboardInterrupt, MemoryError, ModuleNotFoundError, OSError) as error:

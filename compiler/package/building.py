@@ -101,7 +101,7 @@ class Build:
                 self.recipe.network, start, source, existing, force, origin
             )
             self.recipe = self.recipe.for_weights(self.learned)
-            if self._current and storage_of(self._current.meta) != self.recipe.network.storage:
+            if self._current and not self.recipe.suits(self._current.meta):
                 self._current = None
         self.source_files = origin.files if origin else {}
         self._origin = {"source": origin.describe()} if origin else {}

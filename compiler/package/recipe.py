@@ -16,10 +16,10 @@ import compiler
 import grammar
 from compiler.network import Network
 from compiler.package import EXECUTORS
-from compiler.package.metadata import describe
+from compiler.package.metadata import describe, storage_of
 from compiler.package.source import Source
 from compiler.targets import Target, resolve
-from runtime.artifact import SPEC, Learned
+from runtime.artifact import SPEC, Learned, Meta
 from runtime.artifact.parts import in_parts
 from runtime.artifact.streams import Stream, streams_of
 from runtime.errors import UserError
@@ -50,6 +50,11 @@ class Recipe:
 
     @property
     def awaits_weights(self) -> bool:
+        """Whether the code depends on them."""
+        return self._awaits_storage or self.target.backend == "c"
+
+    @property
+    def _awaits_storage(self) -> bool:
         """Whether they decide their own storage. Plain TVM is handed float32 unless it is asked."""
         may_narrow = self.target.backend != "cuda" and self.executor != "vm"
         return (
@@ -57,8 +62,24 @@ class Recipe:
         )
 
     def for_weights(self, learned: Learned) -> Recipe:
-        """With the storage that loses nothing of them, where the spec leaves that open."""
-        if not (self.awaits_weights and learned.is_trained):
+        return self._with_storage_for(learned)._with_scales_of(learned)
+
+    def suits(self, meta: Meta) -> bool:
+        """Whether code from a recipe with the same fingerprint is also for such weights."""
+        scaled = frozenset(meta["program"].get("scaled_inputs", ()))
+        return storage_of(meta) == self.network.storage and scaled == self.network.scaled_inputs
+
+    def _with_scales_of(self, learned: Learned) -> Recipe:
+        """C copies an input in order to scale it."""
+        if self.target.backend != "c":
+            return self
+        scales = (learned.data or {}).get("scales", ())
+        scaled = frozenset(one.name for one in self.network.inputs if one.name in scales)
+        return replace(self, network=replace(self.network, scaled_inputs=scaled))
+
+    def _with_storage_for(self, learned: Learned) -> Recipe:
+        """That which loses nothing of them, where the spec leaves it open."""
+        if not (self._awaits_storage and learned.is_trained):
             return self
         streams = in_parts(streams_of(learned.parameters), splits_of(describe(self.network)))
         names = streams.keys() & self.network.frozen_matrices

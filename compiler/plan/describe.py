@@ -7,6 +7,7 @@ from typing import Any
 
 from compiler.optimise.graph import Value
 from compiler.optimise.resting import rest_of
+from compiler.plan.device import DeviceProgram
 from compiler.plan.launches import Buffer, Launch, arena_buffers, live_bytes
 from compiler.plan.program import THREAD_HEADER_BYTES, Program
 from compiler.sizes import describe_shape, largest, ragged_sizes
@@ -107,11 +108,22 @@ def describe_tensor(program: Program, name: str) -> dict[str, Any]:
         described["transposed"] = True
     if tensor.values:
         described["values"] = list(tensor.values)
+    if tensor.fold:
+        described["fold"] = tensor.fold._asdict()
     return described
 
 
-def describe_narrow_tensors(program: Program) -> dict[str, Any]:
-    return {name: describe_tensor(program, name) for name in program.network.storage}
+def describe_device(program: DeviceProgram, state: list[str]) -> dict[str, Any]:
+    """What it takes to write the weights as C. `state` names the tensors that a caller can read."""
+    constants = (name for name, tensor in program.stored.items() if tensor.is_constant)
+    return {
+        "tensors": {
+            name: describe_tensor(program, name) | {"home": program.home(name)}
+            for name in (*state, *constants)
+        },
+        "extents": {home: program.extents[home] for home in ("flash", "unread")},
+        "scaled_inputs": sorted(program.network.scaled_inputs),
+    }
 
 
 def _launch(program: Program, launch: Launch, time: int) -> dict[str, Any]:

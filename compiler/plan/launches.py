@@ -31,6 +31,7 @@ class Launch:
     kernel: Kernel
     slots: dict[Value, int]  # each value's place among the buffers
     buffers: tuple[Buffer, ...]
+    scratch: Buffer | None = None  # if the kernel's working memory is part of the arena
 
     def buffer(self, value: Value) -> Buffer:
         return self.buffers[self.slots[value]]
@@ -93,8 +94,8 @@ def _last_reads(kernels: Sequence[Kernel]) -> list[list[Value]]:
 
 
 def arena_buffers(launches: Sequence[Launch]) -> list[Buffer]:
-    buffers = (buffer for launch in launches for buffer in launch.buffers)
-    return [buffer for buffer in dict.fromkeys(buffers) if not buffer.stored_as]
+    buffers = (buffer for launch in launches for buffer in (*launch.buffers, launch.scratch))
+    return [buffer for buffer in dict.fromkeys(buffers) if buffer and not buffer.stored_as]
 
 
 def live_bytes(buffers: Sequence[Buffer], launches: int) -> list[int]:

@@ -18,7 +18,7 @@ from compiler.network import Network
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.plan.arena import pack
-from compiler.plan.launches import Launch, arena_buffers, assign_buffers
+from compiler.plan.launches import Buffer, Launch, arena_buffers, assign_buffers
 from compiler.plan.room import Room
 from compiler.plan.tensors import EntryTensors, with_unread
 from compiler.targets import Target
@@ -64,8 +64,13 @@ class Entry:
         room: Room | None = None,
     ) -> Entry:
         launches = assign_buffers(kernels, target, room)
-        arena = pack(arena_buffers(launches), alignment(target), guard)
-        return Entry(launches, [routines[launch] for launch in launches], arena, room)
+        code = [routines[launch] for launch in launches]
+        if target.backend == "c":  # its one thread's scratch can lie wherever there is room
+            launches = [
+                replace(launch, scratch=Buffer(routine.scratch, time, time))
+                for time, (launch, routine) in enumerate(zip(launches, code, strict=True))
+            ]
+        return Entry(launches, code, pack(arena_buffers(launches), alignment(target), guard), room)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -94,15 +99,17 @@ class Program:
     guard: int = 0  # bytes after each tensor that the debug executor watches
     room: Room | None = None  # of the feeds and results, unless it is for whole batches
 
-    @staticmethod
+    @classmethod
     def of(
+        cls,
         network: Network,
         target: Target,
         traced: Mapping[str, Stored],
         entries: Mapping[str, Entry],
         guard: int,
     ) -> Program:
-        return Program(network, target, with_unread(network, traced), entries, guard)
+        stored = with_unread(network, traced, has_gradients="backward" in entries)
+        return cls(network, target, stored, entries, guard)
 
     @cached_property
     def entry_tensors(self) -> dict[str, EntryTensors]:
@@ -113,8 +120,8 @@ class Program:
 
     @cached_property
     def only_predicted(self) -> list[str]:
-        """The outputs that training does without. In C's static memory, it holds them anyway."""
-        if "evaluate" not in self.entries or self.target.backend == "c":
+        """The outputs that training does without."""
+        if "evaluate" not in self.entries:
             return []
         predicted, evaluated = (
             self.entry_tensors[name].results for name in ("predict", "evaluate")
@@ -194,15 +201,17 @@ class Program:
         is_unused = {"backward": not keeps_gradients, "predict": bool(self.only_predicted)}
         in_use = [entry for name, entry in entries.items() if not is_unused.get(name)]
         parts = dict.fromkeys(("params", "optimizer", "inputs"), 0)
-        parameters = self.network.held
         for name, tensor in self.stored.items():
-            size = round_up(tensor.type.bytes, alignment(self.target))
-            if name in parameters or name in self.network.given or tensor.values:
-                parts["params"] += size
-            elif name.startswith(("optimizer/", "average/", "gradient/")):
-                parts["optimizer"] += size * (keeps_gradients or not name.startswith("gradient/"))
-            elif name not in self.only_predicted and not is_for_decoding(name):
-                parts["inputs"] += size
+            is_idle = name.startswith("gradient/") and not keeps_gradients
+            if not (is_idle or name in self.only_predicted or is_for_decoding(name)):
+                parts[self.part_of(name)] += round_up(tensor.type.bytes, alignment(self.target))
         parts["arena"] = max(entry.arena for entry in in_use)
         parts["scratch"] = self.target.threads * _thread_bytes(entries.values()) + self.overread
         return parts | {"total": sum(parts.values())}
+
+    def part_of(self, name: str) -> str:
+        """The part of `memory` that a named tensor counts toward."""
+        network = self.network
+        if name in network.held or name in network.given or self.stored[name].is_constant:
+            return "params"
+        return "optimizer" if name.startswith(("optimizer/", "average/", "gradient/")) else "inputs"

@@ -50,9 +50,12 @@ def fed(network: Network) -> tuple[Input, ...]:
     return (*network.inputs, *(network.targets if network.training else ()))
 
 
-def with_unread(network: Network, traced: Mapping[str, Stored]) -> dict[str, Stored]:
+def with_unread(
+    network: Network, traced: Mapping[str, Stored], has_gradients: bool
+) -> dict[str, Stored]:
     """Whatever a caller may feed, read or write has a place, even if no function mentions it."""
-    stored, batch = dict(traced), network.samples.size
+    batch, gradients = network.samples.size, gradient_name("")
+    stored = {n: one for n, one in traced.items() if has_gradients or not n.startswith(gradients)}
     for one in fed(network):
         stored.setdefault(input_name(one.name), Stored(TensorType((batch, *one.shape), one.dtype)))
     for name, type in lengths_tensors(network.samples, network.per_sample_lengths).items():
@@ -61,7 +64,7 @@ def with_unread(network: Network, traced: Mapping[str, Stored]) -> dict[str, Sto
         stored.setdefault(name, Stored(TensorType(shape)))
     for name, parameter in network.held.items():
         layout = stored.setdefault(name, Stored(TensorType(parameter.shape)))
-        if name in network.trained:
+        if has_gradients and name in network.trained:
             stored.setdefault(gradient_name(name), layout)
     for name in network.averaged:
         stored.setdefault(average_name(name), stored[name])

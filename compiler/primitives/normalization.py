@@ -44,6 +44,11 @@ def rescale(x: Scalar, mean: Scalar, scale: Scalar, bias: Scalar) -> Scalar:
 
 
 @Formula
+def scale_and_shift(x: Scalar, scale: Scalar, shift: Scalar) -> Scalar:
+    return x * scale + shift
+
+
+@Formula
 def _standardise(
     x: Scalar, mean: Scalar, scale: Scalar, bias: Scalar, inverse: Scalar, *, groups: int
 ) -> Scalar:

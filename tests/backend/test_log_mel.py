@@ -94,8 +94,9 @@ def test_native_code_and_onnx_give_what_transformers_does(arguments, rate, mels,
 def test_for_a_microcontroller_it_needs_little_besides_its_result():
     text = "model m { input sound: f32[8000]; log_mel(8000) }\ntrain { batch = 1 }"
     with built(text, target="c") as artifact:
-        memory = read_meta(artifact)["memory"]
-    assert memory["params"] < 6000  # its tables
+        meta = read_meta(artifact)
+    memory = meta["memory"]
+    assert memory["params"] == 0 < meta["program"]["extents"]["flash"] < 6000  # its tables
     assert memory["scratch"] < 2000
     assert memory["arena"] <= 40 * 101 * 4
 

@@ -178,7 +178,7 @@ def test_c_gives_and_takes_it_whole(tmp_path):
     for name, trained in ("body.weight", 10), ("body.bias", 6):
         is_trained = np.arange(start[name].shape[-1]) < trained
         assert ((saved[name] != start[name]) == is_trained).all()
-        with pytest.raises(RefusedError, match="NOT_STORABLE"):
+        with pytest.raises(RefusedError, match="FROZEN"):
             library.set(name, start[name] + 1)
         library.set(name, start[name] + is_trained)
         for own in name, f"average/{name}":

@@ -102,9 +102,6 @@ def test_c_reads_the_words_and_never_rounds(case, storage, tmp_path):
 
     for name in network.storage:
         library.set(name, rounded[name])
-        with pytest.raises(RefusedError, match="NOT_STORABLE"):
-            library.set(name, rounded[name] * 1.001)
-        if storage == "bf16":
-            rounded[name] = -rounded[name]
-            library.set(name, rounded[name])
+        with pytest.raises(RefusedError, match="FROZEN"):
+            library.set(name, -rounded[name])
         assert np.array_equal(library.state()[name], rounded[name].ravel())

@@ -15,23 +15,28 @@ from compiler.codegen.c.printer import print_function
 from compiler.codegen.c.rendering import prefix, render
 from compiler.codegen.interface import Interface, Port, count_elements
 from compiler.layers.parameters import Parameter
+from compiler.plan.device import DeviceProgram
 from compiler.plan.program import WORD_BYTES
 from compiler.tir.builder import Expr, expression
 from runtime.data.slots import Axis, axis_size
+from runtime.executors.base import input_name
 from runtime.executors.panels import Panels
 from runtime.executors.words import TERMS_IN_BLOCK
 from runtime.weighing import most_targets
 
 _FILES = (
-    *("model.h", "model.c", "kernels.h", "kernels.c", "example.c"),
+    *("model.h", "model.c", "kernels.h", "kernels.c", "example.c", "CMakeLists.txt"),
     *("cortex-m/startup.c", "cortex-m/board.ld"),
 )
 
 
 def write_folder(
-    interface: Interface, kernels: Mapping[str, Any], entries: Mapping[str, Any]
+    program: DeviceProgram,
+    interface: Interface,
+    kernels: Mapping[str, Any],
+    entries: Mapping[str, Any],
 ) -> dict[str, bytes]:
-    network, longest = interface.program.network, interface.signature.longest
+    network, longest = program.network, interface.signature.longest
     fields = {name: _variable(f"batch->{length_field(name)}") for name in longest}
     for length in interface.per_sample:
         fields[length.name] = _variable(f"own_{length_field(length.name)}(batch, sample)")
@@ -51,7 +56,21 @@ def write_folder(
         sizes = (".." * (not isinstance(one, int)) + str(axis_size(one, longest)) for one in shape)
         return f"[{', '.join(sizes)}]"
 
+    homes = {name: program.home(name) for name in interface.state}
+    changing = [one for one in interface.state.values() if homes[one.name] == "arena"]
+    frozen = [one for one in interface.state.values() if homes[one.name] != "arena"]
     context = {
+        "arena_bytes": program.extents["arena"],
+        "borrowed": [
+            port for name, port in interface.feeds.items() if input_name(name) in program.borrowed
+        ],
+        "homes": homes,
+        "tables": {"changing": changing, "frozen": frozen},
+        "tensor_at": {
+            one.name: f"{title} + {number}"
+            for title, table in (("changing", changing), ("frozen", frozen))
+            for number, one in enumerate(table)
+        },
         "interface": interface,
         "training": interface.training,
         "regression": interface.signature.regression,
@@ -61,7 +80,6 @@ def write_folder(
         "header": _safetensors_header(network.parameters.values()),
         "kernels": kernels,
         "entries": entries,
-        "state_numbers": {name: number for number, name in enumerate(interface.state)},
         "scale_of": lambda port: scales[ports.index(port)],
         "panel_fields": Panels._fields,
         "place_in_panels": _in_c(panels.place_of(_variable("index", "uint32"))),
@@ -82,7 +100,7 @@ def write_folder(
     files: dict[str, bytes] = {}
     for name in _FILES:
         files |= render(name, network.name, **context)
-    return files
+    return files | render("named.h", network.name, f"{prefix(network.name)}.h")
 
 
 def length_field(name: str) -> str:

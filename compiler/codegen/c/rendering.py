@@ -10,7 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from numpy.typing import ArrayLike
 
 FOLDER = "c"
-_WORDS_IN_LINE = 8
+# At up to four characters each, within the 4,095 that C99 promises for a line.
+LINE_BYTES = 1000
 
 
 def prefix(model: str) -> str:
@@ -18,28 +19,35 @@ def prefix(model: str) -> str:
     return f"tvmnet_{model}"
 
 
-def render(name: str, model: str, **context: Any) -> dict[str, bytes]:
+def render(name: str, model: str, path: str | None = None, /, **context: Any) -> dict[str, bytes]:
     """One file, by its path in the artifact."""
     template = _environment().get_template(f"{name}.jinja")
     text = template.render(model=model, net=prefix(model), NET=prefix(model).upper(), **context)
-    return {f"{FOLDER}/{name}": text.encode()}
+    return {f"{FOLDER}/{path or name}": text.encode()}
 
 
 def string_literal(text: str) -> str:
+    return f'"{"".join(map(_escaped, text.encode()))}"'
+
+
+def _escaped(byte: int) -> str:
     """A question mark could start a trigraph."""
-    escaped = (
-        f"\\{chr(byte)}" if byte in b'"\\?' else chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
-        for byte in text.encode()
-    )
-    return f'"{"".join(escaped)}"'
+    if byte in b'"\\?':
+        return f"\\{chr(byte)}"
+    return chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
+
+
+def _byte_lines(words: ArrayLike) -> list[str]:
+    """As the contents of string literals, which compile many times faster than numbers."""
+    spellings = np.array([_escaped(byte) for byte in range(256)], "S4")
+    data = np.asarray(words, "<u4").view(np.uint8)
+    lines = (spellings[data[at : at + LINE_BYTES]] for at in range(0, len(data), LINE_BYTES))
+    return [line.tobytes().translate(None, b"\0").decode() for line in lines]
 
 
 def _float_bits(values: ArrayLike) -> str:
-    """Bit patterns are exact, and far quicker to print and to compile than decimals."""
-    are_words = np.asarray(values).dtype == np.int32
-    data, size = np.asarray(values, ">i4" if are_words else ">f4").tobytes(), 4 * _WORDS_IN_LINE
-    lines = (data[start : start + size].hex(",", 4) for start in range(0, len(data), size))
-    return "\n".join(f"    0x{line.replace(',', ', 0x')}," for line in lines)
+    """Initialisers of words. Bit patterns are exact."""
+    return ", ".join(f"{{{bits:#010x}}}" for bits in np.asarray(values, np.float32).view(np.uint32))
 
 
 @cache
@@ -51,5 +59,10 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"string_literal": string_literal, "float_bits": _float_bits}
+    environment.filters |= {
+        "string_literal": string_literal,
+        "float_bits": _float_bits,
+        "byte_lines": _byte_lines,
+    }
+    environment.globals["LINE_BYTES"] = LINE_BYTES
     return environment
