@@ -164,8 +164,8 @@ def _results(arguments: Namespace, engine: Engine) -> tuple[Results, Results | N
     dataset = data.open_evaluation(arguments.data, signature, reading, options)
     _warn(engine, dataset)
     held_out = data.held_out_part(dataset, signature, reading)
-    whole = engine.evaluate(dataset.batches(signature.batch), reading)
-    return whole, engine.evaluate(held_out.batches(signature.batch), reading) if held_out else None
+    whole = engine.evaluate(dataset.joined(signature.batch), reading)
+    return whole, engine.evaluate(held_out.joined(signature.batch), reading) if held_out else None
 
 
 @_with_model

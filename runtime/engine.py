@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from math import inf
+from math import inf, isfinite
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,16 @@ from runtime.data.reading import Reading
 from runtime.data.signature import Array, Batch, Signature
 from runtime.data.tokens import Tokenizer
 from runtime.executors.base import (
+    LOSS,
     RUN_LENGTH,
     Controls,
     Entry,
     Executor,
     average_name,
     gradient_name,
+    output_name,
 )
+from runtime.pace import Pace
 from runtime.parallel import Ranks
 from runtime.pieces import Pieces, joined
 from runtime.scores.measures import LossInTargetUnits
@@ -70,6 +73,7 @@ class Engine:
         self._divisors: dict[str, float] = {}  # those that are not 0, as last written
 
         self.settings, self._pieces = Settings.from_meta(meta), Pieces.of(meta)
+        self.pace = Pace(meta)  # only what it has cut may be given as joined batches
         self.restore(learned)
 
     @property
@@ -84,10 +88,25 @@ class Engine:
         """The data set whose batches this engine takes, out of those that all ranks take."""
         return dataset
 
-    def learn(self, batch: Batch, lr: float, tally: Tally) -> None:
-        """Train on a batch, and add its results to `tally`."""
-        self._give_divisors(batch)
-        self.train(batch, lr, tally)
+    def learn(self, batch: Batch, lr: float, tally: Tally) -> int:
+        """Train on a batch or on joined ones, and add their results to `tally`.
+
+        It gives how many they were, up to the first whose loss is not finite.
+        """
+        if batch.calls == 1:
+            self._give_divisors(batch)
+            self.train(batch, lr, tally)
+            return 1
+        self._begin_changing()
+        controls = self._controls(lr, 1.0)
+        self.counters.updates += batch.calls
+        self.counters.batches += batch.calls
+        losses = self._repeat("step", batch, controls, tally)
+        if isfinite(tally.loss_sum):
+            return batch.calls
+        first = int(np.isfinite(losses).argmin())
+        tally.loss_sum = float(losses[first])
+        return first + 1
 
     def step(self, batch: Batch, lr: float, tally: Tallies | None = None) -> float:
         """Train on a batch outside a run, and return its loss."""
@@ -100,8 +119,7 @@ class Engine:
 
     def train(self, batch: Batch, lr: float, tally: Tallies | None = None) -> float:
         """What `learn` and `step` share. Every `accumulate`-th batch ends in an update."""
-        if not self._state.is_changing:
-            self._begin_changing()
+        self._begin_changing()
         if self.settings.accumulate > 1:
             weight = self.weighing.of(batch)
             loss = self._backward(batch, weight, weight, tally)
@@ -136,6 +154,16 @@ class Engine:
         loss = self.executor.run(entry, batch.feeds, batch.sizes, controls)
         self._add(tally, batch, loss)
         return loss
+
+    def _repeat(self, entry: Entry, joined: Batch, controls: Controls, tally: Tally) -> Array:
+        """`_run` for each of the batches, in one foreign call."""
+        weights, divisors = self.weighing.of_each(joined), self.weighing.divisors_of_each(joined)
+        self._divisors = dict.fromkeys(divisors, 1.0)
+        given = joined.feeds, joined.sizes, controls, joined.calls, divisors
+        results = self.executor.repeat(entry, *given)
+        losses = np.where(weights, results[LOSS], 0)
+        tally.add_each(joined, losses, weights, lambda name: results[output_name(name)])
+        return losses
 
     def _backward(
         self, batch: Batch, weight: float, all_weight: float, tally: Tallies | None
@@ -189,20 +217,27 @@ class Engine:
         return self._predict(batch)
 
     def _predict(self, batch: Batch) -> dict[str, Feed]:
-        executor, outputs = self.executor, {}
-        executor.run("predict", batch.feeds, batch.sizes, _NO_CONTROLS)
+        executor, outputs, given = self.executor, {}, (batch.feeds, batch.sizes, _NO_CONTROLS)
+        if batch.calls == 1:
+            executor.run("predict", *given)
+            results = None
+        else:
+            results = executor.repeat("predict", *given, batch.calls, {})
         for output in self.signature.outputs:
-            values = executor.output(output.name)
+            values = results[output_name(output.name)] if results else executor.output(output.name)
             outputs[output.name] = (
                 shaped(values, output.shape, batch.sizes) if batch.ragged else values
             )
         return outputs
 
     def predictions(self, dataset: Dataset) -> Iterator[dict[str, Feed]]:
-        return map(self.predict, dataset.batches(self.signature.batch))
+        return map(self.predict, self.pace.cut("predict", dataset.joined(self.signature.batch)))
 
     def score(self, batch: Batch, tally: Tally) -> None:
         """Add a batch's results in evaluation mode to `tally`."""
+        if batch.calls > 1:
+            self._repeat("evaluate", batch, _NO_CONTROLS, tally)
+            return
         self._give_divisors(batch)
         if batch.sizes["batch"]:
             self._run("evaluate", batch, _NO_CONTROLS, tally)
@@ -210,7 +245,7 @@ class Engine:
     def evaluate(self, batches: Iterable[Batch], reading: Reading) -> Results:
         self.weighing.require_class_weights()
         tally = Tally(Scoring(self.signature, reading), self.ranks)
-        for batch in batches:
+        for batch in self.pace.cut("evaluate", batches):
             self.score(batch, tally)
         return tally.finish()
 
@@ -309,9 +344,10 @@ class Engine:
         self._divisors = divisors
 
     def _begin_changing(self) -> None:
-        self._state.begin_changing()
-        # An unfinished run cannot go on after other training.
-        self.note(latest={}, best={})
+        if not self._state.is_changing:
+            self._state.begin_changing()
+            # An unfinished run cannot go on after other training.
+            self.note(latest={}, best={})
 
     def _clear_gradients(self) -> None:
         self.executor.combine_gradients(lambda gradients: gradients.fill(0))

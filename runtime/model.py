@@ -238,7 +238,7 @@ class Model:
             given = Given.for_loss(x, y, self._signature)
             dataset = open_evaluation(given, self._signature, reading, Options())
             warn_of(dataset.notes, self._signature)
-            return self._engine.evaluate(dataset.batches(self._signature.batch), reading)
+            return self._engine.evaluate(dataset.joined(self._signature.batch), reading)
 
     def _keep(self, reading: Reading) -> None:
         self._engine.adopt(reading)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from runtime.data import Batch, Given, Reading, open_prediction
 from runtime.data.conversion import Conversion, in_target_units
+from runtime.data.dataset import GATHER_BYTES
 from runtime.data.given import are_files, as_arrays, holds_texts, is_series
 from runtime.data.given_frames import row_as_frame
 from runtime.data.lengths import is_list
@@ -91,6 +92,21 @@ def _outputs(engine: Engine, x: Any, reading: Reading) -> dict[str, Feed]:
 
     if samples <= most:
         return predicted(batch)
-    places = (slice(first, first + most) for first in range(0, samples, most))
-    parts = ((place, predicted(batch.part(place))) for place in places)
-    return joined(signature.outputs, batch.sizes, parts)
+
+    def parts() -> Iterator[tuple[slice, dict[str, Feed]]]:
+        first = 0
+        for part in engine.pace.cut("predict", _in_batches(batch, most)):
+            yield slice(first, first := first + part.sizes["batch"]), predicted(part)
+
+    return joined(signature.outputs, batch.sizes, parts())
+
+
+def _in_batches(samples: Batch, size: int) -> Iterator[Batch]:
+    """The full ones are joined, as far as their converted copy stays small."""
+    full, left_over = divmod(samples.sizes["batch"], size)
+    step = max(GATHER_BYTES * full // sum(feed.nbytes for feed in samples.feeds.values()), 1)
+    for first in range(0, full, step):
+        calls = min(step, full - first)
+        yield samples.part(slice(first * size, (first + calls) * size), calls)
+    if left_over:
+        yield samples.part(slice(full * size, None))

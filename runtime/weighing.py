@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
 import numpy as np
 
 from runtime.artifact import Learned, Meta
+from runtime.data.ragged import edges_of
 from runtime.data.signature import Array, Batch, Signature, axis_size
 from runtime.data.terms import Term
 from runtime.errors import UserError
@@ -32,7 +33,7 @@ class Weighing:
         self.divided = {t.divisor_tensor: t for t in self.terms if t.divisor_tensor and t.target}
         whole = signature.whole_loss
         self._whole = self.terms[0] if whole and whole.target else None
-        self._positions = signature.positions
+        self._positions, self._slots = signature.positions, signature.slots
         self.most = most_targets(signature)
         self.unbalanced = [
             signature.slots[term.target]
@@ -56,6 +57,24 @@ class Weighing:
             prod(axis_size(axis, batch.sizes) for axis in self._positions) if self._positions else 1
         )
         return int(each.sum() if isinstance(each, np.ndarray) else samples * each)
+
+    def of_each(self, joined: Batch) -> Array:
+        """`of`, for each of the batches."""
+        if self._whole:
+            return self._divisor_of_each(self._whole, joined)
+        return np.diff(edges_of(self._positions, joined.sizes, joined.calls))
+
+    def divisors_of_each(self, joined: Batch) -> dict[str, Array]:
+        """`divisors` in one process, for each of the batches. 0 stands for none."""
+        terms = self.divided.items()
+        return {name: self._divisor_of_each(term, joined) == 0 for name, term in terms}
+
+    def _divisor_of_each(self, term: Term, joined: Batch) -> Array:
+        assert term.target
+        edges = edges_of(self._slots[term.target].shape, joined.sizes, joined.calls)
+        if term.is_soft or not term.chooses_class:
+            return np.diff(edges)
+        return _class_sums(term, joined.feeds[term.target], edges[:-1])
 
     def own_divisors(self, batch: Batch) -> dict[str, float]:
         """What a formula's class terms divide by, unless they are given something else."""
@@ -92,10 +111,18 @@ def _divisor(term: Term, feeds: Mapping[str, Array]) -> float:
     target = feeds[term.target]
     if term.is_soft or not term.chooses_class:
         return target.size
-    is_kept = target != term.ignored
     if term.weights:
-        return float(np.take(term.weights, target[is_kept].astype(np.intp)).sum())
-    return int(np.count_nonzero(is_kept))
+        return float(_class_sums(term, target, [0])[0])
+    return int(np.count_nonzero(target != term.ignored))
+
+
+def _class_sums(term: Term, target: Array, starts: Sequence[int] | Array) -> Array:
+    """The weights of the targets that are not ignored, added up from each start to the next."""
+    classes = target.ravel()
+    counted = classes != term.ignored
+    if term.weights:
+        counted = counted * np.take(term.weights, classes.astype(np.intp), mode="clip")
+    return np.add.reduceat(counted, starts, dtype=np.float64)
 
 
 def most_targets(signature: Signature) -> int:

@@ -10,6 +10,7 @@ from compiler.backends.base import Backend, Code
 from compiler.codegen import llvm
 from compiler.codegen.calls import Symbols
 from compiler.codegen.pixels import pixel_functions
+from compiler.codegen.repeat import repeat_functions
 from compiler.codegen.threads import pool_functions
 from compiler.kernels import cpu
 from compiler.kernels.frame import Routine
@@ -30,9 +31,8 @@ class Native(Backend):
 
     def modules(self, program: Program) -> list[Any]:
         symbols = Symbols(program)
-        pool = pool_functions(program, symbols, self.is_kernel_by_kernel) | pixel_functions(
-            self.target
-        )
+        pool = pool_functions(program, symbols, self.is_kernel_by_kernel)
+        pool |= pixel_functions(self.target) | repeat_functions()
         return llvm.tir_modules(symbols.functions, pool, llvm_target(self.target))
 
     def show(self, program: Program, stage: str) -> str:
@@ -48,7 +48,8 @@ class Native(Backend):
         library = llvm.build_library(self.modules(program), llvm_target(self.target))
         # The loader knows a library by its path, so a rebuilt one must have another.
         name = f"step-{sha256(library).hexdigest()[:16]}.so"
-        return Code({name: library}, describe_program(program, name, self.is_kernel_by_kernel))
+        described = describe_program(program, name, self.is_kernel_by_kernel)
+        return Code({name: library}, described | {"repeats": not self.is_kernel_by_kernel})
 
 
 class Debug(Native):

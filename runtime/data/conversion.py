@@ -64,8 +64,8 @@ class Conversion(NamedTuple):
         if self is NO_CONVERSION:
             return given
         if given.ragged:
-            return Batch.of(self.feeds(given.samples), given.sizes, self.target_scale)
-        return Batch(self.feeds(given.feeds), given.sizes, self.target_scale)
+            return Batch.of(self.feeds(given.samples), given.sizes, self.target_scale, given.calls)
+        return Batch(self.feeds(given.feeds), given.sizes, self.target_scale, calls=given.calls)
 
 
 NO_CONVERSION = Conversion({}, {})

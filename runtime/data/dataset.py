@@ -6,14 +6,14 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import repeat, tee
+from itertools import chain, repeat, tee
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from runtime.data.conversion import NO_CONVERSION, Conversion
-from runtime.data.ragged import Feed, Ragged, by_position
+from runtime.data.ragged import Feed, by_position
 from runtime.data.signature import Array, Batch
 from runtime.data.spool import Strings
 from runtime.executors.base import TARGET
@@ -26,9 +26,12 @@ Rectangles = dict[str, Array]
 Augment = Callable[[Rectangles, Array], None]
 
 # Samples are gathered many batches at a time, but few enough to stay in the core's cache.
-_GATHER_BYTES = 1 << 19
+GATHER_BYTES = 1 << 19
 _TYPICAL_BYTES, _LEAST_TYPICAL_SAMPLES = 1 << 22, 32
 _INDICES_AT_ONCE = 1 << 16
+_MANY_INDICES = 1 << 20  # fewer are int64, which NumPy shuffles and gathers by more quickly
+# Batches this small share a foreign call, whose own cost counts for more than the cache does.
+_TINY_BATCH_BYTES, _TINY_GATHER_BYTES = 1 << 15, 1 << 21
 
 
 class Source(Protocol):
@@ -52,6 +55,10 @@ class Source(Protocol):
 
 class Alteration(Protocol):
     """Random changes to training samples. Its `repr` is part of a data set's fingerprint."""
+
+    @property
+    def feeds(self) -> Sequence[str]:
+        """Those that it changes."""
 
     def draw(self, random: np.random.Generator, count: int) -> Augment:
         """Decide a whole epoch. The result alters the samples at some positions in it."""
@@ -121,17 +128,26 @@ class Dataset:
 
     def batches(self, batch: int) -> Iterator[Batch]:
         """Every sample once, in order and as it is: for evaluation and prediction."""
+        return _apart(self.joined(batch))
+
+    def joined(self, batch: int) -> Iterator[Batch]:
+        """`batches`, of which those that are gathered together stay so."""
         return self._batches(self.indices, batch, 0, None)
 
     def shuffled(self, batch: int, *, seed: int, epoch: int, start: int = 0) -> Iterator[Batch]:
         """An epoch's training batches, from the one numbered `start` on."""
+        return _apart(self.joined_epoch(batch, seed, epoch, range(start, self.batch_count(batch))))
+
+    def joined_epoch(self, batch: int, seed: int, epoch: int, numbers: range) -> Iterator[Batch]:
+        """Some of `shuffled`, of which those that are gathered together stay so."""
         random = np.random.default_rng([seed % 2**64, epoch])
         # A text has a sample for each character, so the order takes no more room than it must.
-        order = _as_array(self.indices, np.int32 if len(self.source) < 2**31 else np.int64)
+        is_narrow = len(self) > _MANY_INDICES and len(self.source) < 2**31
+        order = _as_array(self.indices, np.int32 if is_narrow else np.int64)
         random.shuffle(order)
         order += int(random.integers(self.jitter))
         augment = self.augmentation.draw(random, len(order)) if self.augmentation else None
-        return self._batches(order, batch, start, augment)
+        return self._batches(order[: numbers.stop * batch], batch, numbers.start, augment)
 
     def part(self, is_chosen: Array) -> Dataset:
         return replace(self, indices=_as_array(self.indices)[is_chosen])
@@ -142,7 +158,7 @@ class Dataset:
 
     def runs(self) -> Iterator[Feeds]:
         """Every sample in order, many at a time, in the numbers that the source has."""
-        step = max(1, _GATHER_BYTES // self.source.sample_bytes)
+        step = max(1, GATHER_BYTES // self.source.sample_bytes)
         runs = (_as_array(self.indices[at : at + step]) for at in range(0, len(self), step))
         return map(self._with_target, self.source.read(runs))
 
@@ -182,27 +198,21 @@ class Dataset:
     ) -> Iterator[Batch]:
         """Each batch is the samples at the positions in `order` that lie `own` past its start."""
         batch = len(own)
-        step = max(1, _GATHER_BYTES // (batch * self.source.sample_bytes))
+        size = batch * self.source.sample_bytes
+        step = max(1, (_TINY_GATHER_BYTES if size <= _TINY_BATCH_BYTES else GATHER_BYTES) // size)
         runs, runs_ahead = tee(
-            np.add.outer(_as_array(starts[first : first + step]), own).ravel()
-            for first in range(0, len(starts), step)
+            _positions(starts[first : first + step], own) for first in range(0, len(starts), step)
         )
         indices = (
             order.start + order.step * run if isinstance(order, range) else order[run]
             for run in runs_ahead
         )
-        sizes, scale = {**self.source.lengths, "batch": batch}, self.conversion.target_scale
+        lengths, scale = self.source.lengths, self.conversion.target_scale
         for run, given in zip(runs, self.source.read(indices), strict=True):
             if augment:
                 augment(cast(Rectangles, given), run)
             feeds = self.conversion.feeds(self._with_target(given))
-            is_ragged = Ragged in map(type, feeds.values())
-            for low in range(0, len(run), batch):
-                part = {name: feed[low : low + batch] for name, feed in feeds.items()}
-                if is_ragged:
-                    yield Batch.of(part, sizes, scale)
-                else:
-                    yield Batch(cast(Rectangles, part), sizes, scale)
+            yield Batch.of(feeds, {**lengths, "batch": len(run)}, scale, len(run) // batch)
 
     def _with_target(self, feeds: Feeds) -> Feeds:
         if self.reconstruction:
@@ -210,6 +220,16 @@ class Dataset:
             images = self.conversion.unscaled(name, cast(Array, feeds[name]))
             feeds[TARGET] = images.astype(np.float32, copy=False).reshape(-1, *shape)
         return feeds
+
+
+def _apart(joined: Iterator[Batch]) -> Iterator[Batch]:
+    return chain.from_iterable(map(Batch.apart, joined))
+
+
+def _positions(starts: range, own: Array) -> Array:
+    if len(own) == starts.step:
+        return np.arange(starts.start, starts.stop)
+    return np.add.outer(_as_array(starts), own).ravel()
 
 
 def _by_position(feeds: Feeds) -> Rectangles:

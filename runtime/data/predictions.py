@@ -41,7 +41,7 @@ def write_predictions(
 ) -> None:
     """Write a file of the kind that its name says, or else CSV to standard output.
 
-    `batches` yields the outputs for each of `dataset.batches(...)`. Each is written before the next
+    `batches` yields the outputs for runs of the samples, in order. Each is written before the next
     is asked for, and a bad destination is refused before the first.
     """
     listed_axes = {one.name: one.shape for one in signature.outputs if varying_axes(one.shape)}

@@ -122,6 +122,14 @@ def empty(axes: Sequence[Axis], sizes: Mapping[str, Any]) -> Feed:
     return np.empty((sizes["batch"], *shape), np.float32)
 
 
+def edges_of(axes: Sequence[Axis], sizes: Mapping[str, Any], parts: int) -> Array:
+    """The elements before each of so many equal shares of the samples, and then all of them."""
+    each = prod(axis_size(axis, sizes) for axis in axes)
+    if isinstance(each, np.ndarray):
+        return _starts(each.reshape(parts, -1).sum(axis=1))
+    return np.arange(parts + 1) * int(each * (sizes["batch"] // parts))
+
+
 def flat(feed: Feed) -> Array:
     """A view, if it lies in one piece."""
     return feed.values if isinstance(feed, Ragged) else feed.reshape(-1)

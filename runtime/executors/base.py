@@ -103,6 +103,21 @@ class Executor(Protocol):
         that depend on it are then flat: their samples lie end to end.
         """
 
+    def repeat(
+        self,
+        entry: Entry,
+        feeds: Mapping[str, NDArray[Any]],
+        sizes: Mapping[str, Any],
+        controls: Controls,
+        calls: int,
+        given: Mapping[str, NDArray[Any]],
+    ) -> dict[str, NDArray[Any]]:
+        """As `run` on each of `calls` equal shares of the samples, if the program says "repeats".
+
+        An entry that trains counts on from `controls`. `given` has a value for each call, of
+        tensors that are one number. It gives all calls' results end to end, by their tensors.
+        """
+
     def output(self, name: str = OUTPUT) -> NDArray[Any]:
         """One of the last run's outputs, by its name in meta.json, valid until the next run."""
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.artifact.streams import join, split
+from runtime.data.ragged import edges_of
 from runtime.data.signature import axis_size
 from runtime.executors.base import (
     LOSS,
@@ -23,8 +24,10 @@ from runtime.executors.base import (
     output_name,
 )
 from runtime.executors.layout import exchanged_shapes
+from runtime.executors.repeat import Copy
 
 _WORD = 2**32
+_COUNTERS = slice(1, 3)  # the header's words for updates and batches
 _BRIGHTEST = np.float32(255)
 
 
@@ -80,12 +83,57 @@ class PlannedExecutor(ABC):
             # A length that only a target has is absent when predicting, and no kernel reads it.
             self._sizes = [sizes.get(name, 0) for name in self._lengths]
             self._named_sizes, self._outputs = dict(sizes), {}
-        lengths = self._sizes
+        self._pack(self._memory, controls, self._sizes)
+        self._execute(entry, self._sizes)
+        return float(self._losses[entry])
+
+    def _pack(self, header: Any, controls: Controls, lengths: list[int]) -> None:
         lr, updates, batches, seed, loss_weight = controls
         words = updates % _WORD, batches % _WORD, (seed ^ seed >> 32) % _WORD
-        self._header.pack_into(self._memory, 0, lr, *words, loss_weight, *lengths)
-        self._execute(entry, lengths)
-        return float(self._losses[entry])
+        self._header.pack_into(header, 0, lr, *words, loss_weight, *lengths)
+
+    def _copies(
+        self,
+        entry: Entry,
+        feeds: Mapping[str, NDArray[Any]],
+        sizes: Mapping[str, Any],
+        controls: Controls,
+        calls: int,
+        given: Mapping[str, NDArray[Any]],
+    ) -> tuple[list[Copy], dict[str, Copy]]:
+        """What `Executor.repeat` moves before each call, and by name what it moves after each."""
+        described, turns = self.program["entries"][entry], np.arange(calls + 1)
+        samples = sizes["batch"] // calls
+        ragged = {n: one.reshape(calls, samples) for n, one in sizes.items() if np.ndim(one)}
+        first = {**sizes, "batch": samples, **{name: own[0] for name, own in ragged.items()}}
+        longest = self._give_lengths(first)
+
+        headers = np.empty((calls, self._header.size // 4), np.uint32)
+        self._pack(headers, controls, [longest.get(name, 0) for name in self._lengths])
+        headers[1:] = headers[0]
+        if described["changes"]:
+            headers[:, _COUNTERS] += turns[:-1, None].astype(np.uint32)
+        inward = [Copy(0, headers, turns * headers.shape[1])]
+        for name, own in ragged.items():
+            headers[:, len(controls) + self._lengths.index(name)] = own.max(axis=1)
+            lengths = np.ascontiguousarray(own, np.int32)
+            inward.append(Copy(self._offsets[lengths_name(name)], lengths, turns * samples))
+        for name, numbers in given.items():
+            inward.append(Copy(self._offsets[name], numbers.astype(np.float32), turns))
+        for name, array in feeds.items():
+            tensor, dtype = input_name(name), self._inputs[name].dtype
+            are_pixels = array.dtype == np.uint8 and dtype == np.float32
+            values = np.ascontiguousarray(array, None if are_pixels else dtype)
+            edges = edges_of(self._axes(tensor)[1:], sizes, calls)
+            inward.append(Copy(self._offsets[tensor], values, edges, are_pixels))
+
+        outward = {}
+        for tensor in described["results"]:
+            shape = [calls] if tensor == LOSS else _shape(self._axes(tensor), sizes)
+            edges = turns if tensor == LOSS else edges_of(self._axes(tensor)[1:], sizes, calls)
+            results = np.empty(shape, self.program["tensors"][tensor]["dtype"])
+            outward[tensor] = Copy(self._offsets[tensor], results, edges)
+        return inward, outward
 
     def _give_lengths(self, sizes: Mapping[str, Any]) -> Mapping[str, int]:
         """Pass on each sample's lengths, and return the longest."""
@@ -114,11 +162,10 @@ class PlannedExecutor(ABC):
     def _shape(self, tensor: str, lengths: list[int]) -> list[int]:
         """Of a feed or a result, in a call with these lengths."""
         sizes: dict[str, Any] = dict(zip(self._lengths, lengths, strict=True)) | self._ragged
-        axes = self.program["varying"].get(tensor) or self.program["tensors"][tensor]["shape"]
-        shape = [axis_size(axis, sizes) for axis in axes]
-        if self._ragged and isinstance(each := prod(shape[1:]), np.ndarray):
-            return [int(each.sum())]
-        return shape
+        return _shape(self._axes(tensor), sizes)
+
+    def _axes(self, tensor: str) -> Any:
+        return self.program["varying"].get(tensor) or self.program["tensors"][tensor]["shape"]
 
     @abstractmethod
     def read(self, name: str) -> NDArray[Any]: ...
@@ -136,3 +183,9 @@ class PlannedExecutor(ABC):
     def _view(self, name: str) -> NDArray[Any]:
         tensor = self.program["tensors"][name]
         return np.ndarray(tensor["shape"], tensor["dtype"], self._memory, self._offsets[name])
+
+
+def _shape(axes: Any, sizes: Mapping[str, Any]) -> list[int]:
+    """It is flat where the samples differ."""
+    shape = [axis_size(axis, sizes) for axis in axes]
+    return [int(each.sum())] if isinstance(each := prod(shape[1:]), np.ndarray) else shape

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 from typing import Any
+
+from runtime.executors.repeat import Copy, table_of
 
 SEMAPHORE_OFFSET = 128  # within a thread's header
 _STOP = -1
@@ -53,6 +55,16 @@ class Pool:
         if threads > 1 and self._process != os.getpid():
             self._start()
         self._run(self._base, entry, threads)
+
+    def repeat(
+        self, inward: Sequence[Copy], outward: Sequence[Copy], entry: int, threads: int
+    ) -> None:
+        """Run an entry once for each part of the arrays."""
+        if threads > 1 and self._process != os.getpid():
+            self._start()
+        table = table_of([*inward, *outward], self._address)
+        counts = len(inward), len(outward), len(inward[0].edges) - 1
+        self._library.tvmnet_repeat(self._base, entry, threads, table.ctypes, *counts)
 
     def widen_pixels(self, floats: int, pixels: int, count: int) -> None:
         """The first two are offsets."""

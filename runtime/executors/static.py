@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from errno import ENOMEM
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from runtime.artifact.streams import block_shapes
 from runtime.errors import UserError
-from runtime.executors.base import COUNT, Entry, input_name
+from runtime.executors.base import COUNT, Controls, Entry, input_name
 from runtime.executors.format_1 import described_program
 from runtime.executors.host import require_cpu, usable_cores
 from runtime.executors.layout import gradient_span, pack, unpack
@@ -74,7 +75,23 @@ class StaticExecutor(PlannedExecutor):
         np.ndarray(pixels.shape, np.uint8, self.pool.memory, floats + 3 * count)[...] = pixels
         self.pool.widen_pixels(floats, floats + 3 * count, count)
 
-    def _execute(self, entry: Entry, lengths: list[int]) -> None:
+    def repeat(
+        self,
+        entry: Entry,
+        feeds: Mapping[str, NDArray[Any]],
+        sizes: Mapping[str, Any],
+        controls: Controls,
+        calls: int,
+        given: Mapping[str, NDArray[Any]],
+    ) -> dict[str, NDArray[Any]]:
+        inward, outward = self._copies(entry, feeds, sizes, controls, calls, given)
+        loop = partial(self.pool.repeat, inward, [*outward.values()])
+        self._execute(entry, [sizes["batch"] // calls], loop)
+        return {name: copy.array for name, copy in outward.items()}
+
+    def _execute(
+        self, entry: Entry, lengths: list[int], loop: Callable[[int, int], None] | None = None
+    ) -> None:
         if self._awaits_long_batch and self._is_half_full():
             self._awaits_long_batch = False
             self.pool.choose_pages(*self._arena, are_huge=True)
@@ -89,7 +106,11 @@ class StaticExecutor(PlannedExecutor):
         elif self.cache_owner:
             self._drop_caches()
         wanted = int(fixed_threads + threads_per_sample * samples)
-        self._call(entry, number, min(wanted, self.pool.threads) if wanted > 1 else 1)
+        threads = min(wanted, self.pool.threads) if wanted > 1 else 1
+        if loop:
+            loop(number, threads)
+        else:
+            self._call(entry, number, threads)
 
     def _drop_caches(self) -> None:
         if self.cache_owner:

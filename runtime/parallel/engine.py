@@ -47,14 +47,14 @@ class ParallelEngine(Engine):
         super().__init__(executor, meta, learned, directory, tokenizer)
         self.ranks = ranks
         self._has_own_statistics = False
+        self.pace.forbid()  # the ranks meet after each batch
 
     def own_part(self, dataset: Dataset) -> Dataset:
         least = 2 if self.settings.needs_two_samples(dataset.source.lengths) else 1
         return replace(dataset, share=Share(self.ranks.rank, self.ranks.size, least))
 
-    def learn(self, batch: Batch, lr: float, tally: Tally) -> None:
-        if not self._state.is_changing:
-            self._begin_changing()
+    def learn(self, batch: Batch, lr: float, tally: Tally) -> int:
+        self._begin_changing()
         # Each rank's loss is a mean over its own targets, so it counts in proportion to them.
         weight = self.weighing.of(batch)
         everyones = np.array([weight], np.float64)
@@ -69,6 +69,7 @@ class ParallelEngine(Engine):
         self._has_own_statistics = True
         self.executor.combine_gradients(self.ranks.add_up)
         self._apply_if_due(batch, lr)
+        return 1
 
     def score(self, batch: Batch, tally: Tally) -> None:
         self._fetch_statistics()

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from runtime.data.ragged import edges_of
 from runtime.data.reading import Reading
 from runtime.data.signature import Array, Batch, Signature
 from runtime.executors.base import OUTPUT
@@ -73,7 +74,22 @@ class _Account:
     def add(self, values: Array, target: Array) -> None:
         if values.nbytes >= _BLOCK_BYTES:
             self._count(values.ravel(), target.ravel())
-            return
+        else:
+            self._set_aside(values, target)
+
+    def add_each(self, values: Array, target: Array, edges: Array) -> None:
+        """Joined batches, which start at `edges` in the target. Blocks end as they do in `add`."""
+        values, target = values.reshape(target.size, -1), target.ravel()
+        sizes, first = edges * values[0].nbytes, 0
+        while first < len(edges) - 1:
+            # Only the last of these can fill the block, or be one by itself.
+            last = int(sizes[:-1].searchsorted(sizes[first] + _BLOCK_BYTES - len(self._values)))
+            start, middle, stop = edges[[first, last - 1, last]]
+            self._set_aside(values[start:middle], target[start:middle])
+            self.add(values[middle:stop], target[middle:stop])
+            first = last
+
+    def _set_aside(self, values: Array, target: Array) -> None:
         if (dtypes := (values.dtype, target.dtype)) != self._dtypes:
             self.settle()
             self._dtypes = dtypes
@@ -145,6 +161,15 @@ class Tally:
             self.weight += weight
             self.loss_sum += loss * weight
 
+    def add_each(self, joined: Batch, losses: Array, weights: Array, read: ReadOutput) -> None:
+        """As `add` does with each batch in turn, to the bit. A loss of no weight is 0."""
+        for account in self._accounts.values():
+            edges = edges_of(account.measure.target.shape, joined.sizes, joined.calls)
+            account.add_each(*account.measure.read(joined, read), edges)
+        self.samples += joined.sizes["batch"]
+        self.weight = _sum_in_turn(self.weight, weights)
+        self.loss_sum = _sum_in_turn(self.loss_sum, np.multiply(losses, weights, dtype=np.float64))
+
     @contextmanager
     def shared(self) -> Iterator[None]:
         """What each rank adds within the block counts for all."""
@@ -206,6 +231,12 @@ class Tally:
         for accounts in stored["accounts"][self._ranks.rank :: self._ranks.size]:
             for name in accounts.keys() & self._accounts.keys():
                 self._accounts[name].take_up(accounts[name])
+
+
+@np.errstate(invalid="ignore")
+def _sum_in_turn(start: float, terms: Array) -> float:
+    """`sum` would add them in pairs."""
+    return float(np.concatenate(([start], terms)).cumsum()[-1])
 
 
 def _added(parts: Iterable[Sums]) -> Sums:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from runtime.artifact import Counters
@@ -24,9 +24,9 @@ class IteratedRun(Run):
         self._valid_batches = valid
         super().__init__(engine, plan, data, resumable=False)
 
-    def work(self) -> Iterator[Record | None]:
+    def work(self, limit: Callable[[], float]) -> Iterator[Record | None]:
         try:
-            yield from super().work()
+            yield from super().work(limit)
         except NonFiniteError:
             raise
         except Exception as error:

@@ -63,7 +63,7 @@ def roll_back(run: Run, sound: Learned, fault: NonFiniteError) -> str:
 
 
 def _replay(run: Run, until: int) -> None:
-    for _ in run.work():
+    for _ in run.work(lambda: until - run.position.done):
         if run.position.done == until:
             return
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from functools import cached_property
 from math import inf, isfinite
 from typing import Any, TypeAlias
 
 from runtime.artifact import Counters, Learned
 from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
-from runtime.data import Batch, TrainingData
+from runtime.data import Batch, Dataset, TrainingData
+from runtime.data.converted import converted_once
 from runtime.engine import Engine
 from runtime.errors import NonFiniteError
 from runtime.scores import VALID, Scores, as_json, is_score, merit
@@ -116,22 +117,23 @@ class Run:
         elif engine.is_trained and not self._has_new_layers:
             self.position.first_scores = self._sampled_scores()
 
-    def work(self) -> Iterator[Record | None]:
+    def work(self, limit: Callable[[], float]) -> Iterator[Record | None]:
         """Go on to the end, yielding wherever a snapshot may be taken: a record after each epoch.
 
+        `limit` tells the most batches that may pass before the next yield.
         A loss that is not finite raises NonFiniteError, and leaves the engine's state spoiled.
         """
         engine, position = self.engine, self.position
         while not self.is_finished:
             tally = self.tally
-            for batch in self.rest_of_epoch():
-                position.done += 1
-                engine.learn(batch, self.lr, tally)
+            for batch in engine.pace.cut("step", self.rest_of_epoch(), limit):
+                position.done += 1  # first, since the debug executor raises within a batch
+                position.done += engine.learn(batch, self.lr, tally) - 1
                 if not isfinite(tally.loss_sum):
                     raise NonFiniteError(f"the loss is {tally.loss_sum}")
                 yield None
             validation = Tally(self.scoring, engine.ranks)
-            for batch in self.validation_batches():
+            for batch in engine.pace.cut("evaluate", self.validation_batches(), limit):
                 engine.score(batch, validation)
                 yield None
             yield self._end_epoch(validation)
@@ -139,13 +141,13 @@ class Run:
     def rest_of_epoch(self) -> Iterator[Batch]:
         start = self.position.done - self.epochs_done * self.epoch_batches
         count = min(self.epoch_batches - start, self.position.batches - self.position.done)
-        batches = self.train.shuffled(
-            self._batch, seed=self.engine.settings.seed, epoch=len(self._history), start=start
+        seed, epoch = self.engine.settings.seed, len(self._history)
+        return self._training_samples.joined_epoch(
+            self._batch, seed, epoch, range(start, start + count)
         )
-        return islice(batches, count)
 
     def validation_batches(self) -> Iterator[Batch]:
-        return self.valid.batches(self._batch) if self.valid else iter(())
+        return self._validation_samples.joined(self._batch) if self.valid else iter(())
 
     def place_of(self, batch: int) -> tuple[int, int]:
         """The epoch of the run, and the batch of that epoch. All three count from 1."""
@@ -197,6 +199,15 @@ class Run:
         scores = {name: score for name, score in own.items() if is_score(name)}
         samples = len(self.valid) if self.valid else last["samples"]
         return {**(self.position.best_scores or scores), "samples": samples}
+
+    @cached_property
+    def _training_samples(self) -> Dataset:
+        return converted_once(self.train) if self.epochs > 1 else self.train
+
+    @cached_property
+    def _validation_samples(self) -> Dataset:
+        assert self.valid
+        return converted_once(self.valid) if self.epochs > 1 else self.valid
 
     def _extent(self, counters: Counters | None) -> Extent:
         return self.plan.extent(self.engine.settings, counters, self.train, self.valid)

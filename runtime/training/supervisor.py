@@ -6,6 +6,7 @@ import ctypes
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from math import inf
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -79,7 +80,7 @@ class Supervisor:
     def _work(self, interrupts: Interrupts, callbacks: Sequence[Callback]) -> None:
         run, progress, position = self._run, self._progress, self._run.position
         agree, last = run.engine.ranks.greatest, monotonic()
-        for record in run.work():
+        for record in run.work(lambda: 1 if monotonic() >= self._due else inf):
             now = monotonic()
             position.seconds += now - last
             last = now

@@ -124,6 +124,11 @@ def signal_at_call(monkeypatch, method, number):
         return original(*arguments)
 
     monkeypatch.setattr(Engine, method, signalling)
+    one_batch_a_call(monkeypatch)
+
+
+def one_batch_a_call(monkeypatch):
+    monkeypatch.setattr("runtime.pace._LEAST_CALLS", float("inf"))
 
 
 def linear_gradients(params, x, y):

@@ -117,6 +117,10 @@ class Forgetting:
 
     feed: str
 
+    @property
+    def feeds(self) -> Sequence[str]:
+        return (self.feed,)
+
     def draw(
         self, random: np.random.Generator, count: int
     ) -> Callable[[dict[str, Array], Array], None]:
