@@ -13,7 +13,7 @@ import numpy as np
 TOOLS = ("arm-none-eabi-gcc", "qemu-system-arm")
 STRICT = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror")
 # The M7 is given the smaller of its two FPUs, which like the M4F's has no double precision.
-_CORES = {"cortex-m4": ("fpv4-sp-d16", "mps2-an386"), "cortex-m7": ("fpv5-sp-d16", "mps2-an500")}
+CORES = {"cortex-m4": ("fpv4-sp-d16", "mps2-an386"), "cortex-m7": ("fpv5-sp-d16", "mps2-an500")}
 _BOARD_MEMORY = "4096K"  # of each kind, on both boards
 
 # Under -icount an instruction takes 2 ** shift ns: over three fine ticks, so counts are exact.
@@ -33,6 +33,13 @@ class Run:
     @property
     def ram(self) -> int:
         return self.static + self.stack
+
+    @property
+    def figures(self) -> dict[str, str]:
+        """For a table."""
+        most = max(self.instructions, default=0)
+        sizes = {"RAM": self.ram, "of which stack": self.stack, "flash": self.flash}
+        return {name: f"{one:,}" for name, one in {**sizes, "instructions": most}.items()}
 
 
 class Firmware:
@@ -82,7 +89,7 @@ def link(
     sources: Sequence[Path], script: Path, image: Path, core: str, flags: Sequence[str]
 ) -> Path:
     """Functions that nothing calls are left out, as in any firmware."""
-    machine = f"-mcpu={core}", f"-mfpu={_CORES[core][0]}", "-mfloat-abi=hard"
+    machine = f"-mcpu={core}", f"-mfpu={CORES[core][0]}", "-mfloat-abi=hard"
     pruning = "-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections"
     options = *STRICT, *machine, *pruning, *flags, "-nostartfiles", "-T", script
     _call("arm-none-eabi-gcc", *options, *sources, "-lm", "-o", image)
@@ -91,7 +98,7 @@ def link(
 
 def emulate(image: Path, core: str, options: Sequence[str], timeout: float = 120) -> str:
     """In the image's folder, whose files it may open. Gives what it printed."""
-    board = "-M", _CORES[core][1], "-nographic", "-nic", "none", "-semihosting"
+    board = "-M", CORES[core][1], "-nographic", "-nic", "none", "-semihosting"
     command = "qemu-system-arm", *board, *options, "-kernel", image.name
     return _call(*command, folder=image.parent, timeout=timeout)
 

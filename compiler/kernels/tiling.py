@@ -16,6 +16,7 @@ from compiler.tir.memory import vector_width
 
 FLOAT_BYTES = 4
 _FMA_LATENCY = 4  # cycles; two start in each, as do two loads
+_LOOP_INSTRUCTIONS = 3  # add, compare and branch
 
 # Empirical.
 _MOST_ROWS = 25  # only a tile of one vector, with 32 registers, has room for more
@@ -30,8 +31,10 @@ def most_rows(target: Target, vectors: int) -> int:
     return min((target.registers - vectors - 1) // vectors, _MOST_ROWS)
 
 
-def _cycles(rows: int, vectors: int) -> float:
+def _cycles(target: Target, rows: int, vectors: int) -> float:
     """For one step of a tile's reduction."""
+    if target.is_microcontroller:
+        return rows * vectors + rows + vectors + _LOOP_INSTRUCTIONS
     busy = max(rows * vectors / 2, (rows + vectors) / 2, _FMA_LATENCY)
     return busy + _LOOP_CYCLES + vectors * _L2_CYCLES
 
@@ -48,7 +51,7 @@ def panel_width(target: Target, outputs: int, depth: int) -> int:
         spills_cache = depth * vectors * width * FLOAT_BYTES > target.l2 // 2
         spill = _SPILL_PENALTY if spills_cache and vectors > 2 else 1
         penalty = spill * (1 + _NARROW_PENALTY / vectors)
-        return -(-total // vectors) * _cycles(rows, vectors) / rows * penalty
+        return -(-total // vectors) * _cycles(target, rows, vectors) / rows * penalty
 
     # Any wider, and a tile would have no more rows than vectors, and reuse its weights less.
     widest = 4 if target.registers >= 32 else 3
@@ -67,7 +70,7 @@ def row_tile(
 
     def cost(tile: tuple[int, ...]) -> tuple[float, int]:
         tiles = prod(-(-extent // size) for extent, size in zip(extents, tile, strict=True))
-        return tiles * _cycles(prod(tile), vectors), -tile[-1]
+        return tiles * _cycles(target, prod(tile), vectors), -tile[-1]
 
     options = (
         range(1, min(extent, limit, room) + 1)

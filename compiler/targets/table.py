@@ -41,6 +41,11 @@ class Target:
         return replace(self, features=tuple(sorted(features)), attributes=tuple(sorted(attributes)))
 
     @property
+    def is_microcontroller(self) -> bool:
+        """Whether its code should suit one: an instruction at a time, little RAM, slow float64."""
+        return self.backend == "c"
+
+    @property
     def has_fast_tf32(self) -> bool:
         """Whether three products on a GPU's tensor cores cost less than one on its other cores."""
         return self.cpu in ("sm_80", "sm_90", "sm_100", "sm_103")
@@ -74,8 +79,8 @@ TARGETS = {
         Target("x86-64-v3", _X86, "x86-64-v3", _V3, lanes=8, registers=16),
         Target("x86-64-v2", _X86, "x86-64-v2", _V2, lanes=4, registers=16, l2=256 * KIB),
         Target("aarch64", "aarch64-unknown-linux-gnu", "generic", (), lanes=4, registers=32),
-        # The small caches keep scratch memory small, for microcontrollers.
-        Target("c", "c99", "any", (), 1, 16, l1=4 * KIB, l2=16 * KIB, threads=1, backend="c"),
+        # A Cortex-M4F's or M7's registers. The small caches keep scratch memory small.
+        Target("c", "c99", "any", (), 1, 32, l1=4 * KIB, l2=16 * KIB, threads=1, backend="c"),
         *map(_gpu, ARCHITECTURES),
     )
 }

@@ -22,7 +22,7 @@ _CPUS = {
     "native": {},
     "avx2": {"lanes": 8, "registers": 16, "l1": 2048, "l2": 8192},
     "neon": {"lanes": 4, "registers": 32},
-    "scalar": {"lanes": 1, "registers": 16, "l1": 4096, "l2": 16384},
+    "scalar": {"lanes": 1, "registers": 32, "l1": 4096, "l2": 16384},
 }
 _GPUS = {"tensor_cores": 90, "ordinary_cores": 89}
 

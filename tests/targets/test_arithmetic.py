@@ -5,6 +5,7 @@ import math
 from itertools import product
 
 import numpy as np
+import pytest
 
 from compiler.backends.cuda import Cuda
 from compiler.codegen.c.printer import print_function
@@ -37,6 +38,10 @@ CASES = {
     "floor": (lambda x, y: x.intrinsic("floor"), lambda x, y: np.floor(x)),
     "wide floor": (lambda x, y: wide(x).intrinsic("floor"), lambda x, y: np.floor(x)),
     "wide sum": (lambda x, y: (wide(x) + (1e9 + 0.25)) - (wide(y) + 1e9),),
+    "product plus": (lambda x, y: x * (y + 1) + y,),
+    "plus product": (lambda x, y: (x + 1) + x * y,),
+    "product minus": (lambda x, y: x * -3 - (y + 0.5),),
+    "minus product": (lambda x, y: y * 8 - (x + y) * x,),
     "integer order": (lambda x, y: bits(x) < bits(y),),
     "equal integers": (lambda x, y: bits(x).equals(bits(y)), lambda x, y: bits(x) == bits(y)),
     "equal to itself": (lambda x, y: bits(x).equals(bits(x)), lambda x, y: bits(x) == bits(x)),
@@ -74,7 +79,8 @@ def assert_numpys(results):
 
 
 @needs("gcc")
-def test_c(tmp_path):
+@pytest.mark.parametrize("is_fused", [0, 1])
+def test_c(is_fused, tmp_path):
     (header,) = render("kernels.h", "m", entries=[]).values()
     main = f"""
         #include <stdio.h>
@@ -86,7 +92,7 @@ def test_c(tmp_path):
             return 0;
         }}\n"""
     source = header.decode() + print_function("formulas", kernel()) + main
-    checked = ["-fsanitize=undefined", "-fno-sanitize-recover=all"]
+    checked = ["-fsanitize=undefined", "-fno-sanitize-recover=all", f"-DTVMNET_FUSED={is_fused}"]
     run("gcc", *STRICT, *checked, "-xc", "-", "-lm", "-o", tmp_path / "program", input=source)
     np.stack([X, Y]).tofile(tmp_path / "data")
     with (tmp_path / "data").open("rb") as data:

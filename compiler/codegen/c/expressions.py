@@ -47,6 +47,8 @@ class Expressions:
         if kind == "LShift" and dtype_of(expression) == "int32":
             # Shifting bits out of a signed number is undefined.
             return "(int32_t)((uint32_t){} << {})".format(*map(self.operand, parts))
+        if _is_multiply_add(expression):
+            return self._multiply_add(expression.a, expression.b, is_subtracted=kind == "Sub")
         if infix := _infix(expression):
             return f" {infix} ".join(map(self.operand, parts))
         if _is_choice(expression):
@@ -55,6 +57,8 @@ class Expressions:
 
     def operand(self, expression: Expr) -> str:
         kind = type(expression).__name__
+        if _is_multiply_add(expression):
+            return self.whole(expression)
         if _infix(expression) or _is_choice(expression):
             return f"({self.whole(expression)})"
         if kind in _INDEX_HELPERS and dtype_of(expression) == "int32":
@@ -88,6 +92,14 @@ class Expressions:
         member = WORD_MEMBERS.get(dtype_of(buffer))
         return member and f"{name}[{self.whole(index)}].{member}"
 
+    def _multiply_add(self, left: Expr, right: Expr, is_subtracted: bool) -> str:
+        second = "-({})" if is_subtracted else "{}"
+        if isinstance(right, tirx.Mul):
+            parts = second.format(self.whole(right.a)), self.whole(right.b), self.whole(left)
+        else:
+            parts = self.whole(left.a), self.whole(left.b), second.format(self.whole(right))
+        return f"multiply_add({', '.join(parts)})"
+
     def _call(self, call: Expr) -> str:
         name, (first, *others) = call.op.name.removeprefix("tirx."), call.args
         match name:
@@ -116,6 +128,12 @@ def _infix(expression: Expr) -> str | None:
     kind = type(expression).__name__
     is_unsigned = kind in _UNSIGNED_INFIX and dtype_of(expression) == "uint32"
     return (_UNSIGNED_INFIX if is_unsigned else _INFIX).get(kind)
+
+
+def _is_multiply_add(expression: Expr) -> bool:
+    """Only within an expression, so that an op's result is rounded alike in every kernel."""
+    is_sum = isinstance(expression, tirx.Add | tirx.Sub) and dtype_of(expression) == "float32"
+    return is_sum and any(isinstance(part, tirx.Mul) for part in operands(expression))
 
 
 def _is_choice(expression: Expr) -> bool:

@@ -52,10 +52,12 @@ _REPACKING_COST = 4  # of transposing a weight, in numbers of a source that is r
 def convolve(team: Team) -> None:
     with team.subroutine() as worker:
         epilogue = Epilogue(worker)
-        for is_one_row in branch(_is_one_row(worker)):
+        takes_one_row = _is_one_row(worker)
+        may_have_more = takes_one_row is False or most_elements(team.kernel.domain[:-1]) > 1
+        for is_one_row in branch(takes_one_row):
             if is_one_row:
                 multiply_row(worker, epilogue)
-            else:
+            elif may_have_more:
                 _Convolution(worker, epilogue).run()
 
 
@@ -192,6 +194,8 @@ class _Convolution:
         my_tiles, my_panels = self._shares(tiles.count)
         # As many panels at once as stay in L2 while the bands go by.
         resident = even_block(panels.count, worker.target.l2 // 3 // (panels.size * FLOAT_BYTES))
+        if worker.target.is_microcontroller and panels.are_read_in_place:
+            resident = panels.count  # it has no L2, and each turn would stage the source again
         for first, count in blocks(*my_panels, resident):
             weights = panels.prepare(first, count, resident)
             for shallow in self.shallow:

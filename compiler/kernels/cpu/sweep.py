@@ -73,6 +73,8 @@ def _sweep_rows(worker: Worker, epilogue: Epilogue) -> None:
     kernel = worker.kernel
     domain, columns = kernel.domain, TensorType(kernel.domain).columns
     block = min(max(worker.target.l1 // 16 // largest(columns), 8), SHORT_BLOCK_ROWS)
+    if worker.target.is_microcontroller and kernel.column_reductions:
+        block = SHORT_BLOCK_ROWS  # each ends in float64, which it has to emulate
     row_values = {
         op.results[0]: worker.scratch(f"row{number}", block)
         for number, op in enumerate(kernel.row_ops)
@@ -131,6 +133,13 @@ def _reduce_row(
     width = vector_width(largest(columns), worker.lanes)
     dtype = sum_type(largest(columns) // width) if isinstance(reduction, RowSum) else "float32"
     partial = Variable(Vec.constant(reduction.identity, dtype, width), "partial")
+    if dtype == "float64" and worker.target.is_microcontroller:
+        for first, count in blocks(0, locate(SCALAR).size(columns), SHORT_BLOCK_ROWS):
+            run = Variable(Vec.constant(0), "run")
+            for lanes in vectors(count, width, first):
+                run.add(locate(lanes)[operand])
+            partial.add(run.current.astype(dtype))
+        return partial.current.astype("float32").shared()
     for lanes in vectors(locate(SCALAR).size(columns), width):
         lanes = lanes.widened(width)
         term = lanes.filled(locate(lanes)[operand], reduction.identity)

@@ -67,12 +67,16 @@ class Panels:
     def group_and_panel(self, number: Index) -> tuple[Index, Index]:
         return (0, number) if self.channels.groups == 1 else divide(number, self.in_group)
 
+    @property
+    def are_read_in_place(self) -> bool:
+        return not (self._repacking() or self.winograd)
+
     def prepare(self, first: Index, count: Index, most: int) -> Pointer:
         """Make some panels ready, and give where panel 0 would be."""
         stored = self.worker.pointer(self.value)
-        repack = self._repacking()
-        if not (repack or self.winograd):
+        if self.are_read_in_place:
             return stored
+        repack = self._repacking()
         packed = self.worker.scratch(self.name, most * self.size) - first * self.size
         for number in between(first, first + count, "panel"):
             out = (packed + number * self.size).shared()

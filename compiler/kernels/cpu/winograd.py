@@ -51,23 +51,34 @@ class Winograd:
     ) -> Winograd | None:
         """The variant that clearly saves time, if any does."""
         down, along = slides(filter)
-        if down.stride > 1 or down.dilation > 1 or filter.depthwise or target.lanes == 1:
+        if down.stride > 1 or down.dilation > 1 or filter.depthwise:
             return None
         height = most_elements(result.height)
         pixels = most_elements(result.count + result.width)
         sources, results = (-(-count // target.lanes) for count in channels[1:])
         line = along.taps * channels.inputs * results  # vector instructions for one pixel
 
+        def panel_bytes(products: int) -> int:
+            outputs = min(channels.outputs, filter.panel)
+            return products * along.taps * channels.inputs * outputs * FLOAT_BYTES
+
         def cost(variant: Winograd) -> float:
-            transforms = _TRANSFORM_COST * (along.stride * sources + results)
+            # A source line is transformed again for each set of panels that is at hand together.
+            at_hand = max(target.l2 // 3 // panel_bytes(variant.products), 1) * filter.panel
+            turns = -(-channels.outputs // at_hand) if target.is_microcontroller else 1
+            transforms = _TRANSFORM_COST * (along.stride * sources * turns + results)
             packing = _PACKING_COST * line / pixels
             return variant.products * (
                 -(-height // variant.outputs) * (line + transforms) + packing
             )
 
         def fits(products: int) -> bool:
-            panel = products * along.taps * channels.inputs * min(channels.outputs, filter.panel)
-            return products > down.taps and panel * FLOAT_BYTES <= target.l2 * _MOST_OF_L2
+            panel = panel_bytes(products)
+            width = most_elements(result.width) * along.stride
+            step = products * width * channels.inputs * FLOAT_BYTES
+            if target.is_microcontroller and panel + step > target.l2:
+                return False  # scratch memory comes out of its RAM
+            return products > down.taps and panel <= target.l2 * _MOST_OF_L2
 
         variants = [Winograd(n - down.taps + 1, down.taps) for n in _POSITIVE_POINTS if fits(n)]
         best = min(variants, key=cost, default=None)
