@@ -20,6 +20,7 @@ from compiler.network import Network
 from compiler.optimise.as_relax import scheduled_module
 from compiler.optimise.fuse import fuse
 from compiler.optimise.graph import read_function
+from compiler.optimise.join_gradients import join_gradients
 from compiler.optimise.join_products import join_products
 from compiler.optimise.kernel import Kernel, Schedules
 from compiler.optimise.printing import show_kernels
@@ -68,10 +69,9 @@ class Pipeline:
     def fused(self) -> Schedules:
         lowering, entries = self.lowered.lowering, self.lowered.entries
         graphs = {name: shrink_saved(read_function(lowering, entries[name])) for name in entries}
-        fused = {
-            name: fuse(join_products(sort_rows(graph, self.target), self.target))
-            for name, graph in graphs.items()
-        }
+        for rewrite in (sort_rows, join_products, join_gradients):
+            graphs = {name: rewrite(graph, self.target) for name, graph in graphs.items()}
+        fused = {name: fuse(graph) for name, graph in graphs.items()}
         if "decode" in fused:
             fused["decode"] = in_waves(fused["decode"])
         return with_starts(fused, self.network.samples, self.network.per_sample_lengths)

@@ -11,7 +11,7 @@ Each heavy primitive opens a kernel. An elementwise op or a reduction then goes 
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
@@ -60,6 +60,7 @@ class _Fuser:
         self.siblings: dict[tuple[int | None, Shape], _Group] = {}
         self.clock = count(1)
         self.only_reduced = only_reduced(graph)
+        self.read_once = _read_once(graph)
         self.overwritten = _overwritten(graph)
 
     def run(self) -> list[Kernel]:
@@ -117,7 +118,7 @@ class _Fuser:
         is_early = op.phase == "update" and bool(bulky) and all(leaf.stored_as for leaf in bulky)
         return (
             (result.type.is_batched or (is_early and result.shape != ()))
-            and len(bulky) <= 1
+            and len(bulky) <= 1 + (result in self.read_once)
             and is_short
         )
 
@@ -214,6 +215,13 @@ class _Fuser:
 
 def _last(groups: Iterable[_Group | None]) -> _Group | None:
     return max(filter(None, groups), key=lambda group: group.order, default=None)
+
+
+def _read_once(graph: Graph) -> set[Value]:
+    """The values that it costs no more to inline than to store, whatever they are made from."""
+    uses = Counter([*(value for op in graph.ops for value in op.operands), *graph.writes.values()])
+    once = (op.operands[number] for op in graph.ops for number in op.primitive.operands_read_once)
+    return {value for value in once if uses[value] == 1}
 
 
 def _overwritten(graph: Graph) -> dict[Op, set[Value]]:

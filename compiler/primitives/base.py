@@ -106,6 +106,8 @@ class Primitive(ABC):
 
     # How many leading operands its kernel can compute as it reads them, instead of loading them.
     fused_operands: ClassVar[int] = 0
+    # Those of them that it computes only about once for each element.
+    operands_read_once: ClassVar[tuple[int, ...]] = ()
     # Whether its kernel can hand each result on to elementwise work, instead of storing it.
     takes_epilogue: ClassVar[bool] = False
 

@@ -159,6 +159,23 @@ class WeightGradient(Primitive):
 
 
 @dataclass(frozen=True)
+class DepthwiseBack(Primitive):
+    """(y, x, weights) to what `ConvolveTransposed` and `WeightGradient` give, in that order."""
+
+    filter: Filter
+
+    fused_operands: ClassVar[int] = 2
+    takes_epilogue: ClassVar[bool] = True
+    operands_read_once: ClassVar[tuple[int, ...]] = (0,)
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return operands[1], TensorType(self.filter.shape)
+
+    def flops(self, *operands: TensorType) -> int:
+        return 2 * self.filter.flops(operands[0])
+
+
+@dataclass(frozen=True)
 class ProductSum(Primitive):
     """Two products with no window, added. The operands are those of `deep`, then of `shallow`."""
 

@@ -127,6 +127,11 @@ class Pointer:
     def shared(self) -> Pointer:
         return replace(self, offset=let(self.offset, "offset"))
 
+    def stepped(self, steps: Index, stride: int) -> Pointer:
+        """For an inner loop's variable. In 64 bits, nearby loads surely share one register."""
+        start, steps = (tirx.Cast("int64", expression(it)) for it in (self.offset, steps))
+        return replace(self, offset=let(start + steps * stride, "offset"))
+
     def address(self) -> Expr:
         return tirx.address_of(tirx.BufferLoad(self.buffer, self._index(SCALAR)))
 
@@ -168,7 +173,9 @@ class Pointer:
 
     def _index(self, lanes: Lanes) -> list[Expr]:
         first = expression(self.offset + lanes.start)
-        return [first if lanes.width == 1 else tirx.Ramp(first, 1, lanes.width)]
+        return [
+            first if lanes.width == 1 else tirx.Ramp(first, tirx.IntImm(first.ty, 1), lanes.width)
+        ]
 
 
 class Variable:

@@ -20,6 +20,7 @@ from tests.targets.c_program import Library, build_library
 # Their tiles and blocks, in this machine's instructions and with guard zones.
 _CPUS = {
     "native": {},
+    "avx512": {"lanes": 16, "registers": 32},
     "avx2": {"lanes": 8, "registers": 16, "l1": 2048, "l2": 8192},
     "neon": {"lanes": 4, "registers": 32},
     "scalar": {"lanes": 1, "registers": 32, "l1": 4096, "l2": 16384},

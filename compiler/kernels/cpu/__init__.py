@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from compiler.kernels.cpu.attention import attend, attend_back
 from compiler.kernels.cpu.cached_attention import attend_cached
 from compiler.kernels.cpu.convolve import convolve
+from compiler.kernels.cpu.depthwise import depthwise
 from compiler.kernels.cpu.epilogue import combine_reductions
 from compiler.kernels.cpu.head import pool_scores
 from compiler.kernels.cpu.head_back import pool_scores_back
@@ -22,9 +23,10 @@ from compiler.kernels.frame import Routine
 from compiler.kernels.generators import Generators
 from compiler.kernels.starts import write_starts
 from compiler.optimise.graph import Value
+from compiler.optimise.join_gradients import is_small_depthwise
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.cached import AttendCached, RecurCached
-from compiler.primitives.contraction import ProductSum
+from compiler.primitives.contraction import DepthwiseBack, ProductSum
 from compiler.primitives.head import PoolScores, PoolScoresBack
 from compiler.primitives.sorted_rows import AddSortedRows, SortByDigit
 from compiler.targets import Target
@@ -35,8 +37,12 @@ def _starts(team: Team) -> None:
         write_starts(worker)
 
 
+def _convolve(team: Team) -> None:
+    (depthwise if is_small_depthwise(team.anchor, team.target) else convolve)(team)
+
+
 _GENERATORS = Generators(
-    convolve=convolve,
+    convolve=_convolve,
     weight_gradient=weight_gradient,
     batched_product=batched_product,
     attend=attend,
@@ -48,6 +54,7 @@ _GENERATORS = Generators(
     sweep=sweep,
     own={
         ProductSum: convolve,
+        DepthwiseBack: depthwise,
         SortByDigit: sort_by_digit,
         AddSortedRows: add_sorted_rows,
         PoolScores: pool_scores,

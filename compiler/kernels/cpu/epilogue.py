@@ -7,7 +7,7 @@ long, and blocks are added up in float64.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from math import prod
 
@@ -47,24 +47,35 @@ class Epilogue:
         most_rows: int = SHORT_BLOCK_ROWS,
     ) -> None:
         """Finish a block of rows, which is not empty, in some vectors' worth of columns."""
-        reductions = self.kernel.column_reductions
         # A narrow strip would wait for each addition to finish, so its rows take turns among sums.
         ways = max(4 // len(strip), 1) if self.worker.lanes > 1 else 1
         origin = [0] * len(extents)
-        is_long = most_rows > _LONGEST_FLOAT32_BLOCK * ways
-        sums = [
-            [_BlockSum(op, locate(origin, lanes), ways, is_long) for op in reductions]
-            for lanes in strip
-        ]
+        blocks = [Block(self, partial(locate, origin, lanes), most_rows, ways) for lanes in strip]
         for place in grid(extents):
-            for lanes, own in zip(strip, sums, strict=True):
-                point = locate(place, lanes)
-                for block_sum in own:
-                    block_sum.add(point)
-                point.store(self.kernel.element_writes)
-        for own in sums:
-            for block_sum in own:
-                block_sum.flush(self.worker, prod(extents))
+            for lanes, block in zip(strip, blocks, strict=True):
+                block.finish(locate(place, lanes))
+        for block in blocks:
+            block.close(prod(extents))
+
+
+class Block:
+    """The epilogue of some rows in one vector of columns, for a caller with loops of its own."""
+
+    def __init__(
+        self, epilogue: Epilogue, first: Callable[[], Point], most_rows: int, ways: int = 1
+    ) -> None:
+        self.worker, self.kernel = epilogue.worker, epilogue.kernel
+        is_long = most_rows > _LONGEST_FLOAT32_BLOCK * ways
+        self.sums = [_BlockSum(op, first(), ways, is_long) for op in self.kernel.column_reductions]
+
+    def finish(self, point: Point) -> None:
+        for block_sum in self.sums:
+            block_sum.add(point)
+        point.store(self.kernel.element_writes)
+
+    def close(self, rows: Index) -> None:
+        for block_sum in self.sums:
+            block_sum.flush(self.worker, rows)
 
 
 class _BlockSum:
