@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 from tvm import ir, tirx
 from tvm_ffi import structural_equal, structural_hash
 
-from compiler.codegen.hazards import Footprint
-from compiler.kernels.frame import Argument, Routine, Subroutine
-from compiler.plan.launches import Launch
-from compiler.plan.program import THREAD_HEADER_BYTES, Program
-from compiler.tir.builder import Expr, Index, call, divide, equal, when
+from compiler.codegen.stages import Call, Stage, stages_of
+from compiler.kernels.frame import Argument, Subroutine
+from compiler.plan.program import THREAD_HEADER_BYTES, Entry, Program
+from compiler.sizes import Size, evaluate
+from compiler.tir.builder import Expr, Index, call, divide, equal, loop, when
 from compiler.tir.memory import Pointer
 
 
@@ -39,54 +39,66 @@ def byte_offset(memory: Expr, offset: Index) -> Expr:
     return ir.Call(ir.Op.get("tirx.handle_add_byte_offset"), [memory, offset], ret_ty=memory.ty)
 
 
-def thread_block(program: Program, memory: Expr, thread: Index) -> Expr:
-    """A thread's header, which its scratch memory follows."""
-    wide = thread if isinstance(thread, int) else tirx.Cast("int64", thread)
-    return byte_offset(byte_offset(memory, program.offsets["threads"]), wide * program.thread_bytes)
+# The memory that a named tensor lies in. For None, that of the header and the arena.
+Bases: TypeAlias = Callable[[str | None], Expr]
 
 
-def call_launches(
-    program: Program,
-    symbols: Symbols,
-    launches: Iterable[tuple[Launch, Routine]],
-    memory: Expr,
-    team: tuple[Index, Index],
-    barrier: Callable[[], None],
-) -> None:
-    """`team` is this thread's number and the number of threads."""
-    thread, threads = team
-    header = Pointer.to(memory, "int32")
-    scratch = byte_offset(thread_block(program, memory, thread), THREAD_HEADER_BYTES)
-    fixed: Mapping[Argument, Index] = {
-        Argument("threads"): threads,
-        Argument("scratch_stride"): program.thread_bytes,
-        **{
-            Argument("length", name): (header + program.header.index(f"length/{name}")).load().expr
-            for name in program.lengths
-        },
-    }
+class Task(NamedTuple):
+    """A part of one thread's share of a stage. By default it is the whole stage."""
 
-    def resolve(launch: Launch, argument: Argument, number: Index) -> Expr:
-        if argument.kind == "thread":
-            return number
-        if argument.kind == "tensor":
-            return byte_offset(memory, program.address(launch, int(argument.key)))
-        return byte_offset(scratch, argument.key) if argument.kind == "scratch" else fixed[argument]
+    scratch: Expr  # of the thread that runs it
+    owners_scratch: Expr
+    thread_stride: Index = 0  # in bytes, from one thread's scratch to the next's
+    thread: Index = 0  # its owner
+    threads: Index = 1
+    task: Index = 0
+    tasks: Index = 1
+    round: Index = 0
 
-    unfinished: list[Footprint] = []  # since the last barrier
-    for launch, routine in launches:
-        for place, subroutine in enumerate(routine.subroutines):
-            own = Footprint.of(program, launch, routine, place)
-            if any(map(own.must_follow, unfinished)):
-                barrier()
-                unfinished = []
-            # The kernels of a wave may each have work for one thread, so another leads each.
-            number = thread
-            if unfinished and launch.kernel.wave is not None and len(routine.subroutines) == 1:
-                number = divide(thread + len(unfinished), threads)[1]
-            unfinished.append(own)
-            for _ in when(equal(thread, 0) if subroutine.is_solo else True):
-                call(
-                    symbols.names[subroutine],
-                    *(resolve(launch, argument, number) for argument in subroutine.arguments),
-                )
+
+def rounds_of(stage: Stage, memory: Expr, threads: Index) -> Index:
+    first = stage.calls[0]
+    rounds = first.subroutine.rounds
+    return rounds(_CallSizes(first.program, memory, threads)) if rounds else 1
+
+
+def call_stage(symbols: Symbols, stage: Stage, bases: Bases, task: Task) -> None:
+    for place, one in enumerate(stage.calls):
+        own = task
+        # The kernels of a wave may each have work for one thread, so another leads each.
+        if place and one.launch.kernel.wave is not None:
+            own = task._replace(thread=divide(task.thread + place, task.threads)[1])
+        for _ in when(equal(task.thread + task.task, 0) if one.subroutine.is_solo else True):
+            arguments = (_resolve(one, it, bases, own) for it in one.subroutine.arguments)
+            call(symbols.names[one.subroutine], *arguments)
+
+
+def _resolve(one: Call, argument: Argument, bases: Bases, task: Task) -> Expr:
+    match argument:
+        case "tensor", int(slot):
+            base = bases(one.launch.buffers[slot].stored_as)
+            return byte_offset(base, one.program.address(one.launch, slot))
+        case "length", str(name):
+            return _CallSizes(one.program, bases(None), task.threads).length(name)
+        case "scratch", int(offset):
+            return byte_offset(task.scratch, offset)
+        case "partial", int(offset):
+            routine = one.routine
+            first = routine.scratch - routine.most_tasks * routine.task_bytes + offset
+            return byte_offset(task.owners_scratch, first + task.task * routine.task_bytes)
+        case "task_stride", _:
+            return one.routine.task_bytes
+    return getattr(task, argument.kind)
+
+
+class _CallSizes(NamedTuple):
+    program: Program
+    memory: Expr
+    threads: Index
+
+    def length(self, name: str) -> Index:
+        word = self.program.header.index(f"length/{name}")
+        return (Pointer.to(self.memory, "int32") + word).load().expr
+
+    def longest(self, size: Size) -> Index:
+        return evaluate(size, lambda length: self.length(length.name))

@@ -13,6 +13,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from compiler.tir.atomic import LLVM_INSTRUCTIONS
 from compiler.tir.bfloat import LLVM_CASTS
 from runtime.executors.host import usable_cores
 
@@ -23,10 +24,11 @@ _MOST_OBJECTS = 128  # each is an open file
 def tir_module(functions: Mapping[str, Any], llvm: Any, are_kernels: bool) -> Any:
     """No two pointers that a kernel is given overlap."""
     shared = {"target": llvm, "tirx.noalias": are_kernels}
-    if are_kernels and "+avx512bf16" in llvm.mattr:
+    if not are_kernels or "+avx512bf16" in llvm.mattr:
         first, function = next(iter(functions.items()))
-        casts = tirx.AttrStmt(0, "pragma_import_llvm", LLVM_CASTS, function.body)
-        functions = {**functions, first: function.with_body(casts)}
+        text = LLVM_CASTS if are_kernels else LLVM_INSTRUCTIONS
+        importing = tirx.AttrStmt(0, "pragma_import_llvm", text, function.body)
+        functions = {**functions, first: function.with_body(importing)}
     return tvm.IRModule(
         {
             name: function.with_attr(shared | {"global_symbol": name})

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import inf, prod
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 from compiler.kernels.samples import start_of
 from compiler.optimise.graph import Op, Value
@@ -19,19 +19,35 @@ from compiler.tir.vector import Vec
 
 
 class Argument(NamedTuple):
-    """What a caller passes: a tensor by slot, a length by name, scratch by offset, or the team."""
+    """What a caller passes: a tensor by slot, a length by name, memory by offset, or the task."""
 
-    kind: Literal["tensor", "length", "scratch", "scratch_stride", "thread", "threads"]
+    kind: Literal[
+        "tensor", "length", "scratch", "partial",
+        "thread", "threads", "thread_stride", "task", "tasks", "task_stride", "round",
+    ]  # fmt: skip
     key: int | str = 0
+
+
+class CallSizes(Protocol):
+    """What is known of a call outside its kernels, as well as in them."""
+
+    @property
+    def threads(self) -> Index: ...
+
+    def longest(self, size: Size) -> Index: ...
+
+
+Rounds: TypeAlias = Callable[[CallSizes], Index]
 
 
 @dataclass(frozen=True, eq=False)
 class Subroutine:
-    """One function of a routine. Every thread finishes it before any starts the next."""
+    """One function of a routine. All of its tasks end before the next subroutine's begin."""
 
     function: Any
     arguments: tuple[Argument, ...]
-    is_solo: bool = False  # one thread runs it alone
+    is_solo: bool = False  # it is one task
+    rounds: Rounds | None = None  # how often it runs, each time to its end
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +56,11 @@ class Routine:
 
     name: str
     subroutines: tuple[Subroutine, ...]
-    scratch: int = 0  # bytes for each thread
+    scratch: int = 0  # bytes for each thread, which end with its tasks' partial results
     overread: int = 0  # bytes past a tensor's end that it may load and then ignore
+    tasks: int = 0  # how many its work is worth, among all threads
+    most_tasks: int = 1  # for each thread
+    task_bytes: int = 0  # of one task's partial results
 
 
 class ScratchTooLarge(Exception):
@@ -74,9 +93,12 @@ class Draft:
         if name not in self._scratch_offsets:
             self._scratch_offsets[name] = self.scratch_bytes
             self.scratch_bytes += round_up(size, alignment)
-            if self.scratch_bytes > self.most_scratch_bytes:
-                raise ScratchTooLarge(self.kernel)
+            self.require_room(self.scratch_bytes)
         return Argument("scratch", self._scratch_offsets[name])
+
+    def require_room(self, scratch_bytes: int) -> None:
+        if scratch_bytes > self.most_scratch_bytes:
+            raise ScratchTooLarge(self.kernel)
 
 
 class Frame(Function):

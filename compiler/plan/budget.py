@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from compiler.optimise.kernel import Schedules
 from compiler.optimise.recompute import recompute
@@ -13,6 +14,8 @@ from compiler.plan.separable import binding_reason
 from compiler.units import show_bytes
 from runtime.errors import UserError
 
+_SHARE_FOR_SCRATCH = 1 / 32  # of a budget, which costs little recomputation
+_MANY_THREADS = 64
 _PARTS = {
     "params": "parameters",
     "optimizer": "optimizer state, averages and summed gradients",
@@ -25,7 +28,25 @@ _PARTS = {
 def fit_budget(
     budget: int, fused: Schedules, written: Program, plan: PlanEntry, may_cut: bool
 ) -> Program:
-    """The spec's own checkpoints stand if they fit. Candidates are judged by their real plans."""
+    """Leaves room for the scratch memory of many threads if it can, and of one if it must.
+
+    A kernel whose scratch memory does not fit for all of a run's threads uses fewer.
+    """
+    affordable = min(int(budget * _SHARE_FOR_SCRATCH) // written.thread_bytes, _MANY_THREADS)
+    wanted = max(written.target.threads, affordable if written.target.backend == "cpu" else 1)
+    bound = binding_reason(written.network) if may_cut else "this target's code takes whole batches"
+    best = _best(budget, fused, replace(written, threads=wanted), plan, bound)
+    if best.memory["total"] > budget:  # then it is the leanest, and threads get what that leaves
+        best = replace(best, threads=1)
+    if best.memory["total"] > budget:
+        raise _refusal(budget, best, bound)
+    return best
+
+
+def _best(
+    budget: int, fused: Schedules, written: Program, plan: PlanEntry, bound: str | None
+) -> Program:
+    """The quickest that fits, or else the leanest. The spec's own checkpoints stand if they fit."""
 
     def total(program: Program) -> int:
         return program.memory["total"]
@@ -38,7 +59,6 @@ def fit_budget(
 
     if total(written) <= budget:
         return written
-    bound = binding_reason(written.network) if may_cut else "this target's code takes whole batches"
     tried = [written]
     if not bound:
         cut, runs = Cutting(budget, fused, written, plan).program()
@@ -50,9 +70,8 @@ def fit_budget(
         name = "step" if "step" in fused else "backward"
         search = Recomputation(written, name, fused[name], plan)
         tried.append(replaying(search.chain.runs(search.cheapest_or_leanest(budget))))
-    if fitting := [program for program in tried if total(program) <= budget]:
-        return fitting[-1]
-    raise _refusal(budget, min(tried, key=total), bound)
+    fitting = [program for program in tried if total(program) <= budget]
+    return fitting[-1] if fitting else min(tried, key=total)
 
 
 def _refusal(budget: int, least: Program, bound: str | None) -> UserError:

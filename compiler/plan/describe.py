@@ -36,9 +36,9 @@ def describe_program(program: Program, library: str, is_kernel_by_kernel: bool) 
         "arena": program.offsets["arena"],
         "threads": {
             "offset": program.offsets["threads"],
-            "bytes": program.thread_bytes,
-            "header": THREAD_HEADER_BYTES,
-            "most": program.target.threads if program.network.memory else None,
+            "bytes": THREAD_HEADER_BYTES,
+            "scratch": program.thread_bytes - THREAD_HEADER_BYTES,
+            "room": program.scratch_room,
         },
         "overread": program.overread,
         "guard": program.guard,

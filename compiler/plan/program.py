@@ -26,7 +26,7 @@ from compiler.tir.builder import round_up
 from runtime.executors.base import COUNT, POSITION, Controls, is_for_decoding
 
 WORD_BYTES = 4
-THREAD_HEADER_BYTES = 256  # where threads signal one another, ahead of each one's scratch
+THREAD_HEADER_BYTES = 256  # where threads signal one another, ahead of all scratch memory
 
 
 class Routines:
@@ -98,6 +98,7 @@ class Program:
     entries: Mapping[str, Entry] = field(default_factory=dict)
     guard: int = 0  # bytes after each tensor that the debug executor watches
     room: Room | None = None  # of the feeds and results, unless it is for whole batches
+    threads: int | None = None  # whose scratch memory is counted, unless it is the target's
 
     @classmethod
     def of(
@@ -187,6 +188,16 @@ class Program:
         return _thread_bytes(self.entries.values())
 
     @property
+    def scratch_room(self) -> int | None:
+        """What a budget leaves for the scratch memory of however many threads there are."""
+        if not self.network.memory:
+            return None
+        spare = self.network.memory - self.memory["total"]
+        counted = self.memory["scratch"] - self.overread - THREAD_HEADER_BYTES
+        # Generating is outside the budget, and its kernels may need more.
+        return max(counted + spare, self.thread_bytes - THREAD_HEADER_BYTES, THREAD_HEADER_BYTES)
+
+    @property
     def overread(self) -> int:
         """Bytes that must be readable after the last thread's."""
         return max(
@@ -206,7 +217,8 @@ class Program:
             if not (is_idle or name in self.only_predicted or is_for_decoding(name)):
                 parts[self.part_of(name)] += round_up(tensor.type.bytes, alignment(self.target))
         parts["arena"] = max(entry.arena for entry in in_use)
-        parts["scratch"] = self.target.threads * _thread_bytes(entries.values()) + self.overread
+        threads = self.threads or self.target.threads
+        parts["scratch"] = threads * _thread_bytes(entries.values()) + self.overread
         return parts | {"total": sum(parts.values())}
 
     def part_of(self, name: str) -> str:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from math import inf
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -14,8 +15,19 @@ from typing import Any
 from runtime.executors.repeat import Copy, table_of
 
 SEMAPHORE_OFFSET = 128  # within a thread's header
+# Words of 64 bits in the first thread's header: how many headers there are, the bytes of scratch
+# memory after them if a budget limits those, and the address of an `Observer`.
+SETTINGS, SETTINGS_OFFSET = ("capacity", "room", "observer"), 96
+Observer = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_int)
 _STOP = -1
 LEAST_BYTES_FOR_HUGE_PAGES = 4 * 2**20
+
+
+def needed_bytes(program: Mapping[str, Any], threads: int) -> int:
+    """In format 1 a thread's `bytes` hold its scratch memory too."""
+    layout = program["threads"]
+    scratch = min(threads * layout.get("scratch", 0), layout.get("room") or inf)
+    return int(layout["offset"] + threads * layout["bytes"] + scratch + program["overread"])
 
 
 class Pool:
@@ -24,7 +36,7 @@ class Pool:
     def __init__(self, library: Path, program: Mapping[str, Any], threads: int) -> None:
         self.threads = threads
         self._layout = program["threads"]
-        size = self._layout["offset"] + threads * self._layout["bytes"] + program["overread"]
+        size = needed_bytes(program, threads)
         # Anonymous pages start as zeros, cost nothing until touched, and a fork gets its own.
         self.memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         self.choose_pages(0, size, are_huge=True)
@@ -36,6 +48,10 @@ class Pool:
         self._pixels = self._library.tvmnet_pixels
         self._pixels.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int
         self._process: int | None = None
+        self._settings = (ctypes.c_int64 * len(SETTINGS)).from_address(
+            self._address + self._layout["offset"] + SETTINGS_OFFSET
+        )
+        self._settings[:2] = [threads, self._layout.get("room") or 0]
 
     def choose_pages(self, offset: int, size: int, are_huge: bool) -> None:
         """Huge pages are quicker, but one write makes all of one resident."""
@@ -65,6 +81,18 @@ class Pool:
         table = table_of([*inward, *outward], self._address)
         counts = len(inward), len(outward), len(inward[0].edges) - 1
         self._library.tvmnet_repeat(self._base, entry, threads, table.ctypes, *counts)
+
+    @contextmanager
+    def observed(self, observer: Callable[[int, int], None]) -> Iterator[None]:
+        """Have the calling thread run every thread's tasks, in order. Before each, the observer
+        gets the stage's first launch and the task's owner; after a stage, -1 for the owner.
+        """
+        callback = Observer(observer)
+        self._settings[2] = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        try:
+            yield
+        finally:
+            self._settings[2] = 0
 
     def widen_pixels(self, floats: int, pixels: int, count: int) -> None:
         """The first two are offsets."""

@@ -19,7 +19,7 @@ from runtime.executors.format_1 import described_program
 from runtime.executors.host import require_cpu, usable_cores
 from runtime.executors.layout import gradient_span, pack, unpack
 from runtime.executors.planned import PlannedExecutor
-from runtime.executors.pool import LEAST_BYTES_FOR_HUGE_PAGES, Pool
+from runtime.executors.pool import LEAST_BYTES_FOR_HUGE_PAGES, Pool, needed_bytes
 
 # With less to do than this, a thread costs more in waiting than it saves.
 _LEAST_FLOPS_FOR_THREAD = 200_000
@@ -30,13 +30,13 @@ class StaticExecutor(PlannedExecutor):
         require_cpu(directory, meta["target"])
         program = described_program(meta)
         threads = threads or usable_cores()
-        threads = min(threads, program["threads"]["most"] or threads)
+        threads = min(threads, program["threads"].get("most") or threads)  # of format 1
         try:
             self.pool = Pool(directory / program["library"], program, threads)
         except OSError as error:
             if error.errno != ENOMEM:
                 raise
-            size = program["threads"]["offset"] + threads * program["threads"]["bytes"]
+            size = needed_bytes(program, threads)
             raise UserError(
                 f"out of memory: {directory} needs {size / 2**20:,.0f} MiB of address space"
             ) from error

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from io import StringIO
+from itertools import pairwise
 from random import Random
 from typing import Any
 
-import numpy as np
 import pytest
 import tvm
 
@@ -28,6 +28,7 @@ from tests.parity.harness import assert_model_matches, built, loaded
 SPLIT = "work seen split between threads"
 # The compiler leaves a small kernel to one thread. These limits have it share all, or most.
 _LEAST_SHARED_FLOPS = 0, 0, 0, 64
+_FLOPS_IN_TASK = 1, 1000, 10**9
 
 
 def check(
@@ -46,19 +47,18 @@ def check(
         stack.enter_context(redirect_stderr(StringIO()))  # for notes, and the executor's timings
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setattr("compiler.kernels.cpu.team._LEAST_SHARED_FLOPS", pick(_LEAST_SHARED_FLOPS))
+        patch.setattr("compiler.kernels.cpu.team._FLOPS_IN_TASK", pick(_FLOPS_IN_TASK))
         if seed % 2:
             take_every_head_as_wide(patch)
         patch.setattr(native.Native, "build", recording_build)
         if is_quick:
             build_less(patch)
         artifact = stack.enter_context(_built(text, network, target=target, executor=executor))
-        # A budget pays for the scratch memory of only so many threads.
-        threads = min(threads, programs[0].target.threads) if network.memory else threads
         model = stack.enter_context(loaded(artifact, threads))
         covered = constructs(network, text)
         covered |= {"batch in pieces"} if programs[0].room else set()
         if executor == "debug":
-            _watch_for_split_work(model._engine.executor, programs[0], covered)
+            _watch_for_split_work(model._engine.executor, covered)
         assert_model_matches(model, network, seed)
     return covered
 
@@ -98,32 +98,28 @@ def _built(text: str, network: Network, **options: Any) -> Iterator[Any]:
         yield artifact
 
 
-def _watch_for_split_work(executor: Any, program: Program, covered: set[str]) -> None:
-    """Rehearse kernels a thread at a time, until two have each written a part of one result."""
-    pool, run, rehearsable = executor.pool, executor.pool.run, {}
-    for name, entry in program.entries.items():
-        described = executor.program["entries"][name]
-        for number, (launch, routine) in enumerate(
-            zip(described["launches"], entry.routines, strict=True), described["number"]
-        ):
-            # It must not wait at a barrier, nor write over anything that it reads.
-            if len(routine.subroutines) == 1 and all(one["is_new"] for one in launch["writes"]):
-                rehearsable[number] = launch["writes"][0]
+def _watch_for_split_work(executor: Any, covered: set[str]) -> None:
+    """Run kernels a task at a time, until two threads have each written a part of one result."""
+    pool, run = executor.pool, executor.pool.run
+    writes = {
+        number: launch["writes"][0]
+        for entry in executor.program["entries"].values()
+        for number, launch in enumerate(entry["launches"], entry["number"])
+    }
 
-    def rehearsing_run(number: int, threads: int) -> None:
-        if SPLIT not in covered and number in rehearsable:
-            result, writers = executor._contents(rehearsable[number]), 0
-            poisoned, written = result.copy(), np.zeros(len(result), int)
-            for thread in range(threads):
-                pool._library.tvmnet_work(pool._base, number, thread, threads)
-                written += result != poisoned
-                writers += (result != poisoned).any()
-                result[:] = poisoned
-            if writers > 1 and written.max() == 1:
-                covered.add(SPLIT)
-        run(number, threads)
+    def watched_run(number: int, threads: int) -> None:
+        if SPLIT in covered:
+            return run(number, threads)
+        result, seen = executor._contents(writes[number]), []
+        with pool.observed(lambda _, owner: seen.append((owner, result.copy()))):
+            run(number, threads)
+        changes = [(owner, old != new) for (owner, old), (_, new) in pairwise(seen)]
+        writers = {owner for owner, changed in changes if changed.any()}
+        if len(writers) > 1 and sum(changed.astype(int) for _, changed in changes).max() == 1:
+            covered.add(SPLIT)
+        return None
 
-    pool.run = rehearsing_run
+    pool.run = watched_run
 
 
 def constructs(network: Network, text: str) -> set[str]:

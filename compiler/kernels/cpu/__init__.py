@@ -1,4 +1,4 @@
-"""Loop structure for CPUs. Every thread runs every kernel, on its own share of the work."""
+"""Loop structure for CPUs. Each subroutine does one task: a part of one thread's share."""
 
 from __future__ import annotations
 
@@ -69,4 +69,4 @@ def generate(kernel: Kernel, slots: Mapping[Value, int], target: Target) -> Rout
     team = Team(kernel, slots, target)
     _GENERATORS.write(team)
     combine_reductions(team)
-    return Routine(kernel.name, tuple(team.subroutines), team.scratch_bytes, team.overread)
+    return team.routine()

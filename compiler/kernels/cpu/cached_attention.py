@@ -41,6 +41,7 @@ _FLOATS_AHEAD = 1024  # at least, of what is being read: about the memory's late
 
 
 def attend_cached(team: Team) -> None:
+    team.most_tasks = 1  # most calls bring one token, however many there is room for
     with team.subroutine() as worker:
         cache = _Cache(worker)
         for is_lone in branch(equal(cache.queries, 1)):
@@ -70,9 +71,9 @@ class _Cache(Heads):
         self.vectors = max(n for n in (2, 4, 8) if most_rows(worker.target, n) >= self.tile)
         self.score_pitch = round_up(self.most_seen(1, 1), worker.lanes)
         # For each head, of this thread's keys: the highest score, and sums weighted relative to it.
-        self.peaks = worker.scratch("peaks", self.heads)
-        self.totals = worker.scratch("totals", self.heads)
-        self.sums = worker.scratch("sums", self.heads * self.size)
+        self.peaks = worker.partial("peaks", self.heads)
+        self.totals = worker.partial("totals", self.heads)
+        self.sums = worker.partial("sums", self.heads * self.size)
         worker.team.may_overread(self.vectors * self.pitch)
 
     def extend(self, tokens: Interval) -> None:
@@ -181,11 +182,11 @@ class _Cache(Heads):
         worker = self.worker
         for head in between(*worker.share(self.heads), "head"):
             peak, total = Variable(Vec.constant(-math.inf)), Variable(Vec.constant(0))
-            for theirs in worker.each_threads(self.peaks + head):
+            for theirs in worker.each_tasks(self.peaks + head):
                 peak.set(peak.current.at_least(theirs.load()))
             out = self.start(Part(self.results[0]), head)
             out.clear(self.size, worker.lanes)
-            for theirs in worker.each_threads(self.peaks):
+            for theirs in worker.each_tasks(self.peaks):
                 factor = self._relative((theirs + head).load(), peak.current).shared()
                 total.add((self.totals + theirs.offset + head).load() * factor)
                 sums = self.sums + theirs.offset + head * self.size

@@ -47,6 +47,7 @@ _LEAST_PIXELS_TO_PACK = 512  # that repay repacking the weights, one number at a
 _TERMS_MARGIN = 0.7  # of the instructions of COLUMNS, which TERMS must stay under
 _LINES_FOR_OVERLAP = 6  # in a band, for each line that the next band stages again
 _REPACKING_COST = 4  # of transposing a weight, in numbers of a source that is read in place
+_ROWS_IN_TASK = 512  # whose products take 50 times as long as repacking their weights
 
 
 def convolve(team: Team) -> None:
@@ -196,7 +197,12 @@ class _Convolution:
         resident = even_block(panels.count, worker.target.l2 // 3 // (panels.size * FLOAT_BYTES))
         if worker.target.is_microcontroller and panels.are_read_in_place:
             resident = panels.count  # it has no L2, and each turn would stage the source again
-        for first, count in blocks(*my_panels, resident):
+        # Tasks take whole blocks of those if they can, which repeats no work.
+        my_blocks = Interval(0, ceil_divide(my_panels.last - my_panels.first, resident))
+        rows = tile * self.lines_in_step * most_elements(self.result.width)
+        my_blocks, my_tiles = worker.cut(my_blocks, my_tiles, -(-_ROWS_IN_TASK // rows))
+        edges = (minimum(my_panels.first + edge * resident, my_panels.last) for edge in my_blocks)
+        for first, count in blocks(*Interval(*map(let, edges)), resident):
             weights = panels.prepare(first, count, resident)
             for shallow in self.shallow:
                 shallow.prepare(first, count, resident)
@@ -225,12 +231,12 @@ class _Convolution:
         cost = prod(self.filter.shape) * (_REPACKING_COST if is_lopsided else 1)
         by_panels = cost > source.type.elements or worker.count(source.shape) < cost
         if panels.count == 1:
-            return worker.share(tiles), Interval(0, 1)
+            return worker.threads_grid(tiles, 1)
 
         def swapped(one: Index, other: Index) -> tuple[Index, Index]:
             return let(choose(by_panels, other, one)), let(choose(by_panels, one, other))
 
-        major, minor = worker.share_grid(*swapped(tiles, panels.count))
+        major, minor = worker.threads_grid(*swapped(tiles, panels.count))
         firsts, lasts = swapped(major.first, minor.first), swapped(major.last, minor.last)
         return Interval(firsts[0], lasts[0]), Interval(firsts[1], lasts[1])
 

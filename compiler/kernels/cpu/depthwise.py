@@ -66,7 +66,7 @@ def _weight_gradient(team: Team) -> Value | None:
 
 def _sums(worker: Worker) -> Pointer:
     """Of the weights' gradient, laid out as they are."""
-    return worker.scratch("sums", prod(worker.team.primitive.filter.shape))
+    return worker.partial("sums", prod(worker.team.primitive.filter.shape))
 
 
 def _add_up_sums(worker: Worker) -> None:
@@ -75,7 +75,7 @@ def _add_up_sums(worker: Worker) -> None:
     for vector in between(*worker.share(gradient.type.elements // width), "vector"):
         lanes = Lanes(vector * width, width)
         total = Variable(Vec.constant(0, width=lanes.width), "total")
-        for theirs in worker.each_threads(_sums(worker)):
+        for theirs in worker.each_tasks(_sums(worker)):
             total.add(theirs.load(lanes))
         worker.pointer(gradient).store(total.current, lanes)
 

@@ -15,10 +15,9 @@ from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.point import Point
 from compiler.kernels.sums import results_from_sums
 from compiler.optimise.graph import Op
-from compiler.primitives.base import TensorType
 from compiler.primitives.reduction import Moments, Total
 from compiler.sizes import largest
-from compiler.tir.builder import Index, between, divide, equal, grid, when
+from compiler.tir.builder import Index, between, divide, grid, when
 from compiler.tir.memory import Lanes, Pointer, Variable, cover
 from compiler.tir.vector import Vec
 
@@ -126,23 +125,23 @@ def _total_count(worker: Worker, op: Op) -> int:
 def _totals(worker: Worker, op: Op) -> list[Pointer]:
     number = worker.kernel.column_reductions.index(op)
     return [
-        worker.scratch(f"totals{number}_{power}", _total_count(worker, op), "float64")
+        worker.partial(f"totals{number}_{power}", _total_count(worker, op), "float64")
         for power in range(len(op.results))
     ]
 
 
 def combine_reductions(team: Team) -> None:
-    """The subroutine that adds up the threads' totals."""
+    """The subroutine that adds up the tasks' totals."""
     kernel = team.kernel
     if not kernel.column_reductions:
         return
-    with team.subroutine(is_solo=largest(TensorType(kernel.domain).columns) <= 512) as worker:
+    with team.subroutine() as worker:
         for op in kernel.column_reductions:
             whole, rest = divide(_total_count(worker, op), worker.lanes)
             for vector in between(*worker.share(whole)):
                 _combine(worker, op, Lanes(vector * worker.lanes, worker.lanes))
             for lanes in cover(rest, worker.lanes, whole * worker.lanes):
-                for _ in when(equal(worker.thread, 0)):
+                for _ in when(worker.is_last):
                     _combine(worker, op, lanes)
 
 
@@ -150,7 +149,7 @@ def _combine(worker: Worker, op: Op, lanes: Lanes) -> None:
     sums = []
     for totals in _totals(worker, op):
         total = Variable(Vec.constant(0, "float64", lanes.width), "total")
-        for theirs in worker.each_threads(totals):
+        for theirs in worker.each_tasks(totals):
             total.add(theirs.load(lanes))
         sums.append(total.current.shared())
     if isinstance(op.primitive, Total):

@@ -18,6 +18,7 @@ from compiler.tir.vector import Vec
 
 
 def recur(team: Team) -> None:
+    team.most_tasks = 1  # each would read all the weights at every step
     with team.subroutine() as worker:
         _Steps(worker, Cells(team)).run()
 

@@ -1,4 +1,4 @@
-"""A pass of a radix sort. Each thread counts its share's digits, and then deals that share out."""
+"""A pass of a radix sort. Each task counts its share's digits, and then deals that share out."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from compiler.tir.vector import Vec
 def sort_by_digit(team: Team) -> None:
     buckets, one = 1 << team.primitive.bits, Vec.index(1)
     with team.subroutine() as worker:
-        counts = worker.scratch("counts", buckets, "int32")
+        counts = worker.partial("counts", buckets, "int32")
         counts.clear(buckets, worker.lanes)
         for _, digit in _own_share(worker):
             (counts + digit).add(one)
@@ -34,13 +34,12 @@ def _own_share(worker: Worker) -> Iterator[tuple[Index, Index]]:
 
 
 def _first_places(worker: Worker, buckets: int) -> Pointer:
-    """Where this thread's first of each digit goes: after lower digits, and earlier threads'."""
-    counts, totals, firsts = (
-        worker.scratch(name, buckets, "int32") for name in ("counts", "totals", "firsts")
-    )
+    """Where this task's first of each digit goes: after lower digits, and earlier tasks'."""
+    counts = worker.partial("counts", buckets, "int32")
+    totals, firsts = (worker.scratch(name, buckets, "int32") for name in ("totals", "firsts"))
     for sums in (totals, firsts):
         sums.clear(buckets, worker.lanes)
-        for theirs in worker.each_threads(counts, only_earlier=sums is firsts):
+        for theirs in worker.each_tasks(counts, only_earlier=sums is firsts):
             for lanes in vectors(buckets, worker.lanes):
                 sums.add(theirs.load(lanes), lanes)
     lower = Variable(Vec.index(0), "lower")

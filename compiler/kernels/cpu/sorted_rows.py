@@ -129,7 +129,7 @@ class _Table:
         if not self.skips:
             return worker.share(self.rows)
         first, last = map(terms.index, worker.share(terms.count))
-        return Interval(let(choose(equal(worker.thread, 0), 0, first), "first"), last)
+        return Interval(let(choose(worker.is_first, 0, first), "first"), last)
 
     def _upcoming(self) -> Index:
         """The next row that the batch touches."""

@@ -13,7 +13,7 @@ from compiler.optimise.graph import Op, Value
 from compiler.primitives.base import TensorType
 from compiler.primitives.reduction import RowReduction, RowSum, Total
 from compiler.sizes import is_ragged, largest
-from compiler.tir.builder import Index, blocks, both, divide, equal, let, loop, when
+from compiler.tir.builder import Index, blocks, both, divide, let, loop, when
 from compiler.tir.memory import (
     SCALAR,
     Lanes,
@@ -60,7 +60,7 @@ def _sweep_flat(worker: Worker, epilogue: Epilogue) -> None:
 
     for first, count in blocks(*worker.share(whole), SHORT_BLOCK_ROWS):
         finish(cover(step, worker.lanes), first, count)
-    for _ in when(both(rest > 0, equal(worker.thread, worker.threads - 1))):
+    for _ in when(both(rest > 0, worker.is_last)):
         for lanes in vectors(rest, worker.lanes):
             finish([lanes], whole, 1)
 

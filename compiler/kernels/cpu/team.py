@@ -1,6 +1,7 @@
-"""The threads that run a kernel: their scratch memory, and each one's share of the work.
+"""The threads that run a kernel: each one's share of the work, and its scratch memory.
 
-The number of threads is known only at run time, so one artifact serves any number of cores.
+The number of threads is known only at run time, so one artifact serves any number of cores. A large
+share is cut into a few tasks, which any thread may run, so that a slow core does not set the pace.
 """
 
 from __future__ import annotations
@@ -11,22 +12,27 @@ from contextlib import contextmanager
 from tvm import tirx
 
 from compiler import limits
-from compiler.kernels.frame import Argument, Draft, Frame, Subroutine
+from compiler.kernels.frame import Argument, Draft, Frame, Rounds, Routine, Subroutine
 from compiler.kernels.tiling import FLOAT_BYTES
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.base import ITEM_BYTES
 from compiler.targets import Target
 from compiler.tir.builder import (
+    Condition,
     Index,
     Interval,
     between,
     both,
     ceil_divide,
+    choose,
     divide,
     equal,
     let,
+    loop,
+    maximum,
     minimum,
+    round_up,
     when,
 )
 from compiler.tir.memory import Pointer, Variable
@@ -35,6 +41,11 @@ from compiler.tir.vector import Vec
 LINE_BYTES = 64
 # Below this much work, sharing it costs more in cache traffic than it saves.
 _LEAST_SHARED_FLOPS = 8192
+# A task may have to repack or fetch an L2's worth of weights again, which is 2% of this much work.
+_FLOPS_IN_TASK = 32_000_000
+_FLOPS_FOR_BYTE = 8  # that a core could do in the time that a byte takes to come from memory
+_PARTIAL_BYTES_IN_TASK = 40_000  # cost it as much again, being cleared and read by another core
+_MOST_TASKS = 8
 
 
 class Team(Draft):
@@ -48,22 +59,44 @@ class Team(Draft):
             value.type.elements < _LEAST_SHARED_FLOPS for value in kernel.writes
         )
         self.overread = 0
+        self.most_tasks = _MOST_TASKS if target.backend == "cpu" else 1  # in one thread's share
+        self._partial_offsets: dict[str, int] = {}
+        self._task_bytes = 0
 
     @contextmanager
-    def subroutine(self, is_solo: bool = False) -> Iterator[Worker]:
+    def subroutine(self, is_solo: bool = False, rounds: Rounds | None = None) -> Iterator[Worker]:
         worker = Worker(self, is_solo or self.is_solo)
         with worker:
             yield worker
         self.subroutines.append(
-            Subroutine(worker.finish(), tuple(worker.arguments), worker.is_solo)
+            Subroutine(worker.finish(), tuple(worker.arguments), worker.is_solo, rounds)
         )
 
     def may_overread(self, floats: int) -> None:
         self.overread = max(self.overread, floats * FLOAT_BYTES)
 
+    def reserve_partial(self, name: str, size: int, alignment: int) -> Argument:
+        if name not in self._partial_offsets:
+            self._partial_offsets[name] = self._task_bytes
+            self._task_bytes += round_up(size, alignment)
+        return Argument("partial", self._partial_offsets[name])
+
+    def routine(self) -> Routine:
+        kernel, each = self.kernel, self._task_bytes
+        moved = sum(value.type.bytes for value in (*kernel.reads, *kernel.writes))
+        cost = _FLOPS_IN_TASK * (1 + each / _PARTIAL_BYTES_IN_TASK)
+        tasks = min(int((kernel.flops + moved * _FLOPS_FOR_BYTE) / cost), 2**16)
+        most = self.most_tasks
+        if each:  # each task needs memory, and two threads share the work at least
+            most = max(min(most, tasks // 2, self.target.l2 // 2 // each), 1)
+        scratch = self.scratch_bytes + most * each
+        self.require_room(scratch)
+        subroutines = tuple(self.subroutines)
+        return Routine(kernel.name, subroutines, scratch, self.overread, tasks, most, each)
+
 
 class Worker(Frame):
-    """One thread, within one subroutine."""
+    """One task of one subroutine."""
 
     def __init__(self, team: Team, is_solo: bool) -> None:
         super().__init__(team.kernel, team.slots, team.target)
@@ -72,11 +105,37 @@ class Worker(Frame):
 
     @property
     def thread(self) -> Index:
+        """The one whose share this task belongs to."""
         return 0 if self.is_solo else self.number(Argument("thread"))
 
     @property
     def threads(self) -> Index:
         return 1 if self.is_solo else self.number(Argument("threads"))
+
+    @property
+    def task(self) -> Index:
+        return 0 if self._is_whole_share else self.number(Argument("task"))
+
+    @property
+    def tasks(self) -> Index:
+        """In each thread's share."""
+        return 1 if self._is_whole_share else self.number(Argument("tasks"))
+
+    @property
+    def round(self) -> Index:
+        return self.number(Argument("round"))
+
+    @property
+    def is_first(self) -> Condition:
+        return equal(self.thread + self.task, 0)
+
+    @property
+    def is_last(self) -> Condition:
+        return equal(self.thread + self.task + 2, self.threads + self.tasks)
+
+    @property
+    def _is_whole_share(self) -> bool:
+        return self.is_solo or self.team.most_tasks == 1
 
     def rounded(self, value: Vec) -> Vec:
         """Left alone, LLVM would fuse its last product with a reader's sum, in some kernels."""
@@ -86,28 +145,72 @@ class Worker(Frame):
         return Vec(fenced, value.dtype, value.width)
 
     def scratch(self, name: str, count: int, dtype: str = "float32") -> Pointer:
-        """This thread's own memory. Later subroutines find it under the same name."""
-        place = self.team.reserve(name, count * ITEM_BYTES[dtype], min(LINE_BYTES, 8 * self.lanes))
+        """Working memory, which lasts as long as the task."""
+        place = self.team.reserve(name, count * ITEM_BYTES[dtype], self._alignment)
         return self.memory(place, name, dtype)
 
-    def each_threads(self, scratch: Pointer, only_earlier: bool = False) -> Iterator[Pointer]:
-        """Loop over what every thread left in that scratch memory in an earlier subroutine."""
+    def partial(self, name: str, count: int, dtype: str = "float32") -> Pointer:
+        """This task's own results. Later rounds and subroutines find them under the same name."""
+        place = self.team.reserve_partial(name, count * ITEM_BYTES[dtype], self._alignment)
+        return self.memory(place, name, dtype)
+
+    @property
+    def _alignment(self) -> int:
+        return min(LINE_BYTES, 8 * self.lanes)
+
+    def each_tasks(self, partial: Pointer, only_earlier: bool = False) -> Iterator[Pointer]:
+        """Loop over what every task of an earlier subroutine left there, in the work's order."""
         if self.team.is_solo:
-            yield from [] if only_earlier else [scratch]
+            yield from [] if only_earlier else [partial]
             return
-        stride = divide(self.number(Argument("scratch_stride")), ITEM_BYTES[scratch.dtype])[0]
-        last = self.thread if only_earlier else self.number(Argument("threads"))
-        for other in between(0, last, "other"):
-            yield scratch + (other - self.thread) * stride
+        threads, tasks = map(self.number, (Argument("threads"), Argument("tasks")))
+        across, along = (
+            divide(self.number(stride), ITEM_BYTES[partial.dtype])[0]
+            for stride in (Argument("thread_stride"), Argument("task_stride"))
+        )
+        for thread in loop(self.thread + 1 if only_earlier else threads, "other_thread"):
+            for task in loop(
+                choose(both(only_earlier, equal(thread, self.thread)), self.task, tasks)
+            ):
+                yield (
+                    partial + (thread - self.thread) * across + (task - self.task) * along
+                ).shared()
 
     def share(self, units: Index) -> Interval:
-        """Shares are contiguous, so a core meets the same samples from one kernel to the next."""
-        return _share(units, self.thread, self.threads)
+        """This task's units. A thread's are contiguous, so that its core meets the same samples
+        from one kernel to the next.
+        """
+        own = _part(Interval(0, units), self.thread, self.threads)
+        return _part(own, self.task, self.tasks)
 
     def share_grid(self, major: Index, minor: Index) -> tuple[Interval, Interval]:
-        """Share two axes. The minor one is cut only where the major one would cut unevenly."""
+        """This task's units along two axes, of which the minor one is cut only where it must be."""
+        return self.cut(*self.threads_grid(major, minor))
+
+    def cut(self, outer: Interval, inner: Interval, least: int = 1) -> tuple[Interval, Interval]:
+        """This task's part of its thread's units. Only if the outer ones are too few are the inner
+        ones cut, and then into parts of at least `least`.
+        """
+        if self._is_whole_share:
+            return outer, inner
+        outer_parts = let(maximum(minimum(outer.last - outer.first, self.tasks), 1))
+        room = minimum(
+            divide(self.tasks, outer_parts)[0], divide(inner.last - inner.first, least)[0]
+        )
+        inner_parts = let(maximum(room, 1))
+        outer_part, inner_part = divide(self.task, inner_parts)
+        first, last = (
+            let(minimum(edge, outer.last)) for edge in _part(outer, outer_part, outer_parts)
+        )
+        own = _part(inner, inner_part, inner_parts)
+        return Interval(first, last), Interval(
+            own.first, let(choose(first < last, own.last, own.first))
+        )
+
+    def threads_grid(self, major: Index, minor: Index) -> tuple[Interval, Interval]:
+        """The thread's units. The minor axis is cut only where the major one would cut unevenly."""
         if self.is_solo or equal(minor, 1) is True:
-            return self.share(major), Interval(0, minor)
+            return _part(Interval(0, major), self.thread, self.threads), Interval(0, minor)
         major, minor, threads = let(major), let(minor), self.threads
         best = Variable(Vec.index(1), "minor_parts")
         least = Variable(Vec.index(ceil_divide(major, threads) * minor), "largest_share")
@@ -122,12 +225,11 @@ class Worker(Frame):
                 least.set(Vec.index(largest))
         parts = let(best.current.expr)
         major_part, minor_part = divide(self.thread, parts)
-        return _share(major, major_part, divide(threads, parts)[0]), _share(
-            minor, minor_part, parts
-        )
+        majors = _part(Interval(0, major), major_part, divide(threads, parts)[0])
+        return majors, _part(Interval(0, minor), minor_part, parts)
 
 
-def _share(units: Index, part: Index, parts: Index) -> Interval:
-    each, spare = divide(let(units), parts)
-    first, last = (each * edge + minimum(edge, spare) for edge in (part, part + 1))
+def _part(units: Interval, part: Index, parts: Index) -> Interval:
+    each, spare = divide(let(units.last - units.first), parts)
+    first, last = (units.first + each * edge + minimum(edge, spare) for edge in (part, part + 1))
     return Interval(let(first, "first"), let(last, "last"))

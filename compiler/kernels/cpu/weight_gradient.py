@@ -42,6 +42,7 @@ from compiler.tir.memory import Lanes, Pointer, Variable
 from compiler.tir.vector import Vec
 
 _TILES_TO_REPAY_COPY = 24  # of a panel of y whose rows would crowd in the cache. Empirical
+_PANELS_TO_REPAY_X = 8  # staging a chunk of x takes about as long as half a panel's products
 
 
 def weight_gradient(team: Team) -> None:
@@ -49,15 +50,13 @@ def weight_gradient(team: Team) -> None:
     with team.subroutine() as worker:
         (_sum_own_pixels if plan.splits_pixels else _finish_own_weights)(worker, plan)
     if plan.splits_pixels:
-        # Every thread must take part in a reduction, since all their totals are added up.
-        is_small = prod(plan.filter.shape) <= 2048 and not team.kernel.column_reductions
-        with team.subroutine(is_solo=is_small) as worker:
+        with team.subroutine() as worker:
             _add_up_copies(worker, plan)
 
 
 def _sum_own_pixels(worker: Worker, plan: WeightGradientPlan) -> None:
     panels = plan.filter.shape[0]
-    sums = worker.scratch("sums", panels * plan.panel_sums)
+    sums = worker.partial("sums", panels * plan.panel_sums)
     sums.clear(panels * plan.panel_sums, worker.lanes)
     products = _Products(worker, plan)
     for band in products.bands(is_shared=True):
@@ -70,14 +69,14 @@ def _sum_own_pixels(worker: Worker, plan: WeightGradientPlan) -> None:
 def _add_up_copies(worker: Worker, plan: WeightGradientPlan) -> None:
     epilogue, filter = Epilogue(worker), plan.filter
     panels, depth, _ = filter.shape
-    sums = worker.scratch("sums", panels * plan.panel_sums)
+    sums = worker.partial("sums", panels * plan.panel_sums)
     for first, count in blocks(*worker.share(panels * depth), 64):
 
         def locate(place: Sequence[Index], lanes: Lanes, first: Index = first) -> Point:
             row = let(first + place[0], "row")
             panel, *weight = unravel(row, [panels, plan.down.taps, plan.along.taps, filter.inputs])
             total = Variable(Vec.constant(0, width=lanes.width), "total")
-            for theirs in worker.each_threads(sums):
+            for theirs in worker.each_tasks(sums):
                 total.add((theirs + panel * plan.panel_sums + plan.place(*weight)).load(lanes))
             return _point(worker, filter, panel, row, lanes, total.current)
 
@@ -91,7 +90,8 @@ def _finish_own_weights(worker: Worker, plan: WeightGradientPlan) -> None:
     span, stride = (panels, 0) if plan.is_one_band else (held, plan.panel_sums)
     scratch = worker.scratch("sums", plan.panel_sums + (span - 1) * stride)
     products = _Products(worker, plan)
-    my_panels, my_chunks = worker.share_grid(panels, -(-plan.filter.inputs // plan.chunk))
+    my_panels, my_chunks = worker.threads_grid(panels, -(-plan.filter.inputs // plan.chunk))
+    my_chunks, my_panels = worker.cut(my_chunks, my_panels, least=min(held, _PANELS_TO_REPAY_X))
     for chunk in between(*my_chunks, "chunk"):
         for first, count in blocks(*my_panels, span):
             for band in products.bands(is_shared=False):
