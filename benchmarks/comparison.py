@@ -35,16 +35,20 @@ def add_arguments(parser: ArgumentParser, peers: Sequence[str], extra: Sequence[
             raise ArgumentTypeError(f"no {', '.join(unknown)}: choose from {', '.join(known)}")
         return list(dict.fromkeys(text.split(",")))
 
-    add = parser.add_argument
-    standard = [ROOT / "specs" / f"{name}.tvmnet" for name in STANDARD]
-    add("specs", nargs="*", type=Path, default=standard, metavar="SPEC", help="files or folders")
-    add(
+    add_specs(parser)
+    parser.add_argument(
         "--only",
         type=contenders,
         default=[OURS, *peers],
         metavar="NAME,...",
         help=f"who runs: by default {', '.join([OURS, *peers])}; also {', '.join(extra)}",
     )
+
+
+def add_specs(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    standard = [ROOT / "specs" / f"{name}.tvmnet" for name in STANDARD]
+    add("specs", nargs="*", type=Path, default=standard, metavar="SPEC", help="files or folders")
     add("--set", type=_assignment, action="append", default=[], metavar="NAME=VALUE")
     add("--bf16", action="store_true", help="precision = bf16, against PyTorch's autocast")
 

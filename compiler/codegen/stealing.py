@@ -49,24 +49,31 @@ from runtime.executors.pool import SEMAPHORE_OFFSET, SETTINGS, SETTINGS_OFFSET
 _SPINS = 128  # then a waiting thread yields its core
 _YIELDS = 2048  # about a millisecond, which spans the gap between two steps. Then it sleeps
 _NAP_MICROSECONDS = 50
-_RELAX: dict[str, tuple[Any, ...]] = {"x86_64": ("llvm.x86.sse2.pause",), "aarch64": ("llvm.aarch64.hint", 1)}
+_RELAX: dict[str, tuple[Any, ...]] = {
+    "x86_64": ("llvm.x86.sse2.pause",),
+    "aarch64": ("llvm.aarch64.hint", 1),
+}
 
 _WIDE = "call", "claimed", "limit", "stride", "done", "open", "first", *SETTINGS
 # A thread's header, by byte. What one thread writes and another watches has a cache line alone.
 _FIELDS = {
     # Its own state. `limit` is the ticket at which the stage ends.
-    "claimed": 0, "call": 8, "limit": 16, "stride": 24,
-
-        "threads": 32,
-        "team": 36,
-        "tasks": 40,
-        "owner": 44,
-        "task": 48,
-        "pending": 52,
-        "launch": 56
-    ,
+    "claimed": 0,
+    "call": 8,
+    "limit": 16,
+    "stride": 24,
+    "threads": 32,
+    "team": 36,
+    "tasks": 40,
+    "owner": 44,
+    "task": 48,
+    "pending": 52,
+    "launch": 56,
     # In thread 0's only: the call that is open, its first ticket, and what the runtime has set.
-    "open": 64, "first": 72, "entry": 80, "invited": 84,
+    "open": 64,
+    "first": 72,
+    "entry": 80,
+    "invited": 84,
     **{name: SETTINGS_OFFSET + 8 * place for place, name in enumerate(SETTINGS)},
     "semaphore": SEMAPHORE_OFFSET,
     "done": 192,
