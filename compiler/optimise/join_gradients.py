@@ -20,7 +20,7 @@ _MOST_PHASES = 4  # of the strides, each of which has its own copy of the epilog
 def is_small_depthwise(op: Op, target: Target) -> bool:
     """Of a product with weights: whether a vector's whole window stays in registers."""
     filter = getattr(op.primitive, "filter", None)
-    if not (filter and filter.depthwise and target.backend == "cpu" and target.lanes > 1):
+    if not (filter and filter.depthwise and target.backend != "cuda"):
         return False
     return (
         1 < filter.taps <= _MOST_TAPS
@@ -31,6 +31,8 @@ def is_small_depthwise(op: Op, target: Target) -> bool:
 
 
 def join_gradients(graph: Graph, target: Target) -> Graph:
+    if target.is_microcontroller:
+        return graph  # the joined kernel stores its weights' gradient, and RAM is scarcer than time
     backward = [op for op in graph.ops if op.phase == "backward" and is_small_depthwise(op, target)]
     of_weights = {
         (op.layer, op.primitive, op.operands[1]): op

@@ -5,7 +5,11 @@ import pytest
 from compiler.elaborate import read_network
 from compiler.pipeline import Pipeline
 from compiler.targets import resolve
-from tests.backend.machines import assert_pairing_matches_pytorch, pairings
+from tests.backend.machines import (
+    assert_c_steps_as_native_does,
+    assert_pairing_matches_pytorch,
+    pairings,
+)
 from tests.parity.harness import spec
 
 # fmt: off
@@ -22,6 +26,11 @@ QUICK = ["small_windows on avx2", "uneven_windows on neon", "along_time on avx51
 @pytest.mark.parametrize("pairing", pairings(CASES, QUICK))
 def test_matches_pytorch(pairing):
     assert_pairing_matches_pytorch(CASES, pairing)
+
+
+def test_as_c(tmp_path):
+    body = "conv2d(7, 1); conv2d(7, 3, padding=1, groups=7); conv2d(7, [3, 2], 2, groups=7)"
+    assert_c_steps_as_native_does(spec("x: f32[2, 9, 6]", body), tmp_path)
 
 
 def test_both_gradients_and_the_batch_norms_take_one_pass():

@@ -49,6 +49,7 @@ _PARTS_OF_L1 = 4  # of which the staged band takes one
 _LINES_FOR_OVERLAP = 2  # in a band at least, for each line that the next band stages again
 
 _EPILOGUE_REGISTERS = 8  # about, for a batch norm and its activation
+_MICROCONTROLLER_BLOCK = 4  # channels that are staged together: 2 take 4% more instructions
 
 
 def depthwise(team: Team) -> None:
@@ -102,7 +103,8 @@ class _Depthwise:
         self.sums = _sums(worker) if _weight_gradient(worker.team) else None
         if self.sums:
             self.sums.clear(prod(self.filter.shape), worker.lanes)
-        self.block = min(LINE_FLOATS, round_up(self.filter.outputs, worker.lanes))
+        most = _MICROCONTROLLER_BLOCK if worker.target.is_microcontroller else LINE_FLOATS
+        self.block = min(most, round_up(self.filter.outputs, worker.lanes))
         self._choose_band()
 
     def _choose_band(self) -> None:
