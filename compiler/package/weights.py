@@ -14,6 +14,7 @@ from fnmatch import fnmatchcase
 
 from compiler.network import Network
 from compiler.package.adapters import idle_adapters, with_refitted_adapters
+from compiler.package.device_state import is_device_state, with_device_state
 from compiler.package.importing import (
     REINIT_ADVICE,
     completed,
@@ -49,6 +50,8 @@ def choose_weights(
     origin: Origin | None = None,
 ) -> Learned:
     """`source` is the artifact being built again, and `existing` the one being built over."""
+    if start.params and is_device_state(start.params):
+        source, start = with_device_state(source, start.params), replace(start, params=None)
     source, existing = (
         with_refitted_adapters(one, network) if one and one.learned.is_trained else None
         for one in (source, existing)

@@ -1,6 +1,7 @@
 """Uses an artifact's C folder as its users would: through model.h, or through the example."""
 
 import ctypes
+import mmap
 import re
 import shutil
 import subprocess
@@ -142,11 +143,23 @@ class Library:
     def _batch(self, batch, fields):
         arrays = {f"input_{name}": array for name, array in batch.inputs.items()}
         self._arrays = {
-            name: as_words(one) for name, one in (arrays | _targets(batch.target)).items()
+            name: _fenced(as_words(one)) for name, one in (arrays | _targets(batch.target)).items()
         }
         pointers = {name: array.ctypes.data for name, array in self._arrays.items()}
         samples = len(next(iter(arrays.values())))
         return ctypes.byref(self._batch_type(**{"samples": samples} | pointers | fields))
+
+
+def _fenced(array):
+    """A copy that can only be read, and not past its end: kernels read inputs where they lie."""
+    end = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+    copy = pages[end - array.nbytes : end].view(array.dtype)
+    copy[:] = array.ravel()
+    for start, size, access in (0, end, mmap.PROT_READ), (end, mmap.PAGESIZE, 0):
+        address = ctypes.c_void_p(pages.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(size), access) == 0
+    return copy
 
 
 def _counted(array):

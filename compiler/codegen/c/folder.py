@@ -10,9 +10,11 @@ from typing import Any
 
 from tvm import tirx
 
+from compiler.codegen.c import record
 from compiler.codegen.c.expressions import Expressions, c_type
 from compiler.codegen.c.printer import print_function
 from compiler.codegen.c.rendering import prefix, render
+from compiler.codegen.c.weights import folded_seed
 from compiler.codegen.interface import Interface, Port, count_elements
 from compiler.layers.parameters import Parameter
 from compiler.plan.device import DeviceProgram
@@ -65,6 +67,8 @@ def write_folder(
             port for name, port in interface.feeds.items() if input_name(name) in program.borrowed
         ],
         "homes": homes,
+        "record": record,
+        "state_words": record.record_words(sum(prod(one.shape) for one in changing)),
         "tables": {"changing": changing, "frozen": frozen},
         "tensor_at": {
             one.name: f"{title} + {number}"
@@ -76,7 +80,7 @@ def write_folder(
         "regression": interface.signature.regression,
         "most_targets": most_targets(interface.signature),
         "has_averages": bool(network.averaged),
-        "seed": _folded(network.seed),
+        "seed": folded_seed(network.seed),
         "header": _safetensors_header(network.parameters.values()),
         "kernels": kernels,
         "entries": entries,
@@ -127,11 +131,6 @@ def _in_c(value: Expr) -> str:
 
 def _variable(name: str, dtype: str = "int32") -> Expr:
     return tirx.Var(name, dtype)
-
-
-def _folded(seed: int) -> int:
-    """Into one word, as the runtime does."""
-    return (seed ^ seed >> 32) % 2**32
 
 
 def _safetensors_header(parameters: Collection[Parameter]) -> str:

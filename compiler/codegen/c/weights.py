@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from runtime.data import Reading, Signature
 from runtime.data.scaling import Scale
 from runtime.data.tables.legend import legend
 from runtime.executors.base import average_name
-from runtime.executors.layout import pack
+from runtime.executors.layout import pack, pytorch_shapes
 from runtime.executors.split import splits_of
 from runtime.weighing import given_tensors, most_targets
 
@@ -38,6 +39,11 @@ class Copy(NamedTuple):
 def weight_sources(meta: Meta, learned: Learned) -> dict[str, bytes]:
     """The files that change with the weights. Only target c has any."""
     return Weights(meta, learned).files if meta["target"]["backend"] == "c" else {}
+
+
+def folded_seed(seed: int) -> int:
+    """Into one word, as the runtime does."""
+    return (seed ^ seed >> 32) % 2**32
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class Weights:
             images={home: self._image(home) for home in ("flash", "unread")} | {"initial": initial},
             copies=copies,
             scales=self.scales,
+            fingerprint=np.frombuffer(self.fingerprint, "<u4"),
             counters=self.learned.counters,
             waiting_targets=self._waiting_targets,
         )
@@ -72,6 +79,26 @@ class Weights:
         reading, signature = self._reading, self._signature
         fed = [reading.scales.get(name) for name in signature.slots]
         return fed + [reading.output_scales.get(output.name) for output in signature.outputs]
+
+    @property
+    def changing(self) -> dict[str, tuple[int, ...]]:
+        """The tensors in RAM and their shapes, in the order that a device saves them."""
+        shapes = pytorch_shapes(self.meta)
+        return {name: shapes[name] for name in self._living_in("arena")}
+
+    @property
+    def fingerprint(self) -> bytes:
+        """Of what gives a saved state its meaning. The batch, budgets and storage do not."""
+        layers = [(one["path"], one["layer"], one["shape"]) for one in self.meta["layers"]]
+        scales = [scale and astuple(scale) for scale in self.scales]
+        meanings = legend(self._reading, self._signature)
+        described = self.meta["name"], layers, [*self.changing.items()], scales, meanings
+        digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
+        for name, tensor in self.meta["program"]["tensors"].items():
+            if tensor["home"] != "arena" and name in self._streams:
+                for block in self._streams[name].blocks():
+                    digest.update(np.ascontiguousarray(block, np.float32).data)
+        return digest.digest()[:8]
 
     @cached_property
     def initial_sources(self) -> dict[str, str]:
