@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 _STAGES = ("ast", "relax", "grad", "fused", "tir", "llvm", "asm")
 # The arguments of `compiler.build`. One left out takes that function's default.
-_BUILD_OPTIONS = ("out", "target", "overrides", "params", "reinit", "memory", "executor", "force")
+_RECIPE_OPTIONS = ("target", "overrides", "memory", "flash", "predict_only", "executor")
+_BUILD_OPTIONS = (*_RECIPE_OPTIONS, "out", "params", "reinit", "force")
 _SPEC_HELP = "a .tvmnet file, or an artifact's directory"
 
 
@@ -101,6 +102,7 @@ def _prepare_new(parser: ArgumentParser) -> None:
 def _prepare_build(parser: ArgumentParser) -> None:
     parser.add_argument("spec", metavar="SPEC", help=_SPEC_HELP)
     _add_build_options(parser)
+    _add_deployment_options(parser.add_argument_group("deploying").add_argument)
     parser.add_argument("--emit", choices=_STAGES, help="print this stage and write nothing")
     parser.set_defaults(handler=_build)
 
@@ -108,7 +110,7 @@ def _prepare_build(parser: ArgumentParser) -> None:
 def _prepare_check(parser: ArgumentParser) -> None:
     parser.add_argument("spec", metavar="SPEC", help=_SPEC_HELP)
     _add_overrides(parser.add_argument)
-    parser.set_defaults(handler=_check, memory=None)
+    parser.set_defaults(handler=_check)
 
 
 def _prepare_inspect(parser: ArgumentParser) -> None:
@@ -116,7 +118,9 @@ def _prepare_inspect(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="also draw memory as .png, .svg or .pdf"
     )
-    _add_compile_options(parser.add_argument_group("to compile first").add_argument)
+    add = parser.add_argument_group("to compile first").add_argument
+    _add_compile_options(add)
+    _add_deployment_options(add)
     parser.set_defaults(handler=_inspect)
 
 
@@ -152,6 +156,16 @@ def _add_compile_options(add: Callable[..., object]) -> None:
     add("--memory", metavar="SIZE", help="the most that a step may hold, such as 28MiB")
 
 
+def _add_deployment_options(add: Callable[..., object]) -> None:
+    add(
+        "--predict-only",
+        action="store_true",
+        default=None,
+        help="leave out training's code and state; for target c, batch is then 1 unless set",
+    )
+    add("--flash", metavar="SIZE", help="the most that target c's code and constants may take")
+
+
 def _add_build_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("building").add_argument
     add("-o", "--out", metavar="DIR", help="the artifact's directory (default: build/<model name>)")
@@ -161,7 +175,7 @@ def _add_build_options(parser: ArgumentParser) -> None:
         "--params",
         action=Once,
         metavar="FILE",
-        help="start from the weights in a safetensors or npz file, or an artifact",
+        help="start from a safetensors or npz file, an artifact, or a device's state",
     )
     add("--reinit", action="append", metavar="PATTERN", help="draw matching parameters afresh")
     add(
@@ -179,10 +193,10 @@ def _assignment(text: str) -> tuple[str, str]:
     return name, value
 
 
-def _given_options(arguments: Namespace) -> dict[str, Any]:
+def _given_options(arguments: Namespace, names: Sequence[str] = _BUILD_OPTIONS) -> dict[str, Any]:
     return {
         name: dict(value) if name == "overrides" else value
-        for name in _BUILD_OPTIONS
+        for name in names
         if (value := getattr(arguments, name, None)) is not None
     }
 
@@ -190,17 +204,13 @@ def _given_options(arguments: Namespace) -> dict[str, Any]:
 def _source(arguments: Namespace) -> Source:
     from compiler.package.source import read_source
 
-    return read_source(Path(arguments.spec), dict(arguments.overrides or ()), arguments.memory)
+    return read_source(Path(arguments.spec), dict(arguments.overrides or ()))
 
 
 def _recipe(arguments: Namespace) -> Recipe:
     from compiler.package.recipe import Recipe
 
-    return Recipe.of(
-        _source(arguments),
-        arguments.target or "native",
-        getattr(arguments, "executor", None) or "static",
-    )
+    return Recipe.read(Path(arguments.spec), **_given_options(arguments, _RECIPE_OPTIONS))
 
 
 def _recipe_as_built(arguments: Namespace) -> Recipe:
@@ -233,17 +243,10 @@ def _check(arguments: Namespace) -> None:
 
 
 def _inspect(arguments: Namespace) -> None:
-    from compiler.package.memory_chart import chart_text, save_chart
-    from compiler.package.tables import cost_table
-    from runtime.artifact import read_artifact
+    from compiler.package.inspecting import inspect
 
-    if Path(arguments.spec).is_dir() and not _given_options(arguments):
-        meta = read_artifact(arguments.spec).meta
-    else:
-        meta, _ = _recipe_as_built(arguments).compile()
-    if arguments.plot:
-        save_chart(meta, arguments.plot)
-    print(cost_table(meta), chart_text(meta), sep="\n\n")
+    is_built = Path(arguments.spec).is_dir() and not _given_options(arguments)
+    print(inspect(Path(arguments.spec) if is_built else _recipe(arguments), arguments.plot))
 
 
 def _export(arguments: Namespace) -> None:

@@ -74,7 +74,8 @@ def _attempt(
     if not outputs or not check_outputs(outputs, graph):
         return None
     objective, loss = None, LossFormula(graph, expansion.scope, outputs.get(OUTPUT), checks_loss)
-    if train and (written := written_setting(train, "loss")) is not train:
+    sets_loss_aside = bool(settings and settings.predict_only)
+    if train and not sets_loss_aside and (written := written_setting(train, "loss")) is not train:
         with suppress(AlreadyReported):
             objective = loss.objective(written)
     if expansion.is_incomplete or not settings:
@@ -110,7 +111,9 @@ def _attempt(
         prepare_redrawing(definitions.sections["pretrained"], pretrained, network, report)
     if "data" in definitions.sections:
         check_columns(definitions.sections["data"], network, report)
-    notes = loss.notes + unused_warnings(network) + idle_warnings(network)
+    notes = (
+        loss.notes + ([] if sets_loss_aside else unused_warnings(network)) + idle_warnings(network)
+    )
     if train and network.training:
         select_updated(train, network, report)
         notes += assign_groups(train, network, evaluator)

@@ -56,8 +56,8 @@ def read_settings(train: ast.Train, evaluator: Evaluator) -> Settings | None:
         report.add(train.span, message, help)
     if missing or len(values) < len(given - {"loss"}):
         return None
-    if only_predicts:
-        return Settings(**values)
+    if only_predicts or values.get("predict_only"):
+        return Settings(**{name: values[name] for name in signature_of(Settings) if name in values})
     return Training(**{"update": (), **values} if "adapter" in values else values)
 
 

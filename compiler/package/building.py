@@ -13,6 +13,7 @@ from typing import Any
 
 from compiler.codegen.c.weights import weight_sources
 from compiler.elaborate.definitions import SETTING_PREFIX
+from compiler.package.flash import require_flash
 from compiler.package.metadata import storage_of
 from compiler.package.migration import from_format_1
 from compiler.package.pretrained import FOLDER, Origin
@@ -27,7 +28,7 @@ from runtime.artifact.encoding import encodings_of
 from runtime.artifact.parts import in_parts
 from runtime.artifact.reader import verify_loaded, verify_tensors
 from runtime.artifact.streams import Streamed, streams_of
-from runtime.errors import ArtifactError
+from runtime.errors import ArtifactError, UserError
 from runtime.executors.split import splits_of
 
 Compile = Callable[[Recipe], tuple[dict[str, Any], dict[str, bytes]]]
@@ -44,29 +45,36 @@ def build(
     params: Location | None = None,
     reinit: str | Sequence[str] = (),
     memory: int | str | None = None,
+    flash: int | str | None = None,
+    predict_only: bool = False,
     executor: str = "static",
     force: bool = False,
     resume: bool = False,
 ) -> Path:
     """Build a spec, or an artifact with what it has learned, and return the directory.
 
-    spec       a path, or the text of a spec
-    out        defaults to build/<model name>
-    overrides  values for `let` constants and `train` settings
-    params     a safetensors or npz file, or an artifact, whose weights to start from
-    reinit     patterns of parameter names to draw afresh
-    memory     the most that a step may hold: bytes, or a size such as "28 MiB"
-    force      compile even if nothing changed, and discard trained weights that cannot be kept
-    resume     leave out `params` and `reinit` if `out` was started from them, and go on from there
+    spec          a path, or the text of a spec
+    out           defaults to build/<model name>, with -predict after it under `predict_only`
+    overrides     values for `let` constants and `train` settings
+    params        a safetensors or npz file, an artifact, or a device's state, to start from
+    reinit        patterns of parameter names to draw afresh
+    memory        the most that a step may hold: bytes, or a size such as "28 MiB"
+    flash         the most that target c's code and constants may take
+    predict_only  leave out training's code and state; for target c, `batch` is then 1 unless given
+    force         compile even if nothing changed, and discard trained weights that cannot be kept
+    resume        leave out `params` and `reinit` if `out` was started from them, and go on
     """
-    recipe = Recipe.of(read_source(spec, overrides, memory), target, executor)
+    recipe = Recipe.read(
+        spec, target, executor, overrides, predict_only, memory=memory, flash=flash
+    )
     with ArtifactWriter(destination(recipe, out)) as writer:
         Build(writer, recipe, Start.of(params, reinit), force, resume).write()
     return writer.directory
 
 
 def destination(recipe: Recipe, out: Location | None) -> Path:
-    return Path("build", recipe.network.name) if out is None else Path(out)
+    name = recipe.network.name + "-predict" * recipe.network.settings.predict_only
+    return Path("build", name) if out is None else Path(out)
 
 
 class Build:
@@ -80,6 +88,16 @@ class Build:
         if existing:
             _note_dropped_overrides(existing, recipe)
         trained = existing if existing and existing.learned.is_trained else None
+        if (
+            trained
+            and trained.meta["training"]
+            and recipe.network.settings.predict_only
+            and not force
+        ):
+            raise UserError(
+                f"{directory} holds a training, which a build that only predicts would discard\n"
+                "help: choose another directory with -o"
+            )
         self.recipe = recipe if force or not trained else _as_stored(recipe, directory)
         source = Saved.read(recipe.source.artifact) if recipe.source.artifact else None
 
@@ -137,9 +155,15 @@ class Build:
         slots = {name: slots[name] for name in meta["optimizer_state"] if name in slots}
         learned = replace(self.learned, optimizer=Streamed(slots))
         _prepare_to_store(learned, meta)
-        self._writer.write(meta, {**files, **weight_sources(meta, learned)}, learned)
+        files = {**files, **weight_sources(meta, learned)}
+        require_flash(self.recipe.network.settings.flash, meta, files, learned)
+        self._writer.write(meta, files, learned)
         seconds = time.perf_counter() - self._began
         _log.info("built %s for %s in %.1f s", directory, meta["target"]["name"], seconds)
+        if self.recipe.network.settings.predict_only and not learned.is_trained:
+            _log.warning(
+                "its weights are untrained: build from a trained artifact, or give --params"
+            )
         if self._replaces_weights:
             _log.info("`tvmnet revert` brings back the weights that it held")
 
@@ -156,13 +180,22 @@ class Build:
 
 
 def as_built(recipe: Recipe) -> Recipe:
-    """With the storage that a build into a new directory would choose."""
+    """With the code that a build into a new directory would choose for its weights."""
     if not recipe.awaits_weights:
         return recipe
     if recipe.source.artifact:
         return recipe.for_weights(Saved.read(recipe.source.artifact).learned)
     origin = _origin(recipe, Start())
     return recipe.for_weights(origin.weights(())) if origin else recipe
+
+
+def build_in_memory(recipe: Recipe) -> Artifact:
+    """What a build into a new directory would write there."""
+    source = Saved.read(recipe.source.artifact) if recipe.source.artifact else None
+    origin = _origin(recipe, Start(), source)
+    learned = choose_weights(recipe.network, Start(), source, None, True, origin)
+    meta, files = recipe.for_weights(learned).compile()
+    return Artifact(meta, files | weight_sources(meta, learned), learned)
 
 
 def _note_dropped_overrides(existing: Saved, recipe: Recipe) -> None:

@@ -36,7 +36,7 @@ def carry_progress(
     same_parameters = {one["name"] for one in before["parameters"]} == set(kept) == set(names)
     if same_parameters and _course(before) == _course(after):
         return learned
-    if learned.run is not None:
+    if learned.run is not None and network.training:
         _log.warning("the unfinished training run does not fit the new spec; the next starts anew")
     counters = replace(learned.counters, accumulated=0, targets_lacking=0)
     learned = replace(learned, run=None, latest={}, best={}, gradients={}, counters=counters)
@@ -44,7 +44,7 @@ def carry_progress(
     goes_on = {name: part for name, part in _trained(before).items() if name in kept}
     if _optimizer(before) == _optimizer(after) and _trained(after).items() <= goes_on.items():
         return learned
-    if learned.counters.updates:
+    if learned.counters.updates and network.training:
         _log.warning("the optimizer or what it trains has changed, so it and the schedule restart")
     return replace(learned, optimizer={}, counters=Counters(batches=learned.counters.batches))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
@@ -14,10 +14,11 @@ from typing import Any
 
 import compiler
 import grammar
+from compiler.elaborate.definitions import SETTING_PREFIX
 from compiler.network import Network
 from compiler.package import EXECUTORS
 from compiler.package.metadata import describe, storage_of
-from compiler.package.source import Source
+from compiler.package.source import Location, Source, read_source
 from compiler.targets import Target, resolve
 from runtime.artifact import SPEC, Learned, Meta
 from runtime.artifact.parts import in_parts
@@ -32,6 +33,25 @@ class Recipe:
     network: Network
     target: Target
     executor: str
+
+    @staticmethod
+    def read(
+        spec: Location,
+        target: str = "native",
+        executor: str = "static",
+        overrides: Mapping[str, object] | None = None,
+        predict_only: bool = False,
+        **budgets: int | str | None,
+    ) -> Recipe:
+        """From the options of `compiler.build`."""
+        source = read_source(spec, overrides, predict_only=predict_only or None, **budgets)
+        batch_names = {"batch", f"{SETTING_PREFIX}batch"}
+        # A device's memory is static, and it meets one sample at a time.
+        is_for_device = predict_only and resolve(target).backend == "c"
+        if is_for_device and batch_names.isdisjoint(overrides or ()):
+            kept = {n: one for n, one in source.overrides.items() if n not in batch_names}
+            source = replace(source, overrides=kept | {"batch": "1"})
+        return Recipe.of(source, target, executor)
 
     @staticmethod
     def of(source: Source, target: str, executor: str = "static") -> Recipe:

@@ -52,9 +52,12 @@ class Source:
 
 
 def read_source(
-    spec: Location, overrides: Mapping[str, object] | None = None, memory: int | str | None = None
+    spec: Location, overrides: Mapping[str, object] | None = None, **settings: object
 ) -> Source:
-    """Read a spec. An artifact's own overrides apply unless these replace them."""
+    """Read a spec. An artifact's own overrides apply unless these replace them.
+
+    `settings` are overrides that never mean a constant. Those that are None are passed over.
+    """
     if isinstance(spec, str) and _is_text(spec):
         source = Source(decode(spec.encode(errors="surrogatepass"), _TEXT_NAME), _TEXT_NAME, {})
     elif (path := Path(spec)).is_dir():
@@ -62,8 +65,7 @@ def read_source(
     else:
         source = Source(_read_text(path), str(path), {})
     given = dict(overrides or {})
-    if memory is not None:
-        given[_setting_name(source, "memory")] = memory
+    given |= {_setting_name(source, n): one for n, one in settings.items() if one is not None}
     written = {name: _as_written(value) for name, value in given.items()}
     return replace(source, overrides={**source.overrides, **written})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
@@ -21,30 +22,60 @@ def layer_table(meta: Mapping[str, Any]) -> str:
     return "\n".join([table, "", _parameter_summary(meta), *storage, *meta["notes"]])
 
 
-def cost_table(meta: Mapping[str, Any]) -> str:
-    """The layer table, with each layer's share of a full batch's arithmetic and memory."""
+def cost_table(meta: Mapping[str, Any], flash: Mapping[int | None, int] | None = None) -> str:
+    """The layer table, with each layer's share of a full batch's arithmetic and memory.
+
+    On a device, `flash` has the bytes that each node's tensors take there.
+    """
     costs, storage = meta["report"]["layers"], _storage_summary(meta)
+    homes = {} if flash is None else {"RAM": _ram_by_layer(meta), "flash": flash}
     rows = _input_rows(meta) + [
         _layer_row(layer, bool(storage))
+        + [_size_cell(sum(sizes.get(n, 0) for n in numbers)) for sizes in homes.values()]
         + _cost_cells([costs.get(str(number), {}) for number in numbers])
         for layer, numbers in _statements(meta)
     ]
+    headings = (*_layer_headings(bool(storage)), *homes, "arithmetic", "kept", "recomputed")
     flops = sum(cost["flops"] for cost in costs.values())
     parts = (
         f"{part} {show_bytes(size)}" for part, size in meta["memory"].items() if part != "total"
     )
     return "\n".join(
         [
-            _align((*_layer_headings(bool(storage)), "arithmetic", "kept", "recomputed"), rows),
+            _align(headings, rows),
             "",
             _parameter_summary(meta),
             *storage,
             f"target {meta['target']['name']}, batch {meta['batch']}: {show_flops(flops)}",
             f"memory {show_bytes(meta['memory']['total'])}: {', '.join(parts)}",
+            *(_device_summary(meta) if homes else ()),
             *_generation_summary(meta),
             *(_piece_line(piece, meta["batch"]) for piece in meta["report"].get("pieces", ())),
         ]
     )
+
+
+def tensor_bytes(tensor: Mapping[str, Any]) -> int:
+    """Of one of a program's state tensors."""
+    return _WORD_BYTES * int(prod(tensor["shape"]))
+
+
+def _ram_by_layer(meta: Mapping[str, Any]) -> Counter[int | None]:
+    sizes = Counter[int | None]()
+    for tensor in meta["program"]["tensors"].values():
+        sizes[tensor["layer"]] += tensor_bytes(tensor) * (tensor["home"] == "arena")
+    return sizes
+
+
+def _device_summary(meta: Mapping[str, Any]) -> Iterator[str]:
+    yield (
+        f"that is {meta['memory']['total']} bytes of static RAM, besides the stack and "
+        f"your own batch of {meta['program']['batch_bytes']} bytes"
+    )
+
+
+def _size_cell(size: int) -> str:
+    return show_bytes(size) if size else ""
 
 
 def _generation_summary(meta: Mapping[str, Any]) -> Iterator[str]:
@@ -103,7 +134,7 @@ def _cost_cells(costs: Sequence[Mapping[str, Any]]) -> list[str]:
     )
     return [
         show_flops(flops) if flops else "",
-        show_bytes(kept) if kept else "",
+        _size_cell(kept),
         "yes" if recomputed else "",
     ]
 

@@ -10,6 +10,7 @@ from compiler.optimise.resting import rest_of
 from compiler.plan.device import DeviceProgram
 from compiler.plan.launches import Buffer, Launch, arena_buffers, live_bytes
 from compiler.plan.program import THREAD_HEADER_BYTES, Program
+from compiler.plan.tensors import fed
 from compiler.sizes import describe_shape, largest, ragged_sizes
 from runtime.executors.base import input_name
 
@@ -116,14 +117,34 @@ def describe_tensor(program: Program, name: str) -> dict[str, Any]:
 def describe_device(program: DeviceProgram, state: list[str]) -> dict[str, Any]:
     """What it takes to write the weights as C. `state` names the tensors that a caller can read."""
     constants = (name for name, tensor in program.stored.items() if tensor.is_constant)
+    layers, feeds = (
+        _layers_of_tensors(program),
+        (input_name(one.name) for one in fed(program.network)),
+    )
     return {
+        "batch_bytes": sum(program.stored[name].type.bytes for name in feeds),
         "tensors": {
-            name: describe_tensor(program, name) | {"home": program.home(name)}
+            name: describe_tensor(program, name)
+            | {"home": program.home(name), "layer": layers.get(name)}
             for name in (*state, *constants)
         },
         "extents": {home: program.extents[home] for home in ("flash", "unread")},
         "scaled_inputs": sorted(program.network.scaled_inputs),
     }
+
+
+def _layers_of_tensors(program: Program) -> dict[str | None, int]:
+    """The first node that has a tensor as a parameter, or else one whose work reads it."""
+    ops = (op for entry in program.entries.values() for one in entry.kernels for op in one.ops)
+    layers = {
+        operand.root.stored_as: op.layer
+        for op in ops
+        if op.layer is not None
+        for operand in op.operands
+    }
+    for number, node in reversed(list(enumerate(program.network.nodes))):
+        layers |= {part.name: number for one in node.parameters.values() for part in one.parts}
+    return layers
 
 
 def _launch(program: Program, launch: Launch, time: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from compiler.layers.adapter import Lora
 from compiler.layers.arguments import (
     Configured,
     Count,
+    Flag,
     Patterns,
     Value,
     below_one,
@@ -48,10 +49,12 @@ class Settings(Configured):
     name = "train"
     batch: Count = 32
     memory: Annotated[int | None, whole(1, _INT64_MAX)] = None  # in bytes
+    flash: Annotated[int | None, whole(1, _INT64_MAX)] = None  # in bytes, for target c
     precision: Annotated[Literal["f32", "bf16"], _read_precision] = "f32"
     frozen: Annotated[Storage | None, _read_storage] = None  # or else whatever loses nothing
     seed: Annotated[int, whole(0, _INT64_MAX)] = 0
     adapter: Lora | None = None
+    predict_only: Flag = False  # sets aside the loss, and whatever else only training needs
 
 
 @dataclass(frozen=True, kw_only=True)

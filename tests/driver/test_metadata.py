@@ -33,7 +33,7 @@ def test_only_batch_norms_that_train_need_several_values():
 def test_python_values_are_written_as_a_spec_would(tmp_path):
     (tmp_path / "m.tvmnet").write_text(VARYING)
     overrides = {"update": ["frozen.*", "*.bias"], "clip_norm": 1e-5, "optimizer": "adam(lr=1)"}
-    training = read_source("m.tvmnet", overrides, "2 MiB").elaborate().training
+    training = read_source("m.tvmnet", overrides, memory="2 MiB").elaborate().training
     assert (training.update, training.clip_norm) == (("frozen.*", "*.bias"), 1e-5)
     assert (training.optimizer.name, training.memory) == ("adam", 2 * 2**20)
 
