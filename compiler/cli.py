@@ -243,10 +243,24 @@ def _check(arguments: Namespace) -> None:
 
 
 def _inspect(arguments: Namespace) -> None:
-    from compiler.package.inspecting import inspect
+    from compiler.package.flash import Flash
+    from compiler.package.memory_chart import chart_text, save_chart
+    from compiler.package.tables import cost_table
+    from runtime.artifact import read_artifact
 
-    is_built = Path(arguments.spec).is_dir() and not _given_options(arguments)
-    print(inspect(Path(arguments.spec) if is_built else _recipe(arguments), arguments.plot))
+    if Path(arguments.spec).is_dir() and not _given_options(arguments):
+        built = read_artifact(arguments.spec)
+    else:
+        from compiler.package.building import build_in_memory
+
+        built = build_in_memory(_recipe(arguments))
+    if arguments.plot:
+        save_chart(built.meta, arguments.plot)
+    flash = Flash.of(built)
+    print(cost_table(built.meta, flash.by_layer if flash else None), end="\n\n")
+    if flash:
+        print(f"flash {flash.breakdown}", end="\n\n")
+    print(chart_text(built.meta))
 
 
 def _export(arguments: Namespace) -> None:

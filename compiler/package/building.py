@@ -156,7 +156,7 @@ class Build:
         learned = replace(self.learned, optimizer=Streamed(slots))
         _prepare_to_store(learned, meta)
         files = {**files, **weight_sources(meta, learned)}
-        require_flash(self.recipe.network.settings.flash, meta, files, learned)
+        require_flash(self.recipe.network.settings.flash, Artifact(meta, files, learned))
         self._writer.write(meta, files, learned)
         seconds = time.perf_counter() - self._began
         _log.info("built %s for %s in %.1f s", directory, meta["target"]["name"], seconds)
@@ -190,7 +190,9 @@ def as_built(recipe: Recipe) -> Recipe:
 
 
 def build_in_memory(recipe: Recipe) -> Artifact:
-    """What a build into a new directory would write there."""
+    """What a build into a new directory would write there. Only target c needs weights."""
+    if recipe.target.backend != "c":
+        return Artifact(*as_built(recipe).compile(), Learned({}))
     source = Saved.read(recipe.source.artifact) if recipe.source.artifact else None
     origin = _origin(recipe, Start(), source)
     learned = choose_weights(recipe.network, Start(), source, None, True, origin)

@@ -11,7 +11,7 @@ from compiler.codegen.c.measuring import COMMAND_VARIABLE, Sizes, measure
 from compiler.codegen.c.weights import Weights
 from compiler.package.tables import tensor_bytes
 from compiler.units import show_bytes
-from runtime.artifact import Learned, Meta
+from runtime.artifact import Artifact, Learned, Meta
 from runtime.errors import UserError
 
 _LAYERS_NAMED = 3
@@ -24,6 +24,12 @@ class Flash:
     meta: Meta
     files: Mapping[str, bytes]
     learned: Learned
+
+    @staticmethod
+    def of(artifact: Artifact) -> Flash | None:
+        """None for other targets, and for the C of format 1."""
+        has_flash = "extents" in artifact.meta["program"]
+        return Flash(artifact.meta, artifact.files, artifact.learned) if has_flash else None
 
     @property
     def total(self) -> int:
@@ -71,12 +77,10 @@ class Flash:
         }
 
 
-def require_flash(
-    budget: int | None, meta: Meta, files: Mapping[str, bytes], learned: Learned
-) -> None:
+def require_flash(budget: int | None, artifact: Artifact) -> None:
     """Other targets have no flash, so one spec can train on a CPU and then go to a device."""
-    flash = Flash(meta, files, learned)
-    if not budget or meta["target"]["backend"] != "c" or flash.total <= budget:
+    meta, flash = artifact.meta, Flash.of(artifact)
+    if not (budget and flash) or flash.total <= budget:
         return
     sizes = [(number, size) for number, size in flash.by_layer.most_common() if number is not None]
     largest = ", ".join(

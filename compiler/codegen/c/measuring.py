@@ -40,15 +40,16 @@ class Sizes(NamedTuple):
 def measure(files: Mapping[str, bytes]) -> Sizes:
     """`files` are an artifact's."""
     command = os.environ.get(COMMAND_VARIABLE) or (_GCC if shutil.which(_GCC.split()[0]) else None)
-    zig = [str(package_files("ziglang") / "zig"), *_ZIG.split()]
-    compiler = [*(shlex.split(command) if command else zig), "-std=c99"]
+    compiler = (
+        shlex.split(command) if command else [str(package_files("ziglang") / "zig"), *_ZIG.split()]
+    )
     with TemporaryDirectory() as temporary, ThreadPoolExecutor() as workers:
         folder = Path(temporary)
         for name in ("model.h", "kernels.h", *(f"{source}.c" for source in _SOURCES)):
             (folder / name).write_bytes(files[f"c/{name}"])
 
         def size_of(name: str, arguments: Sequence[str]) -> int:
-            _call([*compiler, *arguments, "-o", name], folder)
+            _call([*compiler, "-std=c99", *arguments, "-o", name], folder)
             return _loaded_bytes((folder / name).read_bytes())
 
         own = list(workers.map(lambda one: size_of(f"{one}.o", ["-c", f"{one}.c"]), _SOURCES))
