@@ -8,12 +8,12 @@ from typing import NamedTuple
 from compiler.kernels.frame import Frame
 from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Value
-from compiler.primitives.attention import Attention
+from compiler.primitives.attention import Attend, Attention
 from compiler.primitives.dropout import kept_factor
 from compiler.scalar.expression import variable
 from compiler.sizes import largest
-from compiler.tir.builder import Index, Interval, divide, let, maximum, minimum
-from compiler.tir.memory import Lanes, Pointer
+from compiler.tir.builder import Index, Interval, choose, divide, equal, let, maximum, minimum
+from compiler.tir.memory import Pointer
 from compiler.tir.scalars import compute
 from compiler.tir.vector import Vec
 
@@ -59,6 +59,17 @@ class Heads:
         offset = self.sample.start(part.value.shape) + part.first + head * self.size
         return (self.frame.pointer(part.value) + offset).shared()
 
+    @property
+    def saves_softmax(self) -> bool:
+        return isinstance(self.attention, Attend) and self.results[1] in self.frame.kernel.writes
+
+    def softmax_of(self, head: Index, query: Index) -> tuple[Pointer, Pointer]:
+        """The highest scores and the reciprocal totals that `Attend` saves, from that query on."""
+        saved = self.results[1] if isinstance(self.attention, Attend) else self.operands[-3]
+        offset = self.sample.start(saved.shape) + 2 * head * self.queries + query
+        peaks = (self.frame.pointer(saved) + offset).shared()
+        return peaks, peaks + self.queries
+
     def keys_seen(self, first: Index, count: Index = 1, multiple: int = 1) -> Interval:
         """By any of `count` queries, starting early if need be so as to start at a multiple."""
         if not self.attention.causal:
@@ -76,7 +87,7 @@ class Heads:
         window = self.attention.window
         return min(most, window + count + multiple - 2) if window else most
 
-    def queries_seeing(self, first: Index, count: int) -> Interval:
+    def queries_seeing(self, first: Index, count: Index) -> Interval:
         """Any of `count` keys. There may be none."""
         if not self.attention.causal:
             return Interval(0, self.queries)
@@ -85,24 +96,26 @@ class Heads:
             last = minimum(last, first + (count + window - 1))
         return Interval(first, let(maximum(last, first)))
 
-    def is_among(self, keys: Lanes, visible: Interval) -> Vec:
-        is_early_enough = keys.columns < Vec.index(visible.last)
-        if not self.attention.window:
-            return is_early_enough
-        return is_early_enough & (keys.columns >= Vec.index(visible.first))
+    def unless_keys_are_lone(self, factor: float) -> Vec:
+        """0 if no query sees two keys: the scores then have no adjoint, not even rounding's."""
+        most = minimum(self.keys, self.queries) if self.attention.causal else self.keys
+        counts = choose(self.attention.window == 1 or equal(most, 1), 0, 1)
+        return Vec.index(counts).astype("float32") * factor
 
-    def dropout_factor(self, head: Index, query: Index, keys: Lanes) -> Vec:
+    def sees(self, query: Vec, key: Vec) -> Vec:
+        is_seen = key < Vec.index(self.keys)
+        if self.attention.causal:
+            is_seen &= key <= query + Vec.index(self.offset)
+        if window := self.attention.window:
+            is_seen &= key > query + Vec.index(self.offset - window)
+        return is_seen
+
+    def dropout_factor(self, head: Index, query: Vec, key: Vec) -> Vec:
         """For these probabilities, as dropout on [batch, heads, T, S] would draw it."""
         attention = self.attention
         # Scores may outnumber what an int32 can count, so this arithmetic must wrap around.
-        pair, row, column = (
-            index.astype("uint32")
-            for index in (
-                Vec.index(self.sample.number * attention.heads + head),
-                Vec.index(query),
-                keys.columns,
-            )
-        )
+        number = Vec.index(self.sample.number * attention.heads + head)
+        pair, row, column = (index.astype("uint32") for index in (number, query, key))
         position = (pair * self.most_queries + row) * self.most_keys + column
         random_keys = self.operands[attention.tensors : attention.tensors + 4]
         given = [position, *(self.frame.pointer(key).load() for key in random_keys)]

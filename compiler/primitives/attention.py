@@ -71,13 +71,20 @@ class Attention(Primitive):
 
 @dataclass(frozen=True)
 class Attend(Attention):
-    """Gives [batch, T, heads * D]."""
+    """Gives [batch, T, heads * D], and what the gradient needs of the softmax.
+
+    That is [batch, heads, 2, T]: each query's highest score, in the back end's own unit, and one
+    over the sum of its weights relative to that.
+    """
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        return (TensorType((*operands[0].shape[:2], self.heads * self.head_size)),)
+        batch, queries, _ = operands[0].shape
+        mixed = TensorType((batch, queries, self.heads * self.head_size))
+        return mixed, TensorType((batch, self.heads, 2, queries))
 
     def gradient(self, adjoint: Tensor, results: Sequence[Tensor], *operands: Tensor) -> Partials:
-        return AttendBack(**vars(self)).results(*operands, adjoint)
+        mixed, softmax = results
+        return AttendBack(**vars(self)).results(*operands, softmax, mixed, adjoint)
 
     def flops(self, *operands: TensorType) -> int:
         return 4 * self._products(operands)
@@ -85,9 +92,9 @@ class Attend(Attention):
 
 @dataclass(frozen=True)
 class AttendBack(Attention):
-    """Takes the adjoint [batch, T, heads * D] last, and gives that of each tensor.
+    """Also takes `Attend`'s second result, its first, and that one's adjoint.
 
-    It computes the probabilities again, so none are kept.
+    Gives the adjoint of each tensor. It computes the probabilities again, so none are kept.
     """
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:

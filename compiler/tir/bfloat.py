@@ -47,6 +47,11 @@ def pair_lanes(first: Vec, second: Vec) -> Vec:
     return Vec(tirx.reinterpret("float32x16", riffled.expr), "float32", WIDTH)
 
 
+def rounded(value: Vec) -> Vec:
+    """The nearest bfloat16, as a float32."""
+    return pair_lanes(Vec.constant(0), value)
+
+
 def add_products(total: Vec, left: Vec, right: Vec) -> Vec:
     """Each lane gains both products of its pairs, summed in float32."""
     return _call("bfloat_dot", total, left, right)

@@ -16,6 +16,10 @@ from compiler.tir.builder import Expr, Index, expression, let
 Number: TypeAlias = "Vec | float"
 _Binary: TypeAlias = Callable[["Vec", Number], "Vec"]
 
+LOWEST = -3e38  # in place of -inf, since two of those have no difference
+# Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits, with an exponent's bias.
+_ROUNDER = 1.5 * 2**23 + 127
+
 
 def vector_type(dtype: str, width: int) -> str:
     return dtype if width == 1 else f"{dtype}x{width}"
@@ -171,6 +175,14 @@ class Vec:
         power, fraction = self._exp_parts()
         return fraction * power + power
 
+    def exp2_of_negative(self, is_coarse: bool = False) -> Vec:
+        """2^x for x up to 0, within 3e-7 of itself, or if `is_coarse` 2e-4."""
+        value = self.at_least(-127).shared()
+        shifted = (value + _ROUNDER).shared()
+        rest = (value - (shifted - _ROUNDER)).shared()
+        slope = rest._approximate(_exp2_slope, -0.5, 0.5, degree=2 if is_coarse else 4)
+        return (slope * rest + 1) * (shifted.bits_as("int32") << 23).bits_as("float32")
+
     def tanh(self) -> Vec:
         value = self.shared()
         power, fraction = (value.abs().at_most(10) * 2)._exp_parts()
@@ -235,10 +247,8 @@ class Vec:
     def _exp_parts(self) -> tuple[Vec, Vec]:
         """A power of two p and a small f, such that exp(x) = p * (1 + f)."""
         value = self.at_least(-88).at_most(88).shared()
-        # Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
-        rounder = 1.5 * 2**23 + 127
-        shifted = (value * (1 / math.log(2)) + rounder).shared()
-        exponent = (shifted - rounder).shared()
+        shifted = (value * (1 / math.log(2)) + _ROUNDER).shared()
+        exponent = (shifted - _ROUNDER).shared()
         # The coarse part of ln 2 has few enough bits that its product is exact.
         coarse = round(math.log(2) * 2**12) / 2**12
         rest = (exponent * (coarse - math.log(2)) + (exponent * -coarse + value)).shared()
@@ -267,6 +277,11 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
 def _exp_remainder(x: float) -> float:
     """(exp(x) - 1 - x) / x^2."""
     return sum(x**power / math.factorial(power + 2) for power in range(12))
+
+
+def _exp2_slope(x: float) -> float:
+    """(2^x - 1) / x."""
+    return math.log(2) * (1 + x * math.log(2) * _exp_remainder(x * math.log(2)))
 
 
 def _twice_artanh_over_root(square: float) -> float:

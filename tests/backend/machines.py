@@ -12,6 +12,7 @@ import runtime
 from benchmarks.workload import draw_batch
 from compiler import targets
 from compiler.elaborate import read_network
+from tests.backend import bfloat16
 from tests.gpu.cases import thorough
 from tests.gpu.opencl import OpenClDevice, emulated_gpu
 from tests.parity.harness import assert_model_matches, built, loaded
@@ -25,12 +26,16 @@ _CPUS = {
     "neon": {"lanes": 4, "registers": 32},
     "scalar": {"lanes": 1, "registers": 32, "l1": 4096, "l2": 16384},
 }
+# With few registers, since the emulated instructions take long to compile.
+_BFLOAT16 = {"lanes": 16, "registers": 8, "l1": 4096, "l2": 32768}
 _GPUS = {"tensor_cores": 90, "ordinary_cores": 89}
 
 
-def pairings(cases, quick):
+def pairings(cases, quick, *more_machines):
     """Every case on every machine. Those not listed as `quick` are for thorough runs."""
-    every = {f"{case} on {machine}" for case in cases for machine in _CPUS | _GPUS}
+    every = {
+        f"{case} on {machine}" for case in cases for machine in (*_CPUS, *_GPUS, *more_machines)
+    }
     assert every.issuperset(quick)
     return [*quick, *thorough(every - set(quick))]
 
@@ -43,9 +48,12 @@ def running_on(machine, text):
             with emulated_gpu(), built(text, target="cuda") as artifact, loaded(artifact) as model:
                 yield model
             return
-        target = replace(targets.resolve("native"), name="shaped", **_CPUS[machine])
+        if machine == "bfloat16":
+            bfloat16.emulate(patch)
+        shape = _BFLOAT16 if machine == "bfloat16" else _CPUS[machine]
+        target = replace(targets.resolve("native"), name="shaped", **shape)
         patch.setitem(targets.TARGETS, "shaped", target)
-        threads = 3 if machine in ("avx2", "neon") else 1
+        threads = 3 if machine in ("avx2", "neon", "bfloat16") else 1
         with (
             built(text, target="shaped", executor="debug") as artifact,
             loaded(artifact, threads) as model,
@@ -55,8 +63,11 @@ def running_on(machine, text):
 
 def assert_pairing_matches_pytorch(cases, pairing):
     case, machine = pairing.split(" on ")
-    with running_on(machine, cases[case]) as model:
-        assert_model_matches(model, read_network(cases[case]))
+    text = cases[case]
+    if machine == "bfloat16":
+        text = text.replace("train {", "train { precision = bf16;")
+    with running_on(machine, text) as model:
+        assert_model_matches(model, read_network(text))
 
 
 def assert_c_steps_as_native_does(text, folder):

@@ -23,7 +23,8 @@ from tests.backend.machines import (
     pairings,
     running_on,
 )
-from tests.parity.harness import built, spec
+from tests.gpu.cases import thorough
+from tests.parity.harness import assert_model_matches, built, loaded, spec
 
 
 def crossed(queries, keys, arguments, **settings):
@@ -56,15 +57,25 @@ QUICK = [
     "more_keys on neon",
     "rows_a_kibibyte_apart on native",
     "window on avx2",
+    "window on bfloat16",
     "window on ordinary_cores",
     "only_values_train on scalar",
+    "only_queries_train on neon",
     "with_itself on native",
 ]
 
 
-@pytest.mark.parametrize("pairing", pairings(CASES, QUICK))
+@pytest.mark.parametrize("pairing", pairings(CASES, QUICK, "bfloat16"))
 def test_a_case_matches_pytorch(pairing):
     assert_pairing_matches_pytorch(CASES, pairing)
+
+
+@pytest.mark.parametrize("case", ["window", *thorough(["more_keys", "more_queries", "grouped"])])
+def test_many_threads_cut_heads_into_parts(case):
+    with built(CASES[case]) as artifact:
+        for threads in (16, 64):
+            with loaded(artifact, threads) as model:
+                assert_model_matches(model, read_network(CASES[case]))
 
 
 def test_as_c(tmp_path):

@@ -13,6 +13,7 @@ from compiler.kernels.cpu.winograd import Winograd
 from compiler.lower.slicing import sliced_nodes
 from runtime.artifact import read_meta
 from runtime.executors.host import cpu_features
+from tests.backend.machines import running_on
 from tests.parity.harness import assert_matches_pytorch, built, spec
 
 # fmt: off
@@ -39,9 +40,11 @@ def test_products_cut_into_many_blocks(case, monkeypatch):
     assert_matches_pytorch(PRODUCTS[case], target="small", executor="debug", threads=5)
 
 
-@pytest.mark.skipif("avx512_bf16" not in cpu_features(), reason="this CPU has no bfloat16")
-def test_bfloat16_products_round_their_operands_and_nothing_else():
+@pytest.mark.parametrize("is_emulated", [False, True])
+def test_bfloat16_products_round_their_operands_and_nothing_else(is_emulated):
     """Small whole numbers are exact in bfloat16, so here the results must be exact too."""
+    if not (is_emulated or "avx512_bf16" in cpu_features()):
+        pytest.skip("this CPU has no bfloat16")
     body = "conv2d(35, 3, 2, 1, bias=false); transpose([1, 2, 0]); dense(18, bias=false)"
     rng = np.random.default_rng(0)
 
@@ -57,8 +60,8 @@ def test_bfloat16_products_round_their_operands_and_nothing_else():
     # The loss's gradient is then `slopes` over the number of outputs, rounded once.
     target = output.detach().numpy() - slopes
     unit = torch.tensor(1 / slopes.size).bfloat16().item()
-    with built(spec("x: f32[17, 7, 6]", body, loss="l1", precision="bf16")) as artifact:
-        model = runtime.load(artifact)
+    text = spec("x: f32[17, 7, 6]", body, loss="l1", precision="bf16")
+    with running_on("bfloat16" if is_emulated else "native", text) as model:
         model.set_params(weights)
         np.testing.assert_array_equal(model.predict(x), output.detach())
         np.testing.assert_array_equal(model.predict(x * (1 + 2**-10)), output.detach())

@@ -13,10 +13,8 @@ from torch.nn.functional import cross_entropy, linear
 
 from compiler.elaborate import read_network
 from compiler.lower.head import wide_heads
-from compiler.primitives.widening import halves
-from compiler.targets import Target, resolve
-from compiler.tir.vector import shuffle
-from tests.backend.machines import _CPUS, assert_c_steps_as_native_does, pairings, running_on
+from compiler.targets import resolve
+from tests.backend.machines import assert_c_steps_as_native_does, pairings, running_on
 from tests.backend.support import MIB, pipeline
 from tests.parity.harness import assert_model_matches, built, loaded, spec
 from tests.parity.random_check import take_every_head_as_wide
@@ -159,23 +157,8 @@ def test_the_number_of_threads_changes_no_bit(artifact):
     np.testing.assert_equal(results[1:], results[:-1])
 
 
-def test_in_bfloat16(monkeypatch):
-    """Its two instructions are spelled out, so that any CPU runs the paired products."""
-
-    def pair_neighbours(low, high):
-        bits = [(half.bits_as("int32") + 0x8000).shared() for half in (low, high)]
-        first, second = (shuffle(bits, range(start, 32, 2)) for start in (0, 1))
-        return ((first >> 16).masked_bits(0xFFFF) ^ second.masked_bits(-0x10000)).bits_as("float32")
-
-    def add_products(total, left, right):
-        (a, b), (c, d) = (halves(side.bits_as("int32")) for side in (left, right))
-        return total + a * c + b * d
-
-    monkeypatch.setattr("compiler.tir.bfloat.pair_neighbours", pair_neighbours)
-    monkeypatch.setattr("compiler.tir.bfloat.add_products", add_products)
-    monkeypatch.setattr(Target, "bfloat16", True)
-    monkeypatch.setitem(_CPUS, "wide", {"lanes": 16, "registers": 8, "l1": 4096})
-    with running_on("wide", WIDE) as model:
+def test_in_bfloat16():
+    with running_on("bfloat16", WIDE) as model:
         assert_agrees(model, *drawn(), tolerance=2**-8)
 
 

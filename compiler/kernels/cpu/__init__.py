@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from compiler.kernels.cpu.attention import attend, attend_back
+from compiler.kernels.cpu.attention import attend
+from compiler.kernels.cpu.attention_back import attend_back
 from compiler.kernels.cpu.cached_attention import attend_cached
 from compiler.kernels.cpu.convolve import convolve
 from compiler.kernels.cpu.depthwise import depthwise

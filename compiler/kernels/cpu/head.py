@@ -30,11 +30,10 @@ from compiler.tir.builder import (
     when,
 )
 from compiler.tir.memory import Lanes, Variable, vectors
-from compiler.tir.vector import Vec
+from compiler.tir.vector import LOWEST, Vec
 
 # Staging a weight waits for memory, which so many vectors of rows make a small part of its work.
 _VECTORS_IN_BLOCK = 64
-_LOWEST = -3e38  # in place of -inf, since two of those have no difference
 _NEGLIGIBLE = 1e-30  # beside a part's peak. It stands in for a total of 0, which has no mean
 
 
@@ -126,7 +125,7 @@ class _Pooling(HeadBlocks):
 
     def _begin(self, strip: _Strip) -> None:
         for lanes in self._vectors(strip):
-            self.peak.store(_LOWEST, lanes + strip.place)
+            self.peak.store(LOWEST, lanes + strip.place)
             for running in (self.total, self.picked, self.choice):
                 running.store(0, lanes + strip.place)
         if self.means:

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from compiler.kernels.cpu.team import Worker
-from compiler.kernels.cpu.tile import Depth, Rows, multiply
-from compiler.kernels.tiling import panel_width, row_tile
 from compiler.tir.builder import (
-    Condition,
     Index,
     ceil_divide,
     equal,
@@ -16,9 +12,8 @@ from compiler.tir.builder import (
     let,
     loop,
     minimum,
-    round_up,
 )
-from compiler.tir.memory import Lanes, Pointer, cover, vectors
+from compiler.tir.memory import Lanes, Pointer, vectors
 from compiler.tir.vector import transpose
 
 
@@ -45,45 +40,6 @@ class Matrix(NamedTuple):
         return self._replace(start=(self.at(row) + column * self.column).shared())
 
 
-class Product:
-    """Products of one shape. Results are written in whole tiles, so take them from `matrix`."""
-
-    def __init__(
-        self, worker: Worker, rows: int, terms: int, columns: int, step: int | None = None
-    ) -> None:
-        """`step` is how finely the number of columns varies from one product to the next."""
-        self.worker, self.terms = worker, terms
-        self.panel = panel_width(worker.target, min(step or columns, columns), depth=1)
-        self.lanes = cover(self.panel, worker.lanes)
-        (self.tile,) = row_tile(worker.target, len(self.lanes), (rows,), (min(rows, 12),))
-        self.rows, self.columns = round_up(rows, self.tile), round_up(columns, self.panel)
-
-    def matrix(self, name: str, rows: int | None = None) -> Matrix:
-        return Matrix(self.worker.scratch(name, (rows or self.rows) * self.columns), self.columns)
-
-    def __call__(
-        self,
-        left: Matrix,
-        right: Matrix,
-        out: Matrix,
-        size: tuple[Index, Index, Index],
-        accumulate: Condition = False,
-    ) -> None:
-        """`size` is the rows, the depth and the columns."""
-        rows, depth, columns = size
-        for panel in loop(ceil_divide(columns, self.panel), "panel"):
-            multiply(
-                left.start,
-                right.start + panel * self.panel,
-                out.start + panel * self.panel,
-                [Rows(rows, self.tile, left.row, out.row)],
-                [Depth(depth, left.column, right.row, self.terms)],
-                self.lanes,
-                accumulate=accumulate,
-                whole_sum=self.terms,
-            )
-
-
 def copy_matrix(
     source: Matrix, out: Matrix, size: tuple[Index, Index], block: tuple[int, int]
 ) -> None:
@@ -102,11 +58,16 @@ def copy_rows(source: Matrix, out: Matrix, rows: Index, columns: Index, widest: 
 
 
 def copy_transposed(
-    source: Matrix, out: Matrix, rows: Index, columns: Index, block: tuple[int, int]
+    source: Matrix,
+    out: Matrix,
+    rows: Index,
+    columns: Index,
+    block: tuple[int, int],
+    filled: int = 0,
 ) -> None:
-    """Copy whole blocks of `block` rows and columns. Past the last row, that row is repeated."""
+    """Copy whole blocks of `block` rows and columns. The last row is repeated, up to `filled`."""
     height, width = block
-    for down, along in grid([ceil_divide(rows, height), ceil_divide(columns, width)]):
+    for down, along in grid([ceil_divide(filled or rows, height), ceil_divide(columns, width)]):
         starts = (let(minimum(down * height + row, rows - 1)) for row in range(height))
         loaded = [source.at(row).load(Lanes(along * width, width)) for row in starts]
         for column, vector in enumerate(transpose(loaded)):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from compiler.kernels.cpu.matrix import Matrix
 from compiler.kernels.cpu.team import LINE_BYTES, Worker
 from compiler.kernels.tiling import FLOAT_BYTES
 from compiler.optimise.graph import Value
 from compiler.sizes import largest
-from compiler.tir.builder import Index, loop
+from compiler.tir.builder import Index, loop, when
 from compiler.tir.memory import Variable
 from compiler.tir.vector import Vec
 
@@ -25,6 +26,21 @@ def prefetch_row(worker: Worker, table: Value, row: Index) -> None:
     columns = largest(table.type.columns)
     for line in loop(-(-columns // LINE_FLOATS), "line"):
         (worker.pointer(table) + row * columns + line * LINE_FLOATS).prefetch()
+
+
+class RowPrefetch:
+    """Each call fetches one more row of each matrix, until there are none left."""
+
+    def __init__(self, matrices: Sequence[Matrix], rows: Index, columns: int) -> None:
+        self.matrices, self.rows, self.columns = matrices, rows, columns
+        self.row = Variable(Vec.index(0), "ahead")
+
+    def __call__(self) -> None:
+        for _ in when(self.row.current.expr < self.rows):
+            for matrix in self.matrices:
+                for column in range(0, self.columns, LINE_FLOATS):
+                    (matrix.at(self.row.current.expr) + column).prefetch()
+            self.row.add(1)
 
 
 class Prefetch:

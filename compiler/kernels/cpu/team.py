@@ -6,7 +6,7 @@ share is cut into a few tasks, which any thread may run, so that a slow core doe
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from tvm import tirx
@@ -227,6 +227,16 @@ class Worker(Frame):
         major_part, minor_part = divide(self.thread, parts)
         majors = _part(Interval(0, major), major_part, divide(threads, parts)[0])
         return majors, _part(Interval(0, minor), minor_part, parts)
+
+
+def cheapest(most: Index, cost: Callable[[Index], Vec]) -> Index:
+    """The first of the numbers from 1 to `most` that have the least cost."""
+    best, least = Variable(Vec.index(1), "best"), Variable(cost(1), "least")
+    for number in between(2, most + 1, "number"):
+        own = cost(number).shared()
+        best.set((own < least.current).select(Vec.index(number), best.current))
+        least.set(least.current.at_most(own))
+    return let(best.current.expr, "best")
 
 
 def _part(units: Interval, part: Index, parts: Index) -> Interval:

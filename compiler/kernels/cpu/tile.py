@@ -39,6 +39,10 @@ class Form(Enum):
     CHANNELS = auto()  # adjacent columns, each with its own number of left: depthwise
     TERMS = auto()  # adjacent values of k, added up at the end: for very few columns
 
+    @property
+    def terms_in_word(self) -> int:
+        return 2 if self is Form.PAIRS else 1
+
 
 class Rows(NamedTuple):
     """An axis of the rows, with strides. It is run to a whole number of tiles, so leave room."""

@@ -110,6 +110,7 @@ class _QueryBand(_Band):
         self.seen = seen = self.keys_seen(self.first, _BAND, _BAND)
         query = self.first + divide(block.thread, _LANES)[0]
         self.query, is_own = clamped(query, self.queries, _BAND)
+        self.is_first_of_query = both(is_own, equal(divide(block.thread, _LANES)[1], 0))
         self.runs = let(choose(is_own, divide(seen.last - seen.first, self.key_run)[0], 0))
 
     def compare(self, left: Part, right: Part, name: str) -> Matrix:
@@ -127,46 +128,60 @@ class _QueryBand(_Band):
         columns, features = self.matrix(right, self.kv_head).transposed.rows, Interval(0, self.size)
         self.multiply(self.to_features, rows, columns, out, features, self.seen, self.widest)
 
-    def probabilities(self, drops: bool = False) -> Matrix:
+    def probabilities(self, is_forward: bool) -> Matrix:
+        """Forward, they are those after dropout."""
         scores = self.compare(self.q, self.k, "scores")
         self.block.barrier()
-        visible = self.keys_seen(self.query)
 
         def visible_scores(run: Index) -> list[Vec]:
             pairs = zip(self._keys(run), self.load(scores, run), strict=True)
-            return [self.is_among(key, visible).select(score, -math.inf) for key, score in pairs]
-
-        peak = self.reduce(RowMax(), visible_scores)
+            query = Vec.index(self.query)
+            return [self.sees(query, key.columns).select(score, -math.inf) for key, score in pairs]
 
         def weights(run: Index) -> list[Vec]:
             return [((score - peak) * self.attention.scale).exp() for score in visible_scores(run)]
 
-        share = (1 / self.reduce(RowSum(), weights)).shared()
+        if is_forward:
+            peak = self.reduce(RowMax(), visible_scores)
+            share = (1 / self.reduce(RowSum(), weights)).shared()
+            for _ in when(self.saves_softmax and self.is_first_of_query):
+                for saved, number in zip(
+                    self.softmax_of(self.head, self.query), (peak, share), strict=True
+                ):
+                    saved.store(number)
+        else:
+            peak, share = (saved.load() for saved in self.softmax_of(self.head, self.query))
 
         def shares(run: Index) -> Sequence[Vec]:
             normalised = [weight * share for weight in weights(run)]
-            return self.dropped(normalised, run) if drops else normalised
+            return self.dropped(normalised, run) if is_forward else normalised
 
         self.fill(scores, shares)
         return scores
 
     def through_softmax(self, weights: Matrix, slopes: Matrix) -> None:
         """Turn the adjoints of the weights after dropout into those of the unscaled scores."""
+        mixed, adjoint = (self.matrix(Part(value), self.head) for value in self.operands[-2:])
 
-        def weighted(run: Index, shift: Vec | float = 0) -> list[Vec]:
+        def terms(feature: Index) -> list[Vec]:
+            return [mixed.at(self.query, feature).load() * adjoint.at(self.query, feature).load()]
+
+        mean = reduce_row(self.block, RowSum(), _LANES, self.size, self.size, terms)
+        scale = self.unless_keys_are_lone(self.attention.scale)
+
+        def weighted(run: Index) -> list[Vec]:
             pairs = zip(
                 self.dropped(self.load(slopes, run), run), self.load(weights, run), strict=True
             )
-            return [(slope - shift) * weight for slope, weight in pairs]
+            return [(slope - mean) * weight * scale for slope, weight in pairs]
 
-        mean = self.reduce(RowSum(), weighted)
-        self.fill(slopes, lambda run: [one * self.attention.scale for one in weighted(run, mean)])
+        self.fill(slopes, weighted)
 
     def dropped(self, elements: Sequence[Vec], run: Index) -> Sequence[Vec]:
         if not self.attention.dropout:
             return elements
         return [
-            element * self.dropout_factor(self.head, self.query, key)
+            element * self.dropout_factor(self.head, Vec.index(self.query), key.columns)
             for element, key in zip(elements, self._keys(run), strict=True)
         ]
 
@@ -225,7 +240,9 @@ def _bands(grids: Grids, kind: type[Band], heads: int, length: Size, *more: int)
 
 def attend(grids: Grids) -> None:
     with _bands(grids, _QueryBand, grids.primitive.heads, grids.kernel.domain[1]) as band:
-        band.mix(band.probabilities(drops=True), band.v, Part(band.results[0]))
+        weights, result = band.probabilities(is_forward=True), Part(band.results[0])
+        if band.is_wanted(result):
+            band.mix(weights, band.v, result)
 
 
 def attend_back(grids: Grids) -> None:
@@ -233,7 +250,7 @@ def attend_back(grids: Grids) -> None:
     with _bands(grids, _QueryBand, attention.heads, grids.kernel.domain[1]) as band:
         for_queries, for_keys, for_values = band.parts(band.results)
         slopes = band.compare(adjoint, band.v, "slopes")
-        weights = band.probabilities()
+        weights = band.probabilities(is_forward=False)
         band.through_softmax(weights, slopes)
         if attention.dropout:
             band.fill(weights, lambda run: band.dropped(band.load(weights, run), run))
