@@ -2,15 +2,19 @@
 
 Only values with a batch axis are dropped. Statistics are kept, so nothing is updated twice, and a
 kernel that runs again sees the same operands and gives the same bits.
+
+A run makes again all of its values that are still needed, its results too. So nothing that it
+makes is held while it runs, or while what follows it is differentiated.
 """
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, count
+from itertools import accumulate, chain, count
+from math import inf
 
 from compiler.network import Checkpoint
 from compiler.optimise.graph import Value
@@ -27,17 +31,58 @@ def forward_stages(kernels: Iterable[Kernel]) -> list[Kernel]:
     return [k for k in kernels if k.phase == "forward" and TensorType(k.domain).is_batched]
 
 
+def births(stages: Sequence[Kernel]) -> dict[Value, int]:
+    """The stage that makes each value that could be dropped."""
+    written = ((value, number) for number, stage in enumerate(stages) for value in stage.writes)
+    return {value: number for value, number in written if is_droppable(value)}
+
+
+def arrivals(kernels: Sequence[Kernel], stages: Sequence[Kernel]) -> dict[Kernel, int]:
+    """How far back each kernel of the backward pass is: the last stage that is still needed.
+
+    A later layer's value does not count, lest one that a skip carries far hold up all the rest.
+    """
+    born, layers, reached, stage = births(stages), _layers(stages), {}, 0
+    for kernel in reversed(kernels):
+        if kernel.phase != "forward":
+            end = bisect_right(layers, inf if kernel.layer is None else kernel.layer)
+            read = (born[value] for value in kernel.read_roots if born.get(value, end) < end)
+            reached[kernel] = stage = max([stage, *read])
+    return reached
+
+
+def savers(kernels: Sequence[Kernel], stages: Sequence[Kernel]) -> dict[Value, int]:
+    """For each value that is saved for the backward pass, the stage that first needs it there."""
+    born, reached = births(stages), arrivals(kernels, stages)
+    reads = ((v, reached[k]) for k in reversed(kernels) if k in reached for v in k.read_roots)
+    return {value: max(stage, born[value]) for value, stage in reads if value in born}
+
+
+def _layers(stages: Sequence[Kernel]) -> list[float]:
+    return list(accumulate((inf if stage.layer is None else stage.layer for stage in stages), max))
+
+
 def runs_of(kernels: Sequence[Kernel], checkpoints: Iterable[Checkpoint]) -> list[range]:
-    """The forward stages that each checkpoint's layers became."""
-    numbers = (float("inf") if k.layer is None else k.layer for k in forward_stages(kernels))
-    layers = list(accumulate(numbers, max))
-    return [range(bisect_left(layers, c.start), bisect_left(layers, c.stop)) for c in checkpoints]
+    """The forward stages that each checkpoint's layers became.
+
+    Its results are kept, so last stages that make nothing else are left out.
+    """
+    stages = forward_stages(kernels)
+    layers, saver = _layers(stages), savers(kernels, stages)
+    last_reader = {value: i for i, stage in enumerate(stages) for value in stage.read_roots}
+
+    def run(start: int, stop: int) -> range:
+        inner = (value for value in births(stages[start:stop]) if last_reader.get(value, 0) < stop)
+        ends = (saver[value] + 1 for value in inner if value in saver)
+        return range(start, min(max(ends, default=start), stop))
+
+    return [run(bisect_left(layers, c.start), bisect_left(layers, c.stop)) for c in checkpoints]
 
 
 @dataclass(eq=False)
 class _Region:
     run: range
-    dropped: set[Value]  # written inside, and read by no forward kernel outside
+    dropped: set[Value]
     state: set[str]  # the named tensors that it reads
     inner: list[_Region] = field(default_factory=list)
 
@@ -45,11 +90,11 @@ class _Region:
 def recompute(kernels: Sequence[Kernel], runs: Iterable[range]) -> list[Kernel]:
     """Insert the replays of runs, which are nested or disjoint."""
     stages = forward_stages(kernels)
-    pending = _Pending()
+    pending, reached = _Pending(), arrivals(kernels, stages)
     pending.add(_regions(stages, runs))
     schedule: list[Kernel] = []
     for kernel in kernels:
-        while region := pending.take_due(kernel):
+        while kernel in reached and (region := pending.take_due(kernel, reached[kernel])):
             pending.add(region.inner)
             for stage in stages[region.run.start : region.run.stop]:
                 replay = stage.writing([value for value in stage.writes if value in region.dropped])
@@ -72,12 +117,14 @@ class _Pending:
             for cause in region.dropped | region.state:
                 self._by_cause[cause].add(region)
 
-    def take_due(self, kernel: Kernel) -> _Region | None:
-        """A region must run again before its values are read, or its parameters are updated."""
-        if kernel.phase == "forward":
-            return None
-        causes = (*kernel.read_roots, *(value.stored_as for value in kernel.writes))
-        due = (region for cause in causes for region in self._by_cause.get(cause, ()))
+    def take_due(self, kernel: Kernel, stage: int) -> _Region | None:
+        """A region runs again before its parameters are updated, or its values are read.
+
+        What is read before the backward pass has come back to the region is kept until then.
+        """
+        read = (region for value in kernel.read_roots for region in self._by_cause.get(value, ()))
+        updated = (self._by_cause.get(value.stored_as, ()) for value in kernel.writes)
+        due = chain((region for region in read if stage < region.run.stop), *updated)
         if first := min(due, key=self._turns.__getitem__, default=None):
             for cause in first.dropped | first.state:
                 self._by_cause[cause].remove(first)
@@ -85,15 +132,13 @@ class _Pending:
 
 
 def _regions(stages: Sequence[Kernel], runs: Iterable[range]) -> list[_Region]:
-    last_reader = {value: i for i, stage in enumerate(stages) for value in stage.read_roots}
     outermost: list[_Region] = []
     enclosing: list[_Region] = []
     for run in sorted(filter(None, set(runs)), key=lambda run: (run.start, -run.stop)):
         inside = stages[run.start : run.stop]
-        written = (value for stage in inside for value in stage.writes if is_droppable(value))
         region = _Region(
             run,
-            {value for value in written if last_reader.get(value, 0) < run.stop},
+            set(births(inside)),
             {value.stored_as for stage in inside for value in stage.read_roots if value.stored_as},
         )
         while enclosing and enclosing[-1].run.stop <= run.start:

@@ -5,38 +5,56 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import TypeAlias
 
-from compiler.plan.launches import Buffer
+from compiler.plan.launches import Buffer, live_bytes
 from compiler.tir.builder import round_up
 
 # Memory in use, as the starts and ends of its stretches in order. Those that touch are merged.
 _Edges: TypeAlias = list[int]
+_TIGHT = 1.005  # of the most that is alive at once: another try could gain next to nothing
 
 
 def pack(buffers: Sequence[Buffer], alignment: int, gap: int = 0) -> int:
     """Set every offset and give the arena's size. Each buffer is followed by `gap` unused bytes.
 
-    The largest go first, each into the lowest hole that fits. Placed buffers are kept in a segment
-    tree over time, where neighbours merge, so a search does not grow with the number of rivals.
+    The largest go first. Among equals, taking the longest lived first suits mixed sizes, and taking
+    the earliest first wastes nothing if all that matter are equal.
+    """
+    launches = max((buffer.last for buffer in buffers), default=0) + 1
+    by_life = sorted(buffers, key=lambda buffer: (-buffer.bytes, buffer.first - buffer.last))
+    arena, offsets = _place(by_life, alignment, gap)
+    if arena > _TIGHT * max(live_bytes(buffers, launches)):
+        by_birth = sorted(buffers, key=lambda buffer: (-buffer.bytes, buffer.first))
+        arena, offsets = min((arena, offsets), _place(by_birth, alignment, gap), key=itemgetter(0))
+    for buffer, offset in offsets.items():
+        buffer.offset = offset
+    return arena
+
+
+def _place(buffers: Sequence[Buffer], alignment: int, gap: int) -> tuple[int, dict[Buffer, int]]:
+    """Each in turn, into the lowest hole that fits.
+
+    Placed buffers are kept in a segment tree over time, where neighbours merge, so a search does
+    not grow with the number of rivals.
     """
     leaves = 1 << max((buffer.last for buffer in buffers), default=0).bit_length()
     throughout: defaultdict[int, _Edges] = defaultdict(list)  # in use for all of a node's time
     sometime: defaultdict[int, _Edges] = defaultdict(list)  # by a buffer that starts in it
-    arena = 0
-    for buffer in sorted(buffers, key=lambda buffer: (-buffer.bytes, buffer.first - buffer.last)):
+    arena, offsets = 0, {}
+    for buffer in buffers:
         size = round_up(buffer.bytes + gap, alignment)
         first = leaves + buffer.first
         lifetime = list(_covering_nodes(first, leaves + buffer.last + 1))
         birth = [first >> level for level in range(first.bit_length())]
         # A rival is alive at this one's birth, or else is born during its life.
         rivals = [throughout[node] for node in birth] + [sometime[node] for node in lifetime]
-        buffer.offset = _lowest_hole([edges for edges in rivals if edges], size)
-        end = buffer.offset + size
+        offsets[buffer] = start = _lowest_hole([edges for edges in rivals if edges], size)
         for edges in [throughout[node] for node in lifetime] + [sometime[node] for node in birth]:
-            _occupy(edges, buffer.offset, end)
-        arena = max(arena, end)
-    return arena
+            _occupy(edges, start, start + size)
+        arena = max(arena, start + size)
+    return arena, offsets
 
 
 def _covering_nodes(start: int, stop: int) -> Iterator[int]:

@@ -58,19 +58,27 @@ def assign_buffers(
 
     for time, (kernel, dying) in enumerate(zip(kernels, _last_reads(kernels), strict=True)):
         used = {value: find(value) for value in kernel.reads}
-        dying = [old for old in dying if not _has_overlapping_rows(old, target)]
+        reused = donors(kernel, dying, target)
         for value in kernel.writes:
             if not value.stored_as:
-                donor = next((old for old in dying if kernel.may_overwrite(old, value)), None)
-                size = bytes_of(value.type, room)
+                donor, size = reused.get(value), bytes_of(value.type, room)
                 current[value] = current[donor] if donor else Buffer(size, time, time)
-                dying = [old for old in dying if old is not donor]
             used[value] = find(value)
         buffers = tuple(dict.fromkeys(used.values()))
         for buffer in buffers:
             buffer.last = max(buffer.last, wave_ends.get(kernel.wave, time))
         launches.append(Launch(kernel, {v: buffers.index(b) for v, b in used.items()}, buffers))
     return launches
+
+
+def donors(kernel: Kernel, dying: Sequence[Value], target: Target) -> dict[Value, Value]:
+    """For each write that can take the memory of a dying value, that value."""
+    left, found = [old for old in dying if not _has_overlapping_rows(old, target)], {}
+    for value in (value for value in kernel.writes if not value.stored_as):
+        if donor := next((old for old in left if kernel.may_overwrite(old, value)), None):
+            found[value] = donor
+            left.remove(donor)
+    return found
 
 
 def _has_overlapping_rows(value: Value, target: Target) -> bool:

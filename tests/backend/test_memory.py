@@ -30,6 +30,13 @@ def test_buffers_that_live_together_never_overlap(seed):
     assert size <= 1.25 * max(live_bytes(buffers, 70))
 
 
+def test_equal_buffers_are_packed_without_waste():
+    random = Random(0)
+    starts = [random.randrange(200) for _ in range(150)]
+    buffers = [Buffer(640, at, at + random.randrange(20)) for at in starts]
+    assert pack(buffers, alignment=64) == max(live_bytes(buffers, 220))
+
+
 def test_segments_save_memory():
     assert example("deep_resnet", segments=1).program.memory["total"] > 200 * MIB
     assert example("deep_resnet").program.memory["total"] <= 56 * MIB
@@ -52,6 +59,12 @@ def test_a_budget_is_met_with_little_extra_arithmetic():
     flops = [sum(kernel.flops for kernel in step_kernels(compiled)) for compiled in (plain, tight)]
     assert tight.program.memory["total"] <= 28 * MIB
     assert flops[0] < flops[1] < 1.6 * flops[0]
+
+
+def test_a_residual_chain_needs_only_six_of_its_tensors():
+    """Five for a unit's backward pass, and one checkpoint."""
+    with pytest.raises(UserError, match=r"12\.0 MiB  activations and gradients"):
+        _ = example("deep_resnet", memory=1).program
 
 
 def test_a_generous_budget_recomputes_nothing():

@@ -1,6 +1,7 @@
 """What must not change a result: running again, threads, later tokens, checkpoints and budgets."""
 
 import json
+import re
 from functools import cache
 
 import numpy as np
@@ -71,9 +72,14 @@ def test_segments_shrink_the_arena():
     assert segmented["arena"] < plain["arena"]
 
 
-def test_a_memory_budget_changes_no_result():
+@pytest.mark.parametrize("is_least", [False, True])
+def test_a_memory_budget_changes_no_result(is_least):
     expected, plain = chain_run(chain_spec(CHAIN))
     budget = plain["total"] - plain["arena"] // 3
+    if is_least:
+        with pytest.raises(UserError) as refusal:
+            chain_run(chain_spec(CHAIN, memory=1))
+        budget = int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1])
     actual, memory = chain_run(chain_spec(CHAIN, memory=budget))
     assert memory["total"] <= budget
     assert_close(actual, within(0, expected), f"a budget of {budget} bytes")
