@@ -24,7 +24,7 @@ from compiler.optimise.join_gradients import join_gradients
 from compiler.optimise.join_products import join_products
 from compiler.optimise.kernel import Kernel, Schedules
 from compiler.optimise.printing import show_kernels
-from compiler.optimise.recompute import recompute, runs_of
+from compiler.optimise.recompute import recompute, runs_of, spare_slices
 from compiler.optimise.shrink_saved import shrink_saved
 from compiler.optimise.sort_rows import sort_rows
 from compiler.optimise.starts import with_starts
@@ -68,8 +68,8 @@ class Pipeline:
     @cached_property
     def fused(self) -> Schedules:
         lowering, entries = self.lowered.lowering, self.lowered.entries
-        graphs = {name: shrink_saved(read_function(lowering, entries[name])) for name in entries}
-        for rewrite in (sort_rows, join_products, join_gradients):
+        graphs = {name: read_function(lowering, entries[name]) for name in entries}
+        for rewrite in (shrink_saved, sort_rows, join_products, join_gradients):
             graphs = {name: rewrite(graph, self.target) for name, graph in graphs.items()}
         fused = {name: fuse(graph) for name, graph in graphs.items()}
         if "decode" in fused:
@@ -82,7 +82,8 @@ class Pipeline:
         network, schedules = self.network, dict(self.fused)
         for name in schedules.keys() & {"step", "backward"}:
             kernels = self.fused[name]
-            schedules[name] = recompute(kernels, runs_of(kernels, self.lowered.checkpoints))
+            runs = runs_of(kernels, self.lowered.checkpoints) + spare_slices(kernels, network)
+            schedules[name] = recompute(kernels, runs)
         entries = {name: self._plan(kernels, None) for name, kernels in schedules.items()}
         stored = self.lowered.lowering.stored
         written = self.backend.program_type.of(network, self.target, stored, entries, 0)

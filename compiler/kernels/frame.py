@@ -10,9 +10,11 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 from compiler.kernels.samples import start_of
 from compiler.optimise.graph import Op, Value
 from compiler.optimise.kernel import Kernel
+from compiler.primitives.base import BIT
 from compiler.primitives.starts import Starts
 from compiler.sizes import Shape, Size, evaluate, is_ragged
 from compiler.targets import Target
+from compiler.tir.bits import BitPointer
 from compiler.tir.builder import Function, Index, round_up
 from compiler.tir.memory import Pointer
 from compiler.tir.vector import Vec
@@ -109,7 +111,10 @@ class Frame(Function):
 
     def pointer(self, value: Value) -> Pointer:
         slot = self.slots[value]
-        return self.memory(Argument("tensor", slot), f"tensor{slot}", value.type.dtype)
+        argument, name = Argument("tensor", slot), f"tensor{slot}"
+        if value.type.dtype == BIT:
+            return BitPointer(self.memory(argument, name, "int32").buffer, "int32")
+        return self.memory(argument, name, value.type.dtype)
 
     def memory(self, argument: Argument, name: str, dtype: str) -> Pointer:
         if argument not in self.arguments:

@@ -16,10 +16,11 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, count
 from math import inf
 
-from compiler.network import Checkpoint
+from compiler.network import Checkpoint, Network
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.base import TensorType
+from compiler.primitives.movement import Slice
 
 
 def is_droppable(value: Value) -> bool:
@@ -77,6 +78,20 @@ def runs_of(kernels: Sequence[Kernel], checkpoints: Iterable[Checkpoint]) -> lis
         return range(start, min(max(ends, default=start), stop))
 
     return [run(bisect_left(layers, c.start), bisect_left(layers, c.stop)) for c in checkpoints]
+
+
+def spare_slices(kernels: Sequence[Kernel], network: Network) -> list[range]:
+    """The stages that copy a layer's trained channels out of values that are kept anyway."""
+    stages = forward_stages(kernels)
+    saver = savers(kernels, stages)
+
+    def is_spare(stage: Kernel) -> bool:
+        if stage.layer is None or not (stage.anchor and isinstance(stage.anchor.primitive, Slice)):
+            return False
+        is_split = any(one.split for one in network.nodes[stage.layer].parameters.values())
+        return is_split and all(value in saver for value in filter(is_droppable, stage.read_roots))
+
+    return [range(number, number + 1) for number, stage in enumerate(stages) if is_spare(stage)]
 
 
 @dataclass(eq=False)

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from compiler.optimise.graph import Graph, Op, Value, rewritten
-from compiler.primitives.base import TensorType
+from compiler.primitives.base import BIT, TensorType
 from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.pooling import MaxUnpool
 from compiler.scalar.expression import Scalar, constant, variable, where
 from compiler.sizes import with_axis
+from compiler.targets import Target
 
 _ADJOINT, _SAVED = variable(0), variable(1)
 _GATED = Elementwise(where(variable(1, "uint8").equals(0), 0, _ADJOINT), "gated", ())
 
 
-def shrink_saved(graph: Graph) -> Graph:
-    return _keep_sources_only(_keep_gates_only(rewritten(graph, _before_unpooling)))
+@dataclass(frozen=True)
+class _BitGate(Elementwise):
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(operands[0].shape, BIT),)
+
+
+def shrink_saved(graph: Graph, target: Target) -> Graph:
+    # Elsewhere, lanes and threads would write to one word at once.
+    gate = _BitGate if target.backend == "c" else Elementwise
+    return _keep_sources_only(_keep_gates_only(rewritten(graph, _before_unpooling), gate))
 
 
 def _before_unpooling(op: Op) -> Sequence[Op]:
@@ -36,8 +46,8 @@ def _before_unpooling(op: Op) -> Sequence[Op]:
     return [early, Op(unpool.primitive, [early.results[0], winners], unpool.layer, op.phase)]
 
 
-def _keep_gates_only(graph: Graph) -> Graph:
-    """Keep a byte for whether a ReLU let each element through, if nothing needs its value."""
+def _keep_gates_only(graph: Graph, kind: type[Elementwise]) -> Graph:
+    """Keep only whether a ReLU let each element through, if nothing needs its value."""
     readers = _later_readers(graph)
 
     def is_at_hand(value: Value) -> bool:
@@ -52,7 +62,9 @@ def _keep_gates_only(graph: Graph) -> Graph:
         is_alone = gate and not others and reader.operands[1] is value
         maker = value.op if value.op and value.op.phase == "forward" else None
         if gate and is_alone and maker and maker.operands and not is_at_hand(maker.operands[0]):
-            gates[maker] = gates[reader] = Op(gate, [value], maker.layer, "forward")
+            gates[maker] = gates[reader] = Op(
+                kind(gate, "gate", ()), [value], maker.layer, "forward"
+            )
 
     def rewrite(op: Op) -> Sequence[Op]:
         if op not in gates:
@@ -121,10 +133,10 @@ def _slope(op: Op) -> Scalar | None:
     return None
 
 
-def _gate(op: Op) -> Elementwise | None:
-    """If the op only passes or blocks an adjoint: what says which, in one byte."""
+def _gate(op: Op) -> Scalar | None:
+    """If the op only passes or blocks an adjoint: what says which, as 1 or 0."""
     slope = _slope(op)
     if not slope or slope.function is not where or slope.operands[1:] != (_ADJOINT, constant(0)):
         return None
     is_open = slope.operands[0].replacing({_SAVED: variable(0)})
-    return Elementwise(where(is_open, constant(1, "uint8"), 0), "gate", ())
+    return where(is_open, constant(1, "uint8"), 0)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil
 
-from compiler.primitives.base import ITEM_BYTES, TensorType
+from compiler.primitives.base import TensorType, bytes_for
 from compiler.sizes import Length, Shape, Size, evaluate, is_ragged, most_elements, ragged_sizes
 
 
@@ -32,7 +32,7 @@ class Room:
             elements = self.capacity(product) * most_elements(even)
         else:
             elements = most_elements(self._for(self.samples, size) for size in type.shape)
-        return elements * ITEM_BYTES[type.dtype]
+        return bytes_for(elements, type.dtype)
 
     def narrowed(self, type: TensorType) -> TensorType:
         """A feed or a result, whose room is a whole number of its largest samples."""

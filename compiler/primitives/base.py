@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     from compiler.tir.vector import Vec
 
 ITEM_BYTES = {"uint8": 1, "int32": 4, "uint32": 4, "float32": 4, "float64": 8}
+BIT = "uint1"  # 32 elements share a word
+
+
+def bytes_for(elements: int, dtype: str) -> int:
+    if dtype == BIT:
+        return -(-elements // 32) * ITEM_BYTES["int32"]
+    return elements * ITEM_BYTES[dtype]
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class TensorType:
 
     @property
     def bytes(self) -> int:
-        return self.elements * ITEM_BYTES[self.dtype]
+        return bytes_for(self.elements, self.dtype)
 
     @property
     def is_batched(self) -> bool:

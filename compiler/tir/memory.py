@@ -119,10 +119,10 @@ class Pointer:
         return Pointer(allocate(count, dtype, name, scope), dtype)
 
     def __add__(self, elements: Index) -> Pointer:
-        return Pointer(self.buffer, self.dtype, self.offset + elements)
+        return type(self)(self.buffer, self.dtype, self.offset + elements)
 
     def __sub__(self, elements: Index) -> Pointer:
-        return Pointer(self.buffer, self.dtype, self.offset - elements)
+        return type(self)(self.buffer, self.dtype, self.offset - elements)
 
     def shared(self) -> Pointer:
         return replace(self, offset=let(self.offset, "offset"))

@@ -8,6 +8,7 @@ import pytest
 
 from compiler.plan.arena import pack
 from compiler.plan.launches import Buffer, live_bytes
+from compiler.primitives.base import TensorType
 from runtime.errors import UserError
 from tests.backend.support import MIB, example, pipeline, step_kernels
 from tests.parity.harness import assert_matches_pytorch, spec
@@ -104,8 +105,8 @@ def test_a_frozen_batch_norm_runs_in_its_neighbours_kernel():
     assert all(kernel.anchor for kernel in normalising)
 
 
-def kept_for_backward(text):
-    kernels = step_kernels(pipeline(text))
+def kept_for_backward(text, *target):
+    kernels = step_kernels(pipeline(text, *target))
     forward = {value for kernel in kernels if kernel.phase == "forward" for value in kernel.writes}
     later = {
         value for kernel in kernels if kernel.phase != "forward" for value in kernel.read_roots
@@ -137,6 +138,13 @@ def test_a_relu_before_a_frozen_layer_keeps_one_byte():
     body = "first: conv2d(4, 1); relu; conv2d(5, 1); relu6; conv2d(1, 1); global_avg_pool"
     text = spec("x: f32[1, 8, 8]", body, update='["first.*"]')
     assert kept_for_backward(text) == ["uint8[batch, 8, 8, 4]", "uint8[batch, 8, 8, 5]"]
+
+
+def test_in_c_the_biases_of_frozen_norms_keep_one_bit_for_each_relu():
+    body = "conv2d(6, 1); batch_norm; relu6; conv2d(6, 3, groups=6); batch_norm; relu6"
+    text = spec("x: f32[2, 8, 8]", f"{body}; global_avg_pool", update='["[14].bias"]', batch=1)
+    assert kept_for_backward(text, "c") == ["uint1[batch, 6, 6, 6]", "uint1[batch, 8, 8, 6]"]
+    assert TensorType((8, 8, 6), "uint1").bytes == 48
 
 
 @pytest.mark.parametrize(

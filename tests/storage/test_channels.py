@@ -19,8 +19,9 @@ from runtime.artifact.parts import cut, glued
 from runtime.artifact.streams import Stream, Streamed, streams_of
 from runtime.executors.split import Split
 from tests.backend.support import pipeline
-from tests.parity.harness import assert_model_matches, built, loaded, spec
+from tests.parity.harness import assert_close, assert_model_matches, built, loaded, spec
 from tests.parity.random_check import build_less
+from tests.parity.reference import Reference
 from tests.runtime.support import bits
 from tests.targets.c_program import Library, RefusedError, build_library, needs
 
@@ -91,6 +92,15 @@ def test_only_the_trained_channels_are_kept(layer):
         return max(value.type.bytes for value in made & read), sum(state)
 
     assert measure(1) == tuple(4 * size for size in measure(0.25))
+
+
+def test_channels_that_a_norm_keeps_anyway_are_not_kept_twice():
+    def arena(share):
+        body = "repeat 8 { conv2d(16, 1); batch_norm; relu }"
+        text = spec("x: f32[16, 8, 8]", body, f'for "*.weight" {{ channels = {share} }}')
+        return pipeline(text).program.memory["arena"] / (5 * 16 * 8 * 8 * 4)
+
+    assert arena(0.5) < arena(1) + 1.1  # the copies of the one layer that is at work
 
 
 @pytest.mark.parametrize("split", [Split(0, 3), Split(0, 4), Split(1, 2)])
@@ -183,3 +193,27 @@ def test_c_gives_and_takes_it_whole(tmp_path):
         library.set(name, start[name] + is_trained)
         for own in name, f"average/{name}":
             assert np.array_equal(library.state()[own], (start[name] + is_trained).ravel())
+
+
+@needs("gcc")
+def test_c_trains_biases_and_some_channels_through_gates_of_one_bit(tmp_path):
+    body = (
+        "a: conv2d(7, 2); batch_norm; relu6; b: conv2d(7, 3, padding=1, groups=7); batch_norm; "
+        "relu6; conv2d(7, 2, groups=7); relu; c: conv2d(9, 1); relu; global_avg_pool"
+    )
+    group, update = 'for "*.weight" { channels = 0.4 }', '["*.bias", "[abc].weight"]'
+    text = spec("x: f32[3, 6, 5]", body, group, update=update, frozen="int8", optimizer="sgd(lr=1)")
+    network, artifact = read_network(text), compiler.build(text, tmp_path / "c", target="c")
+    assert (artifact / "ir/training.txt").read_text().count("uint1")
+    library = Library(artifact, build_library(artifact, tmp_path / "model.so"))
+    library["init"]()
+    drawn = streams_of(read_learned(artifact).parameters)
+    state = dict(Streamed(as_stored(drawn, read_meta(artifact))))
+    for samples in 5, 3:
+        batch = draw_batch(network, np.random.default_rng(samples), samples, {})
+        expected = Reference(network).expect(state, batch, training=True)
+        library.loss("step", batch)
+        after = {name: library.state()[name].reshape(state[name].shape) for name in network.trained}
+        steps = {f"gradient of {name}": state[name] - one for name, one in after.items()}
+        assert_close(steps, {name: expected[name] for name in steps}, f"{samples} samples")
+        state |= after
