@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 from tvm import ir, tirx
 from tvm_ffi import structural_equal, structural_hash
 
-from compiler.codegen.stages import Call, Stage, stages_of
+from compiler.codegen.stages import Call, Stage
 from compiler.kernels.frame import Argument, Subroutine
-from compiler.plan.program import THREAD_HEADER_BYTES, Entry, Program
+from compiler.plan.program import Program
 from compiler.sizes import Size, evaluate
-from compiler.tir.builder import Expr, Index, call, divide, equal, loop, when
+from compiler.tir.builder import Expr, Index, call, divide, equal, when
 from compiler.tir.memory import Pointer
 
 
