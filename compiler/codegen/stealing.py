@@ -18,7 +18,8 @@ from typing import Any
 
 from tvm import tirx
 
-from compiler.codegen.calls import Task, byte_offset, rounds_of
+from compiler.codegen.calls import Task, rounds_of
+from compiler.codegen.headers import Headers, Patience, leave_shared_core
 from compiler.codegen.stages import Stage
 from compiler.plan.program import THREAD_HEADER_BYTES, Program
 from compiler.tir import atomic
@@ -32,9 +33,7 @@ from compiler.tir.builder import (
     call,
     choose,
     divide,
-    emit,
     equal,
-    expression,
     let,
     loop,
     minimum,
@@ -42,96 +41,10 @@ from compiler.tir.builder import (
     when,
     while_loop,
 )
-from compiler.tir.memory import Pointer, Variable
+from compiler.tir.memory import Variable
 from compiler.tir.vector import Vec
-from runtime.executors.pool import SEMAPHORE_OFFSET, SETTINGS, SETTINGS_OFFSET
 
-_SPINS = 128  # then a waiting thread yields its core
-_YIELDS = 2048  # about a millisecond, which spans the gap between two steps. Then it sleeps
-_NAP_MICROSECONDS = 50
-_RELAX: dict[str, tuple[Any, ...]] = {
-    "x86_64": ("llvm.x86.sse2.pause",),
-    "aarch64": ("llvm.aarch64.hint", 1),
-}
-
-_WIDE = "call", "claimed", "limit", "stride", "done", "open", "first", *SETTINGS
-# A thread's header, by byte. What one thread writes and another watches has a cache line alone.
-_FIELDS = {
-    # Its own state. `limit` is the ticket at which the stage ends.
-    "claimed": 0,
-    "call": 8,
-    "limit": 16,
-    "stride": 24,
-    "threads": 32,
-    "team": 36,
-    "tasks": 40,
-    "owner": 44,
-    "task": 48,
-    "pending": 52,
-    "launch": 56,
-    # In thread 0's only: the call that is open, its first ticket, and what the runtime has set.
-    "open": 64,
-    "first": 72,
-    "entry": 80,
-    "invited": 84,
-    **{name: SETTINGS_OFFSET + 8 * place for place, name in enumerate(SETTINGS)},
-    "semaphore": SEMAPHORE_OFFSET,
-    "done": 192,
-}
 _NONE = -1  # as an owner: the thread has no task
-
-
-class Headers:
-    """The threads' headers, which lie together ahead of all their scratch memory."""
-
-    def __init__(self, program: Program, memory: Expr) -> None:
-        self.program, self.start = program, byte_offset(memory, program.offsets["threads"])
-        self._views = {size: Pointer.to(self.start, f"int{8 * size}") for size in (4, 8)}
-
-    def __getitem__(self, key: tuple[Index, str]) -> Expr:
-        return self.field(*key).load().expr
-
-    def __setitem__(self, key: tuple[Index, str], value: Index) -> None:
-        field = self.field(*key)
-        field.store(Vec(tirx.Cast(field.dtype, expression(value)), field.dtype, 1))
-
-    def field(self, thread: Index, name: str) -> Pointer:
-        size = 8 if name in _WIDE else 4
-        return self._views[size] + thread * (THREAD_HEADER_BYTES // size) + _FIELDS[name] // size
-
-    def scratch(self, thread: Index, stride: Expr) -> Expr:
-        headers = tirx.max(self[0, "capacity"], 1) * THREAD_HEADER_BYTES
-        return byte_offset(self.start, headers + stride * thread)
-
-
-class Patience:
-    """For a loop that waits. It gives up the core by degrees, so that other programs get on."""
-
-    def __init__(self, program: Program) -> None:
-        self._relax = _RELAX[program.target.architecture]
-        self._tries = Variable(Vec.index(0), "tries")
-
-    @property
-    def is_spinning(self) -> Condition:
-        return self._tries.current.expr < _SPINS
-
-    @property
-    def is_awake(self) -> Condition:
-        return self._tries.current.expr < _SPINS + _YIELDS
-
-    def wait(self) -> None:
-        for is_spinning in branch(self.is_spinning):
-            if is_spinning:
-                intrinsic(*self._relax)
-                continue
-            for is_awake in branch(self.is_awake):
-                # Only to an idle core will the system move a thread that it has set aside.
-                call("sched_yield") if is_awake else call("usleep", _NAP_MICROSECONDS)
-        self._tries.set((self._tries.current + 1).at_most(2**30))
-
-
-def intrinsic(name: str, *arguments: Expr) -> None:
-    emit(tirx.Evaluate(tirx.call_llvm_intrin("void", name, *map(expression, arguments))))
 
 
 def take_tasks(headers: Headers, memory: Expr, thread: Index, stage: Stage) -> Iterator[Task]:
@@ -175,6 +88,7 @@ def _begin(function: Function, headers: Headers, thread: Index) -> None:
     team = headers[thread, "team"]
     for _ in when(both(team > 1, tasks > team)):
         headers[thread, "tasks"] = minimum(divide(tasks, team)[0], most)
+        leave_shared_core(headers, thread)
     headers[thread, "owner"] = _NONE
 
 

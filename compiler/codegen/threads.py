@@ -17,8 +17,9 @@ from typing import Any
 from tvm import tirx
 
 from compiler.codegen.calls import Symbols, call_stage
+from compiler.codegen.headers import Headers, Patience, intrinsic
 from compiler.codegen.stages import Stage, stages_of
-from compiler.codegen.stealing import Headers, Patience, intrinsic, stealing_functions, take_tasks
+from compiler.codegen.stealing import stealing_functions, take_tasks
 from compiler.plan.program import Program
 from compiler.tir import atomic
 from compiler.tir.builder import (
