@@ -31,6 +31,7 @@ from compiler.optimise.starts import with_starts
 from compiler.optimise.waves import in_waves
 from compiler.plan.budget import fit_budget
 from compiler.plan.describe import describe_optimizer_state, describe_step
+from compiler.plan.front import with_fronts
 from compiler.plan.generation import describe_generation
 from compiler.plan.program import Entry, Program, Routines
 from compiler.plan.room import Room
@@ -109,6 +110,8 @@ class Pipeline:
     def program(self) -> Program:
         """Generated kernels, and an address for everything."""
         fitted, guard = self._fitted, self.backend.guard
+        if self.backend.keeps_fronts:
+            return with_fronts(fitted, self.fused, self._plan)
         if not guard:
             return fitted
         entries = {

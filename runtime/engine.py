@@ -27,6 +27,7 @@ from runtime.executors.base import (
     Executor,
     average_name,
     gradient_name,
+    half_for,
     output_name,
 )
 from runtime.pace import Pace
@@ -60,7 +61,9 @@ class Engine:
     ) -> None:
         """Large copies of the state are set aside in `directory`."""
         self._state, self.directory = State(executor, meta, directory), directory
-        self.signature = Signature.from_meta(meta, tokenizer)
+        self.meta, self.signature = meta, Signature.from_meta(meta, tokenizer)
+        self.edition = 0  # grows whenever weights that no step trains may have been replaced
+        self._has_fronts = bool(meta["program"].get("fronts"))
         self.shapes = {one["name"]: tuple(one["shape"]) for one in meta["parameters"]}
         self._trained = [one["name"] for one in meta["parameters"] if one["trained"]]
         self.frozen = [
@@ -83,6 +86,12 @@ class Engine:
     @executor.setter
     def executor(self, executor: Executor) -> None:
         self._state.abandon(executor)
+
+    @property
+    def training_entry(self) -> Entry:
+        """The one to which `learn` gives its batches."""
+        is_apart = self._pieces or self.settings.accumulate > 1 or self.ranks.size > 1
+        return "backward" if is_apart else "step"
 
     def own_part(self, dataset: Dataset) -> Dataset:
         """The data set whose batches this engine takes, out of those that all ranks take."""
@@ -151,6 +160,7 @@ class Engine:
             observe = partial(self._add, tally)
             given = self.executor, self.weighing, self._divisors
             return self._pieces.run(*given, entry, batch, controls, observe)
+        entry = half_for(entry, batch.feeds) if self._has_fronts else entry
         loss = self.executor.run(entry, batch.feeds, batch.sizes, controls)
         self._add(tally, batch, loss)
         return loss
@@ -160,7 +170,7 @@ class Engine:
         weights, divisors = self.weighing.of_each(joined), self.weighing.divisors_of_each(joined)
         self._divisors = dict.fromkeys(divisors, 1.0)
         given = joined.feeds, joined.sizes, controls, joined.calls, divisors
-        results = self.executor.repeat(entry, *given)
+        results = self.executor.repeat(half_for(entry, joined.feeds), *given)
         losses = np.where(weights, results[LOSS], 0)
         tally.add_each(joined, losses, weights, lambda name: results[output_name(name)])
         return losses
@@ -256,6 +266,7 @@ class Engine:
     def write(self, parameters: Tensors) -> None:
         """Replace some parameters and their averages, also for an unfinished run that goes on."""
         streams = self._with_averages(streams_of(parameters))
+        self.edition += not parameters.keys() <= set(self._trained)
         self._state.write(streams)
         latest, best = (
             Streamed({n: one for n, one in kept.items() if n.partition("/")[2] not in streams})
@@ -265,6 +276,7 @@ class Engine:
 
     def take(self, weights: Tensors) -> None:
         """Replace some parameters and averages by those of a kept snapshot."""
+        self.edition += 1
         self._state.set(streams_of(weights))
 
     def restart_optimizer(self) -> None:
@@ -307,6 +319,7 @@ class Engine:
 
     def restore(self, snapshot: Learned) -> None:
         """From a snapshot that was saved or kept."""
+        self.edition += 1
         held = self._with_averages(snapshot.weights)
         held |= streams_of(snapshot.optimizer, snapshot.gradients)
         self._state.set(dict.fromkeys((*self._slots, *self._gradients)) | held)
@@ -319,8 +332,10 @@ class Engine:
         pairs = self._averages.items()
         return {average: weights[name] for name, average in pairs if name in weights} | weights
 
-    def _add(self, tally: Tallies | None, batch: Batch, loss: float) -> None:
-        if tally:
+    def _add(self, tally: Tallies | None, batch: Batch, loss: float | None) -> None:
+        if isinstance(tally, Tally) and loss is None:
+            tally.samples += batch.sizes["batch"]
+        elif tally and loss is not None:
             tally.add(batch, loss, self.weighing.of(batch), self.executor.output)
 
     def _give(self) -> None:

@@ -12,7 +12,7 @@ from runtime.artifact import Meta
 from runtime.data.ragged import Feed, empty, flat
 from runtime.data.signature import Batch, axis_size
 from runtime.data.terms import Output
-from runtime.executors.base import FIRST_SAMPLE, Controls, Entry, Executor
+from runtime.executors.base import FIRST_SAMPLE, Controls, Entry, Executor, half_for
 from runtime.weighing import Weighing
 
 
@@ -69,19 +69,25 @@ class Pieces:
         entry: Entry,
         batch: Batch,
         controls: Controls,
-        observe: Callable[[Batch, float], None],
+        observe: Callable[[Batch, float | None], None],
     ) -> float:
         """Give the loss, and add the gradients, that the whole batch would.
 
         `divisors` stand in for those of its class terms. `observe` gets each piece and its loss,
-        while its results are still in place.
+        while its results are still in place, or None for one that did not run.
         """
         whole, total = weighing.of(batch), 0.0
         totals = weighing.own_divisors(batch) | dict(divisors)
         for piece in self.cut(entry, batch):
             weight = weighing.of(piece.batch)
+            half = half_for(piece.entry, piece.batch.feeds)
             if not weight and entry == "backward":  # its mean would divide by zero
-                self.run(executor, weighing, divisors, "evaluate", piece.batch, controls, observe)
+                if half == piece.entry:
+                    self.run(
+                        executor, weighing, divisors, "evaluate", piece.batch, controls, observe
+                    )
+                else:  # `evaluate` lacks its inputs, but no score counts an ignored target
+                    observe(piece.batch, None)
                 continue
             share = weight and weight / whole
             given = {name: divisor * share for name, divisor in totals.items()}
@@ -89,7 +95,7 @@ class Pieces:
             for name, number in given.items():
                 executor.write(name, np.array(number, np.float32))
             own = controls._replace(loss_weight=controls.loss_weight * share)
-            loss = executor.run(piece.entry, piece.batch.feeds, piece.batch.sizes, own)
+            loss = executor.run(half, piece.batch.feeds, piece.batch.sizes, own)
             observe(piece.batch, loss)
             total += loss * share if weight else 0
         return total if whole else nan

@@ -28,6 +28,7 @@ class Backend(ABC):
     has_caches: ClassVar[bool] = False  # it can run the entry that decodes
     # Whether its code is called only by the runtime, which can cut a batch into pieces.
     runs_pieces: ClassVar[bool] = False
+    keeps_fronts: ClassVar[bool] = False  # a run can keep a frozen front's results
     program_type: ClassVar[type[Program]] = Program  # which says where tensors lie
 
     @property

@@ -17,6 +17,7 @@ from compiler.kernels.frame import Routine
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.plan.describe import describe_program
+from compiler.plan.front import describe_fronts
 from compiler.plan.program import Program
 from compiler.targets.llvm import llvm_target
 
@@ -25,6 +26,7 @@ class Native(Backend):
     has_caches = True
     is_kernel_by_kernel: ClassVar[bool] = False
     runs_pieces: ClassVar[bool] = True
+    keeps_fronts: ClassVar[bool] = True
 
     def generate(self, kernel: Kernel, slots: Mapping[Value, int]) -> Routine:
         return cpu.generate(kernel, slots, self.target)
@@ -49,11 +51,13 @@ class Native(Backend):
         # The loader knows a library by its path, so a rebuilt one must have another.
         name = f"step-{sha256(library).hexdigest()[:16]}.so"
         described = describe_program(program, name, self.is_kernel_by_kernel)
+        describe_fronts(program, described)
         return Code({name: library}, described | {"repeats": not self.is_kernel_by_kernel})
 
 
 class Debug(Native):
     is_kernel_by_kernel = True
+    keeps_fronts = False
 
     @property
     def guard(self) -> int:

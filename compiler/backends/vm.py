@@ -24,6 +24,7 @@ class VirtualMachine(Native):
     has_caches = False
     is_kernel_by_kernel = True
     runs_pieces = False
+    keeps_fronts = False
 
     def build(self, program: Program, description: Mapping[str, Any]) -> Code:
         target = llvm_target(self.target)

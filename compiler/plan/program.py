@@ -38,6 +38,8 @@ class Routines:
 
     def __getitem__(self, launch: Launch) -> Routine:
         kernel = launch.kernel
+        if not (kernel.ops and kernel.writes):  # an entry's boundary
+            return Routine("", ())
         # A budget's search meets the same ops many times, and signatures are slow to compare.
         identity = kernel.ops, kernel.writes, *launch.slots.values()
         if identity not in self._known:
@@ -54,6 +56,7 @@ class Entry:
     routines: list[Routine]
     arena: int  # bytes
     room: Room | None = None  # unless it is for whole batches
+    boundary: Launch | None = None  # of half an entry: where the frozen front's results lie
 
     @staticmethod
     def of(
@@ -210,7 +213,9 @@ class Program:
         keeps_gradients = "backward" in self.entries and "step" not in self.entries
         entries = {name: entry for name, entry in self.entries.items() if name != "decode"}
         is_unused = {"backward": not keeps_gradients, "predict": bool(self.only_predicted)}
-        in_use = [entry for name, entry in entries.items() if not is_unused.get(name)]
+        in_use = [
+            entry for name, entry in entries.items() if not is_unused.get(name.split(".")[-1])
+        ]
         parts = dict.fromkeys(("params", "optimizer", "inputs"), 0)
         for name, tensor in self.stored.items():
             is_idle = name.startswith("gradient/") and not keeps_gradients

@@ -54,7 +54,7 @@ class Batch(NamedTuple):
         """Each of the batches that are joined in it."""
         if self.calls == 1:
             return iter([self])
-        if self.ragged:
+        if np.ndarray in map(type, self.sizes.values()):
             return (self.some(number, 1) for number in range(self.calls))
         sizes = {**self.sizes, "batch": self.sizes["batch"] // self.calls}
         parts = (feed.reshape(self.calls, -1, *feed.shape[1:]) for feed in self.feeds.values())

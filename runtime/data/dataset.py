@@ -16,7 +16,7 @@ from runtime.data.conversion import NO_CONVERSION, Conversion
 from runtime.data.ragged import Feed, by_position
 from runtime.data.signature import Array, Batch
 from runtime.data.spool import Strings
-from runtime.executors.base import TARGET
+from runtime.executors.base import TARGET, lengths_name
 
 if TYPE_CHECKING:
     from runtime.data.series.times import Timeline
@@ -47,7 +47,10 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, runs: Iterator[Array]) -> Iterator[Feeds]:
-        """Fresh arrays for each run of indices in turn. It may work ahead."""
+        """Fresh arrays for each run of indices in turn. It may work ahead.
+
+        A length that no feed shows may stand among them, under its `lengths_name`.
+        """
 
     def digest(self) -> bytes:
         """Something that changes when the samples do."""
@@ -149,6 +152,10 @@ class Dataset:
         augment = self.augmentation.draw(random, len(order)) if self.augmentation else None
         return self._batches(order[: numbers.stop * batch], batch, numbers.start, augment)
 
+    def at(self, runs: Iterator[Array]) -> Iterator[Batch]:
+        """The samples at each run of positions, as they are."""
+        return self._gather(self.indices, runs, None)
+
     def part(self, is_chosen: Array) -> Dataset:
         return replace(self, indices=_as_array(self.indices)[is_chosen])
 
@@ -200,9 +207,15 @@ class Dataset:
         batch = len(own)
         size = batch * self.source.sample_bytes
         step = max(1, (_TINY_GATHER_BYTES if size <= _TINY_BATCH_BYTES else GATHER_BYTES) // size)
-        runs, runs_ahead = tee(
-            _positions(starts[first : first + step], own) for first in range(0, len(starts), step)
-        )
+        runs = (_positions(starts[at : at + step], own) for at in range(0, len(starts), step))
+        for joined in self._gather(order, runs, augment):
+            yield joined._replace(calls=joined.sizes["batch"] // batch)
+
+    def _gather(
+        self, order: Array | range, wanted: Iterator[Array], augment: Augment | None
+    ) -> Iterator[Batch]:
+        """The samples at each run of positions in `order`."""
+        runs, runs_ahead = tee(wanted)
         indices = (
             order.start + order.step * run if isinstance(order, range) else order[run]
             for run in runs_ahead
@@ -211,8 +224,9 @@ class Dataset:
         for run, given in zip(runs, self.source.read(indices), strict=True):
             if augment:
                 augment(cast(Rectangles, given), run)
+            sizes = {name: given.pop(lengths_name(name), least) for name, least in lengths.items()}
             feeds = self.conversion.feeds(self._with_target(given))
-            yield Batch.of(feeds, {**lengths, "batch": len(run)}, scale, len(run) // batch)
+            yield Batch.of(feeds, {**sizes, "batch": len(run)}, scale)
 
     def _with_target(self, feeds: Feeds) -> Feeds:
         if self.reconstruction:

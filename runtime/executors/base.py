@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 # backward  like step, but adds `loss_weight` times each gradient to "gradient/<name>" instead
 # apply     updates parameters and optimizer state from the "gradient/" tensors, and zeroes them
 # decode    a text's next tokens -> each causal output's last position; extends the caches
+# front.E   inputs -> what E's frozen front makes of them
+# rest.E    like E, but is fed those results in place of the inputs that only the front reads
 Entry: TypeAlias = str
 
 TARGET = "<target>"  # the name under which targets are fed; no input can have it
@@ -44,6 +46,24 @@ def best_name(output: str) -> str:
 def next_scores_name(output: str) -> str:
     """The output of `decode` that is the last position of another."""
     return f"{_DECODING}/{output}"
+
+
+def front_name(entry: Entry) -> Entry:
+    return f"front.{entry}"
+
+
+def rest_name(entry: Entry) -> Entry:
+    return f"rest.{entry}"
+
+
+def kept_name(entry: Entry, number: int) -> str:
+    """An output of an entry's front, and a feed of its rest."""
+    return f"<front>/{entry}/{number}"
+
+
+def half_for(entry: Entry, feeds: Mapping[str, Any]) -> Entry:
+    """Its rest, for samples that have been through its front."""
+    return rest_name(entry) if kept_name(entry, 0) in feeds else entry
 
 
 def cache_name(number: int) -> str:

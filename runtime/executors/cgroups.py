@@ -1,5 +1,6 @@
-"""The share of CPU time that control groups leave this process, under version 1 or 2."""
+"""The CPU time and memory that control groups leave this process, under version 1 or 2."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from math import inf
@@ -8,10 +9,18 @@ from pathlib import Path, PurePosixPath
 
 def cpu_quota(process: Path = Path("/proc/self")) -> float:
     """In cores: the least that its own group, or any above it, allows."""
-    return min(map(_quota, _cpu_groups(process)), default=inf)
+    return min(map(_quota, _groups(process, "cpu")), default=inf)
 
 
-def _cpu_groups(process: Path) -> Iterator[Path]:
+def memory_limit(process: Path = Path("/proc/self")) -> float:
+    """In bytes, likewise."""
+    names = "memory.max", "memory.limit_in_bytes"
+    files = (group / name for group in _groups(process, "memory") for name in names)
+    limits = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
+    return min((int(limit) for limit in limits if limit != "max"), default=inf)
+
+
+def _groups(process: Path, wanted: str) -> Iterator[Path]:
     try:
         memberships = (process / "cgroup").read_text().splitlines()
         mounts = (process / "mountinfo").read_text(errors="replace").splitlines()
@@ -25,8 +34,8 @@ def _cpu_groups(process: Path) -> Iterator[Path]:
     }
     for line in mounts:
         _, _, _, root, mount_point, *_, kind, _, options = line.split(" ")
-        is_version_1 = kind == "cgroup" and "cpu" in options.split(",")
-        if group := own.get("cpu") if is_version_1 else kind == "cgroup2" and own.get(""):
+        is_version_1 = kind == "cgroup" and wanted in options.split(",")
+        if group := own.get(wanted) if is_version_1 else kind == "cgroup2" and own.get(""):
             # A container mounts only its own part of the hierarchy.
             below = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
             yield from (Path(mount_point, one) for one in (below, *below.parents))

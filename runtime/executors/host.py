@@ -9,7 +9,7 @@ from platform import machine
 from typing import Any
 
 from runtime.errors import UserError
-from runtime.executors.cgroups import cpu_quota
+from runtime.executors.cgroups import cpu_quota, memory_limit
 
 
 def cpu_features() -> frozenset[str]:
@@ -21,6 +21,17 @@ def cpu_features() -> frozenset[str]:
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's share of CPU time."""
     return ceil(min(len(os.sched_getaffinity(0)), cpu_quota()))
+
+
+def available_memory() -> float:
+    """The bytes that this process could still take, within its container's limit."""
+
+    def field(path: str, name: str) -> int:
+        with open(path) as lines:
+            return next((int(line.split()[1]) * 1024 for line in lines if line.startswith(name)), 0)
+
+    own = field("/proc/self/status", "VmRSS:")
+    return min(field("/proc/meminfo", "MemAvailable:"), memory_limit() - own)
 
 
 def require_cpu(directory: Path, target: Mapping[str, Any]) -> None:

@@ -119,7 +119,8 @@ class StaticExecutor(PlannedExecutor):
                 self.pool.release(*span)
 
     def _is_half_full(self) -> bool:
-        fed, room = (sum(one.size for one in it.values()) for it in (self._feeds, self._inputs))
+        names = [name for name, view in self._feeds.items() if view.size]
+        fed, room = (sum(it[name].size for name in names) for it in (self._feeds, self._inputs))
         return 2 * fed >= room
 
     def _call(self, entry: Entry, number: int, threads: int) -> None:

@@ -24,6 +24,7 @@ _NOTICEABLE_SHARE, _FORGOTTEN_SHARE = 0.05, 0.001
 class Progress:
     def __init__(self, run: Run, quiet: bool = False) -> None:
         self._run, self._quiet = run, quiet
+        self._said: set[str] = set()
         self.due = 0.0  # when to refresh the bar next
         self.is_unheard = False  # its reader has gone, as `head` does
 
@@ -70,6 +71,10 @@ class Progress:
             key: one for key, one in record.items() if kind_of(key.removeprefix(VALID)) in kinds
         }
         self.say(f"{epoch}  {format_scores(shown)}  {record['seconds']:.2f} s")
+        for line in self._run.keeping.news():
+            if line not in self._said:
+                self._said.add(line)
+                self.say(line)
 
     def ended(self, worse: Mapping[str, float] | None, can_revert: bool) -> None:
         run, position = self._run, self._run.position

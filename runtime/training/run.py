@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from math import inf, isfinite
 from typing import Any, TypeAlias
 
 from runtime.artifact import Counters, Learned
 from runtime.artifact.streams import Stream, Streamed, Tensors, streams_of
-from runtime.data import Batch, Dataset, TrainingData
-from runtime.data.converted import converted_once
+from runtime.data import Batch, TrainingData
 from runtime.engine import Engine
 from runtime.errors import NonFiniteError
 from runtime.scores import VALID, Scores, as_json, is_score, merit
 from runtime.scores.tally import Results, Scoring, Tally
 from runtime.training.baseline import is_worse, sampled_scores
+from runtime.training.keeping import Keeping
 from runtime.training.plan import Extent, Plan
 
 Record: TypeAlias = Mapping[str, Any]  # of one epoch
@@ -74,6 +73,7 @@ class Run:
         self._has_new_layers = bool((engine.records.data or {}).get("redrawn"))
         self._history = list(engine.records.history)
         self._best: dict[str, Stream] = {}
+        self._keeping: Keeping | None = None
         if stored and self.is_resumed:
             self._go_to(stored)
         else:
@@ -98,6 +98,13 @@ class Run:
         waited = self.epochs_done - self.position.best_epoch
         is_early = self.is_stopped or waited >= (self.plan.patience or inf)
         return is_early or self.epochs_done == self.epochs
+
+    @property
+    def keeping(self) -> Keeping:
+        """It starts afresh whenever the frozen weights may have been replaced."""
+        if not self._keeping or self._keeping.edition != self.engine.edition:
+            self._keeping = Keeping(self.engine, self.epochs - self.epochs_done > 1)
+        return self._keeping
 
     def start(self) -> None:
         engine = self.engine
@@ -142,12 +149,13 @@ class Run:
         start = self.position.done - self.epochs_done * self.epoch_batches
         count = min(self.epoch_batches - start, self.position.batches - self.position.done)
         seed, epoch = self.engine.settings.seed, len(self._history)
-        return self._training_samples.joined_epoch(
-            self._batch, seed, epoch, range(start, start + count)
-        )
+        samples = self.keeping.dataset(self.engine.training_entry, self.train)
+        return samples.joined_epoch(self._batch, seed, epoch, range(start, start + count))
 
     def validation_batches(self) -> Iterator[Batch]:
-        return self._validation_samples.joined(self._batch) if self.valid else iter(())
+        if not self.valid:
+            return iter(())
+        return self.keeping.dataset("evaluate", self.valid).joined(self._batch)
 
     def place_of(self, batch: int) -> tuple[int, int]:
         """The epoch of the run, and the batch of that epoch. All three count from 1."""
@@ -180,6 +188,7 @@ class Run:
 
     def end(self) -> Learned:
         """Go back to the best weights, if any were kept, and give the state to save."""
+        self._keeping = None
         self.engine.take(Streamed(self._best))
         self.engine.note(run=None, history=tuple(self._history))
         return self.engine.snapshot()
@@ -199,15 +208,6 @@ class Run:
         scores = {name: score for name, score in own.items() if is_score(name)}
         samples = len(self.valid) if self.valid else last["samples"]
         return {**(self.position.best_scores or scores), "samples": samples}
-
-    @cached_property
-    def _training_samples(self) -> Dataset:
-        return converted_once(self.train) if self.epochs > 1 else self.train
-
-    @cached_property
-    def _validation_samples(self) -> Dataset:
-        assert self.valid
-        return converted_once(self.valid) if self.epochs > 1 else self.valid
 
     def _extent(self, counters: Counters | None) -> Extent:
         return self.plan.extent(self.engine.settings, counters, self.train, self.valid)

@@ -37,6 +37,12 @@ SPECS = SPECS | {
           optimizer = sgd(lr=0.5, momentum=0.9)
         }
     """,
+    "fronted": """
+        model fronted {
+          input x: f32[32, 16, 16]; conv2d(32, 3); relu; global_avg_pool; head: dense(2)
+        }
+        train { batch = 4; loss = mse; optimizer = sgd(lr=0.1); update = ["head.*"] }
+    """,
     "dropping": """
         model dropping { input x: f32[64]; dense(64); dropout(0.5) }
         train { batch = 2; loss = mse; optimizer = sgd(lr=1) }
@@ -124,6 +130,18 @@ def test_samples_of_different_lengths_weigh_by_their_positions(fresh, tmp_path, 
     options = ["--data", lengths.lines(tmp_path / "a.jsonl", *samples), "--epochs", "2"]
     together, alone = fresh(name), fresh(name)
     train(2, together, *options)
+    assert main(["train", str(alone), *options]) == 0
+    assert_same_training(together, alone)
+
+
+@needs_mpi
+def test_each_rank_keeps_the_frozen_fronts_results_that_it_meets(fresh, tmp_path):
+    x = np.random.default_rng(0).normal(size=(9, 32, 16, 16)).astype(np.float32)
+    data = write_npz(tmp_path / "data.npz", (x, x[:, 0, 0, :2]))
+    options = ["--data", data, "--valid", data, "--epochs", "3"]
+    together, alone = fresh("fronted"), fresh("fronted")
+    status, _, err = finish(start(2, together, *options))
+    assert status == 0 and "results for 5 training and 5 validation samples" in err, err
     assert main(["train", str(alone), *options]) == 0
     assert_same_training(together, alone)
 
