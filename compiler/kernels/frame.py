@@ -63,6 +63,7 @@ class Routine:
     tasks: int = 0  # how many its work is worth, among all threads
     most_tasks: int = 1  # for each thread
     task_bytes: int = 0  # of one task's partial results
+    overreads_operands: bool = False  # its anchor's, and not only its scratch
 
 
 class ScratchTooLarge(Exception):

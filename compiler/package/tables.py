@@ -142,7 +142,8 @@ def _cost_cells(costs: Sequence[Mapping[str, Any]]) -> list[str]:
 def _parameter_summary(meta: Mapping[str, Any]) -> str:
     layers = [layer for layer, _ in _statements(meta)]
     total, trained = (sum(layer[key] for layer in layers) for key in ("parameters", "trained"))
-    share = f"{trained:,} trained" if meta["training"] else "no train section"
+    lack = "only predicts" if "predict_only" in meta.get("overrides", ()) else "no train section"
+    share = f"{trained:,} trained" if meta["training"] else lack
     return f"model {meta['name']}: {len(layers):,} layers, {total:,} parameters, {share}"
 
 

@@ -36,7 +36,7 @@ class DeviceProgram(Program):
         overread = {
             operand.root.stored_as
             for launch, routine in self._calls()
-            if routine.overread and launch.kernel.anchor
+            if routine.overreads_operands and launch.kernel.anchor
             for operand in launch.kernel.anchor.operands
         }
         unscaled = (one.name for one in network.inputs if one.name not in network.scaled_inputs)

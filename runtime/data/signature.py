@@ -182,7 +182,10 @@ class Signature:
 
     def require_loss(self) -> None:
         if self.loss is None:
-            raise UserError("this model only predicts: its spec has no train section with a loss")
+            raise UserError(
+                "this model only predicts: its spec has no train section with a loss, "
+                "or it was built with --predict-only"
+            )
 
     def check(self, x: Any, y: Any = None) -> Batch:
         """Check one sample or more. `x` and `y` are each an array or a list, or a dict by name."""

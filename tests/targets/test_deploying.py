@@ -10,11 +10,13 @@ import pytest
 import compiler
 import runtime
 from benchmarks.cortex_m.firmware import TOOLS, Firmware
-from benchmarks.workload import Batch
+from benchmarks.workload import Batch, draw_batch
 from compiler.cli import main
 from compiler.codegen.c.measuring import COMMAND_VARIABLE, measure
+from compiler.elaborate import read_network
 from runtime.artifact import read_artifact, read_learned, read_meta
 from runtime.errors import UserError
+from tests.backend.support import pipeline
 from tests.targets.c_program import Library, RefusedError, build_library, needs, run
 from tests.targets.test_c import assert_close
 
@@ -78,6 +80,15 @@ def test_frozen_tensors_take_no_ram_and_their_norms_are_folded(tuned, tmp_path):
     for name in ("wide.weight", "fixed.running_var", "shifted.running_mean"):
         with pytest.raises(RefusedError, match="FROZEN"):
             library.set(name, library.state()[name] + 1)
+
+
+@pytest.mark.parametrize(("padding", "is_copied"), [(1, False), (0, True)])
+def test_an_input_is_copied_only_if_a_tile_would_read_past_it(padding, is_copied):
+    text = (
+        f"model m {{ input x: f32[1, 13, 13]; conv2d(4, 3, padding={padding}); global_avg_pool }}"
+    )
+    memory = pipeline(text, "c", batch=1).program.memory
+    assert (memory["inputs"] >= 13 * 13 * 4) == is_copied
 
 
 @needs(*TOOLS)
@@ -185,3 +196,28 @@ def test_several_models_drop_into_a_cmake_project_in_cpp(served, tuned, tmp_path
     with runtime.load(served) as model:
         expected = [*model.predict(np.float32([[3000, 2000]]))[0], 0.01]
     assert_close(np.float32(run(tmp_path / "out/app").split()), expected)
+
+
+def test_no_kernel_reads_past_an_input_that_it_borrows(tmp_path):
+    """Each has an input of its own, which `Library` puts just before an unreadable page."""
+    layers = [
+        *("dense(3)", "gru(2)", "layer_norm", "softmax", "amax(0)", "attend(1) <- X, X, X"),
+        'einsum("tc,uc->tu") <- X, X',
+        *(
+            f"transpose([1, 0]); {layer}"
+            for layer in ("conv1d(2, 3)", "conv1d(5, 2, groups=5)", "max_pool1d(2)", "batch_norm")
+        ),
+    ]
+    body = "".join(
+        f"input x{n}: f32[7, 5]; y{n}: {{ {layer}; flatten }} <- x{n}\n".replace("X", f"x{n}")
+        for n, layer in enumerate(layers)
+    )
+    joined = ", ".join(f"y{n}" for n in range(len(layers)))
+    text = f"model m {{ {body} concat <- {joined} }}\n"
+    text += "train { batch = 5; loss = mse; optimizer = sgd }"
+    artifact = compiler.build(text, tmp_path / "c", target="c")
+    library = Library(artifact, build_library(artifact, tmp_path / "model.so"))
+    library["init"]()
+    for samples in (1, 3, 5):
+        assert np.isfinite(library.loss("step", draw_batch(read_network(text), RNG, samples, {})))
+    assert (artifact / "c/model.c").read_text().count("as_words(batch->") >= 3 * 4

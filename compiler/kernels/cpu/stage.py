@@ -95,7 +95,8 @@ class Stage:
             if has_zeros:
                 self.scratch.clear(size, worker.lanes)
         lines, pixels, channels = reading.beyond
-        worker.team.may_overread((lines * self.pixels + pixels) * self.pixel + channels)
+        beyond = (lines * self.pixels + pixels) * self.pixel + channels
+        worker.team.may_overread(beyond, only_scratch=not self.is_direct)
 
     def fill(self, band: Band, channel: Index, channels: int) -> Pointer:
         """The result points at source line `step * stride`, pixel 0."""

@@ -58,7 +58,7 @@ class Team(Draft):
         self.is_solo = kernel.flops < _LEAST_SHARED_FLOPS and all(
             value.type.elements < _LEAST_SHARED_FLOPS for value in kernel.writes
         )
-        self.overread = 0
+        self.overread, self.overreads_operands = 0, False
         self.most_tasks = _MOST_TASKS if target.backend == "cpu" else 1  # in one thread's share
         self._partial_offsets: dict[str, int] = {}
         self._task_bytes = 0
@@ -72,7 +72,8 @@ class Team(Draft):
             Subroutine(worker.finish(), tuple(worker.arguments), worker.is_solo, rounds)
         )
 
-    def may_overread(self, floats: int) -> None:
+    def may_overread(self, floats: int, only_scratch: bool = False) -> None:
+        self.overreads_operands |= floats > 0 and not only_scratch
         self.overread = max(self.overread, floats * FLOAT_BYTES)
 
     def reserve_partial(self, name: str, size: int, alignment: int) -> Argument:
@@ -92,7 +93,16 @@ class Team(Draft):
         scratch = self.scratch_bytes + most * each
         self.require_room(scratch)
         subroutines = tuple(self.subroutines)
-        return Routine(kernel.name, subroutines, scratch, self.overread, tasks, most, each)
+        return Routine(
+            kernel.name,
+            subroutines,
+            scratch,
+            self.overread,
+            tasks,
+            most,
+            each,
+            self.overreads_operands,
+        )
 
 
 class Worker(Frame):
