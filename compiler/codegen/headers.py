@@ -46,7 +46,10 @@ _FIELDS = {
         for n, name in enumerate(("threads", "team", "tasks", "owner", "task", "pending", "launch"))
     },
     # In thread 0's only: the call that is open, its first ticket, and what the runtime has set.
-    "open": (64, 8), "first": (72, 8), "entry": (80, 4), "invited": (84, 4),
+    "open": (64, 8),
+    "first": (72, 8),
+    "entry": (80, 4),
+    "invited": (84, 4),
     **{name: (SETTINGS_OFFSET + 8 * n, 8) for n, name in enumerate(SETTINGS)},
     "semaphore": (SEMAPHORE_OFFSET, 8),
     "core": (SEMAPHORE_OFFSET + 32, 4),

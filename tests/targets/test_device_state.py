@@ -41,7 +41,7 @@ BATCHES = [
 ]
 _PLACE = ctypes.c_uint, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t
 _COPY, _ERASE = (ctypes.CFUNCTYPE(ctypes.c_int, *types) for types in (_PLACE, _PLACE[:1]))
-_SECTOR = 2048
+_SECTOR = 16384
 
 
 class Chip:
@@ -149,11 +149,29 @@ def test_a_restored_run_goes_on_bit_for_bit(library):
     assert (train(library, BATCHES[3:]), everything(library)) == (losses, state)
 
 
-def test_a_failed_restore_changes_nothing_or_stops_the_model(library):
+def refusals_as_each_read_fails(library):
     library.call("save_state", chip := Chip())
-    saved = everything(library)
+    saved, losses = everything(library), train(library, BATCHES[:2])
+    before, refusals = everything(library), set()
+    for chip.reads_left in count():
+        try:
+            library.call("restore_state", chip)
+            break
+        except RefusedError as refusal:
+            refusals.add(status := str(refusal))
+        if status == "READ_FAILED":
+            assert everything(library) == before
+        else:
+            with pytest.raises(RefusedError, match="NOT_INITIALISED"):
+                train(library, BATCHES[:1])
+    assert (everything(library), train(library, BATCHES[:2])) == (saved, losses)
+    return refusals
+
+
+def test_a_failed_restore_changes_nothing(library):
+    library.call("save_state", chip := Chip())
     train(library, BATCHES[:1])
-    before, statuses = everything(library), []
+    before = everything(library)
     for place in range(0, 600, 37):
         damaged = Chip(slots=chip.slots)
         damaged.slots[0, place] ^= 4
@@ -161,19 +179,17 @@ def test_a_failed_restore_changes_nothing_or_stops_the_model(library):
             library.call("restore_state", damaged)
     with pytest.raises(RefusedError, match="NULL_POINTER"):
         library.call("restore_state", None)
-    for chip.reads_left in count():
-        try:
-            library.call("restore_state", chip)
-            break
-        except RefusedError as refusal:
-            statuses.append(str(refusal))
-        if statuses[-1] == "READ_FAILED":
-            assert everything(library) == before
-        else:
-            with pytest.raises(RefusedError, match="NOT_INITIALISED"):
-                train(library, BATCHES[:1])
-    assert list(dict.fromkeys(statuses)) == ["READ_FAILED", "NOT_INITIALISED"]
-    assert everything(library) == saved
+    assert everything(library) == before
+    assert refusals_as_each_read_fails(library) == {"READ_FAILED"}
+
+
+def test_a_large_state_that_is_half_loaded_is_never_used(tmp_path):
+    text = "model m { input x: f32[3]; dense(30); dense(30); dense(3) }\n"
+    text += "train { batch = 4; loss = cross_entropy; optimizer = adam }"
+    artifact = compiler.build(text, tmp_path / "c", target="c")
+    library = Library(artifact, build_library(artifact, tmp_path / "model.so"))
+    library["init"]()
+    assert refusals_as_each_read_fails(library) == {"READ_FAILED", "NOT_INITIALISED"}
 
 
 def test_a_save_that_is_lost_or_diverged_leaves_the_last(library):

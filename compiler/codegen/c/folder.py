@@ -67,8 +67,7 @@ def write_folder(
             port for name, port in interface.feeds.items() if input_name(name) in program.borrowed
         ],
         "homes": homes,
-        "record": record,
-        "state_words": record.record_words(sum(prod(one.shape) for one in changing)),
+        **_slots_context(program, sum(prod(one.shape) for one in changing)),
         "tables": {"changing": changing, "frozen": frozen},
         "tensor_at": {
             one.name: f"{title} + {number}"
@@ -115,6 +114,19 @@ def length_field(name: str) -> str:
 
 def room_field(output: Port) -> str:
     return "room" + output.name.removeprefix("output")
+
+
+def _slots_context(program: DeviceProgram, values: int) -> dict[str, Any]:
+    """`values` counts those that training changes."""
+    start, size = program.offsets["arena"], program.sizes["arena"]
+    activations = range(start // WORD_BYTES, (start + size) // WORD_BYTES)
+    return {
+        "record": record,
+        "state_values": values,
+        "state_words": record.record_words(values),
+        "activations": activations,
+        "state_fits_arena": values <= len(activations),
+    }
 
 
 def _batch_calls(interface: Interface) -> list[tuple[str, str, str]]:
