@@ -30,6 +30,7 @@ class Lanes:
     width: int
     mask: Vec | None = None
     spare: int = 0  # how many of the last lanes are masked off in every call
+    is_prefix: bool = False  # those are some, and the only ones
 
     def __add__(self, columns: Index) -> Lanes:
         return replace(self, start=self.start + columns)
@@ -42,6 +43,13 @@ class Lanes:
     def columns(self) -> Vec:
         return Vec.index(self.start, self.width)
 
+    @property
+    def ends(self) -> list[range]:
+        """One or two whole vectors, which may overlap, that cover just the active lanes."""
+        head = 1 << (self.active.bit_length() - 1)
+        tail = vector_width(self.active - head, head)
+        return [range(head), range(self.active - tail, self.active)][: 1 + (head < self.active)]
+
     def widened(self, width: int) -> Lanes:
         """The same columns in a wider vector."""
         if width == self.width:
@@ -49,11 +57,13 @@ class Lanes:
         inside = Vec.index(0, width) < self.width
         if self.mask is not None:
             inside &= shuffle([self.mask] * (width // self.width), range(width))
-        return Lanes(self.start, width, inside, width - self.active)
+        return Lanes(
+            self.start, width, inside, width - self.active, self.mask is None or self.is_prefix
+        )
 
     def only(self, condition: Vec) -> Lanes:
         mask = condition.widened(self.width)
-        return replace(self, mask=mask if self.mask is None else self.mask & mask)
+        return replace(self, mask=mask if self.mask is None else self.mask & mask, is_prefix=False)
 
     def filled(self, value: Vec, filler: float) -> Vec:
         """The value, with `filler` in the lanes outside the mask."""
@@ -73,7 +83,7 @@ def cover(columns: int, widest: int, start: Index = 0) -> list[Lanes]:
         width = vector_width(left, widest)
         spare = max(width - left, 0)
         mask = Vec.index(0, width) < left if spare else None
-        covering.append(Lanes(start + first, width, mask, spare))
+        covering.append(Lanes(start + first, width, mask, spare, is_prefix=spare > 0))
     return covering
 
 
@@ -157,7 +167,13 @@ class Pointer:
     def store(self, value: Vec | float, lanes: Lanes = SCALAR) -> None:
         if not isinstance(value, Vec):
             value = Vec.constant(value, self.dtype)
-        stored, index = value.astype(self.dtype).widened(lanes.width).expr, self._index(lanes)
+        value = value.astype(self.dtype).widened(lanes.width)
+        if lanes.is_prefix:  # with its mask, AMD's AVX2 would take a dozen cycles
+            value = value.shared()
+            for end in lanes.ends:
+                self.store(shuffle([value], end), Lanes(lanes.start + end.start, len(end)))
+            return
+        stored, index = value.expr, self._index(lanes)
         if lanes.mask is not None and lanes.width > 1:
             emit(tirx.Evaluate(tirx.op.masked_store(self.buffer, stored, *index, lanes.mask.expr)))
             return
