@@ -30,7 +30,7 @@ class Generators(Generic[OwnDraft]):
     sum_axes: Callable[[OwnDraft], None]
     starts: Callable[[OwnDraft], None]
     sweep: Callable[[OwnDraft], None]  # for any gather, and for a kernel with no heavy primitive
-    own: Mapping[type, Callable[[OwnDraft], None]]  # for primitives that other back ends never meet
+    own: Mapping[type, Callable[[OwnDraft], None]]  # for those that only this back end singles out
 
     def write(self, draft: OwnDraft) -> None:
         by_primitive: dict[type, Callable[[OwnDraft], None]] = {

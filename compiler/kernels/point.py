@@ -34,10 +34,14 @@ class Point(Cursor):
         lanes: Lanes,
         known: Mapping[Value, Vec] | None = None,
         sample: Sample | None = None,
+        position: list[Index] | None = None,
     ) -> None:
-        """Giving the row's `sample` saves a search for it, if the shape is ragged."""
+        """Giving the row's `sample` saves a search for it, if the shape is ragged.
+
+        Giving its `position` saves dividing it up.
+        """
         super().__init__(frame, shape, row, lanes)
-        self.known, self._sample = dict(known or {}), sample
+        self.known, self._sample, self._position = dict(known or {}), sample, position
 
     @property
     def sample(self) -> Sample:
@@ -51,6 +55,8 @@ class Point(Cursor):
 
     @property
     def position(self) -> list[Index]:
+        if self._position:
+            return [*self._position]
         if not is_ragged(*(rows := self.shape[:-1])):
             return super().position
         sample = self.sample

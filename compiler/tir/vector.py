@@ -309,6 +309,8 @@ def shuffle(vectors: Sequence[Vec], picks: Sequence[int]) -> Vec:
     """The picked lanes of vectors laid end to end."""
     if vectors[0].width == len(picks) == 1:
         return vectors[picks[0]]
+    # TIR wants at least as many lanes to pick from.
+    vectors = [*vectors] * -(-len(picks) // sum(vector.width for vector in vectors))
     picked = tirx.Shuffle([vector.expr for vector in vectors], [expression(p) for p in picks])
     return Vec(picked, vectors[0].dtype, len(picks))
 

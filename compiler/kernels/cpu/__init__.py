@@ -12,6 +12,7 @@ from compiler.kernels.cpu.depthwise import depthwise
 from compiler.kernels.cpu.epilogue import combine_reductions
 from compiler.kernels.cpu.head import pool_scores
 from compiler.kernels.cpu.head_back import pool_scores_back
+from compiler.kernels.cpu.interleave import interleave
 from compiler.kernels.cpu.matmul import batched_product
 from compiler.kernels.cpu.recurrence import recur
 from compiler.kernels.cpu.sort import sort_by_digit
@@ -29,6 +30,7 @@ from compiler.optimise.kernel import Kernel
 from compiler.primitives.cached import AttendCached, RecurCached
 from compiler.primitives.contraction import DepthwiseBack, ProductSum
 from compiler.primitives.head import PoolScores, PoolScoresBack
+from compiler.primitives.movement import Transpose
 from compiler.primitives.sorted_rows import AddSortedRows, SortByDigit
 from compiler.targets import Target
 
@@ -56,6 +58,7 @@ _GENERATORS = Generators(
     own={
         ProductSum: convolve,
         DepthwiseBack: depthwise,
+        Transpose: interleave,
         SortByDigit: sort_by_digit,
         AddSortedRows: add_sorted_rows,
         PoolScores: pool_scores,

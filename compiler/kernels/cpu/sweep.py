@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from math import prod
 
 from compiler.kernels.cpu.epilogue import SHORT_BLOCK_ROWS, Epilogue
 from compiler.kernels.cpu.team import Team, Worker
@@ -13,7 +14,7 @@ from compiler.optimise.graph import Op, Value
 from compiler.primitives.base import TensorType
 from compiler.primitives.reduction import RowReduction, RowSum, Total
 from compiler.sizes import is_ragged, largest
-from compiler.tir.builder import Index, blocks, both, divide, let, loop, when
+from compiler.tir.builder import Index, blocks, both, divide, let, loop, unravel, when
 from compiler.tir.memory import (
     SCALAR,
     Lanes,
@@ -27,6 +28,8 @@ from compiler.tir.memory import (
 from compiler.tir.summation import sum_type
 from compiler.tir.vector import Vec
 
+_LEAST_PIXELS_IN_LINE = 4  # to repay a loop of their own
+
 
 def sweep(team: Team) -> None:
     kernel = team.kernel
@@ -36,8 +39,17 @@ def sweep(team: Team) -> None:
         and all(isinstance(op.primitive, Total) for op in kernel.column_reductions)
         and ignores_rows(kernel, kernel.writes, kernel.domain)
     )
+    walk = _sweep_flat if is_flat else _sweep_lines if _has_short_lines(team) else _sweep_rows
     with team.subroutine() as worker:
-        (_sweep_flat if is_flat else _sweep_rows)(worker, Epilogue(worker))
+        walk(worker, Epilogue(worker))
+
+
+def _has_short_lines(team: Team) -> bool:
+    """Whether it gathers images, and a line of them makes a block of rows."""
+    domain = team.kernel.domain
+    if not team.kernel.anchor or len(domain) < 4 or is_ragged(*domain):
+        return False
+    return _LEAST_PIXELS_IN_LINE <= largest(domain[-2]) <= SHORT_BLOCK_ROWS
 
 
 def _strip_vectors(worker: Worker) -> int:
@@ -65,6 +77,29 @@ def _sweep_flat(worker: Worker, epilogue: Epilogue) -> None:
             finish([lanes], whole, 1)
 
 
+def _sweep_lines(worker: Worker, epilogue: Epilogue) -> None:
+    """As `_sweep_rows`, but what follows from a line's position is worked out once for it."""
+    domain = worker.kernel.domain
+    *outer, pixels, columns = map(worker.size, domain)
+    block = max(_block_rows(worker) // largest(domain[-2]), 1)
+    for first, count in blocks(*worker.share(prod(outer)), block):
+
+        def locate(place: Sequence[Index], lanes: Lanes, first: Index = first) -> Point:
+            line, pixel = let(first + place[0], "line"), place[1]
+            position = [*unravel(line, outer), pixel]
+            return Point(worker, domain, let(line * pixels + pixel), lanes, position=position)
+
+        for strip in strips(columns, worker.lanes, 4):
+            epilogue.finish(strip, [count, pixels], locate)
+
+
+def _block_rows(worker: Worker) -> int:
+    if worker.target.is_microcontroller and worker.kernel.column_reductions:
+        return SHORT_BLOCK_ROWS  # each ends in float64, which it has to emulate
+    columns = largest(TensorType(worker.kernel.domain).columns)
+    return min(max(worker.target.l1 // 16 // columns, 8), SHORT_BLOCK_ROWS)
+
+
 def _sweep_rows(worker: Worker, epilogue: Epilogue) -> None:
     """Take a few rows at a time, and go down them one strip of columns after another.
 
@@ -72,9 +107,7 @@ def _sweep_rows(worker: Worker, epilogue: Epilogue) -> None:
     """
     kernel = worker.kernel
     domain, columns = kernel.domain, TensorType(kernel.domain).columns
-    block = min(max(worker.target.l1 // 16 // largest(columns), 8), SHORT_BLOCK_ROWS)
-    if worker.target.is_microcontroller and kernel.column_reductions:
-        block = SHORT_BLOCK_ROWS  # each ends in float64, which it has to emulate
+    block = _block_rows(worker)
     row_values = {
         op.results[0]: worker.scratch(f"row{number}", block)
         for number, op in enumerate(kernel.row_ops)
