@@ -13,7 +13,7 @@ import tvm
 
 from compiler.backends import backend_for
 from compiler.backends.capacity import within_capacity
-from compiler.kernels.tiling import panel_width
+from compiler.kernels.tiling import laid_out
 from compiler.lower.head import wide_heads
 from compiler.lower.module import Lowered
 from compiler.network import Network
@@ -60,7 +60,7 @@ class Pipeline:
         heads = wide_heads(self.network, self.target)
         return Lowered(
             self.network,
-            partial(panel_width, self.target),
+            partial(laid_out, self.target),
             heads,
             self.backend.has_caches,
             is_for_device=self.target.backend == "c",

@@ -69,7 +69,9 @@ class Direction(NamedTuple):
 
     @staticmethod
     def of(filter: Filter, transposed: bool) -> Direction:
-        if transposed and not filter.depthwise:
+        if transposed and filter.spanned:
+            return Direction(1, filter.outputs // filter.spanned, filter.input_channels)
+        if transposed:
             return Direction(filter.groups, filter.outputs, filter.inputs)
         return Direction(filter.groups, filter.inputs, filter.outputs)
 

@@ -7,10 +7,12 @@ They follow from no property of a target, and no measurement of them is on recor
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from math import prod
 
+from compiler.primitives.contraction import Filter
 from compiler.targets import Target
 from compiler.tir.memory import vector_width
 
@@ -59,6 +61,23 @@ def panel_width(target: Target, outputs: int, depth: int) -> int:
     if total == 5 and target.registers >= 32:
         widest = 5
     return width * min(range(min(total, widest), 0, -1), key=cost)
+
+
+def laid_out(target: Target, filter: Filter) -> Filter:
+    """With its panel chosen, and its groups spanned if each would leave half a vector empty."""
+    groups, outputs = filter.groups, filter.output_channels
+    if groups > 1 and filter.inputs == filter.outputs == 1:
+        panel = panel_width(target, outputs, filter.depth)
+    elif (
+        groups > 1
+        and target.backend == "cpu"
+        and filter.outputs <= target.lanes // 2
+        and filter.inputs <= target.lanes
+    ):
+        panel = vector_width(outputs, target.lanes)
+    else:
+        return replace(filter, panel=panel_width(target, filter.outputs, filter.depth))
+    return replace(filter, groups=1, outputs=outputs, panel=panel, spanned=groups)
 
 
 @cache

@@ -15,7 +15,7 @@ from compiler.primitives.elementwise import add, broadcast_to
 from compiler.primitives.movement import concatenate, crop, reshape, transpose
 from compiler.primitives.panels import Panels, pack
 from compiler.primitives.reduction import mean_to
-from compiler.primitives.window import Window, window_taps
+from compiler.primitives.window import Window
 from compiler.sizes import Shape, Size, largest
 from runtime.executors.base import FIRST_SAMPLE
 
@@ -152,7 +152,8 @@ class Storage(Protocol):
     def control(self, name: str) -> Tensor:
         """One of the scalars in `runtime.executors.base.Controls`."""
 
-    def panel_width(self, outputs: int, depth: int) -> int: ...
+    def laid_out(self, filter: Filter) -> Filter:
+        """As the target's products want it."""
 
 
 class Applied(Protocol):
@@ -182,10 +183,8 @@ class Site:
         return self.storage.plain(self.node.parameters[name])
 
     def filter(self, outputs: int, inputs: int, window: Window = (), groups: int = 1) -> Filter:
-        is_depthwise = inputs == 1 and outputs == groups > 1
-        groups = 1 if is_depthwise else groups
-        panel = self.storage.panel_width(outputs // groups, inputs * window_taps(window))
-        return Filter(window, groups, inputs, outputs // groups, panel, is_depthwise)
+        width = outputs // groups
+        return self.storage.laid_out(Filter(window, groups, inputs, width, panel=width))
 
     def weights(
         self, parameter: Parameter, window: Window = (), groups: int = 1

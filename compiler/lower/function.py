@@ -50,7 +50,7 @@ def narrow_parameters(network: Network) -> dict[Parameter, Storage]:
 class Lowering:
     """What the functions of one module share."""
 
-    panel_width: Callable[[int, int], int]  # of the outputs, and the terms in each one's sum
+    laid_out: Callable[[Filter], Filter]  # for the target
     storage: Mapping[Parameter, Storage]  # the others are float32
     layouts: dict[Parameter, Panels] = field(default_factory=dict)  # the others are PyTorch's
     dialect: Dialect = field(default_factory=Dialect)
@@ -60,7 +60,7 @@ class Lowering:
 
     def survey(self, body: Callable[[Trace], None]) -> None:
         """Choose the layouts, by a dry run that meets every use of every parameter."""
-        dry = Lowering(self.panel_width, self.storage, self.layouts, self.dialect)
+        dry = Lowering(self.laid_out, self.storage, self.layouts, self.dialect)
         body(Trace(dry, ShapeTracer(self.dialect, None)))
         # Even one that nothing reads has the storage that the artifact says.
         self.stored |= {one.name: Stored.of(one, self.layout(one)) for one in self.storage}
@@ -160,8 +160,8 @@ class Trace:
         is_whole = isinstance(Controls._field_defaults[name], int)
         return self.read(f"control/{name}", TensorType((), "uint32" if is_whole else "float32"))
 
-    def panel_width(self, outputs: int, depth: int) -> int:
-        return self.lowering.panel_width(outputs, depth)
+    def laid_out(self, filter: Filter) -> Filter:
+        return self.lowering.laid_out(filter)
 
     def inline(self, function: Any) -> dict[str, Tensor]:
         """Repeat a traced function's work here, and give what it would have written."""

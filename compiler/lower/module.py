@@ -16,13 +16,14 @@ from compiler.lower.narrowing import narrowed
 from compiler.lower.portable import portable_module
 from compiler.lower.update import trace_apply, trace_backward, trace_step, trained_layers
 from compiler.network import Checkpoint, Network
+from compiler.primitives.contraction import Filter
 
 
 class Lowered:
     def __init__(
         self,
         network: Network,
-        panel_width: Callable[[int, int], int],
+        laid_out: Callable[[Filter], Filter],
         heads: tuple[WideHead, ...],
         has_caches: bool,
         is_for_device: bool = False,
@@ -33,7 +34,7 @@ class Lowered:
         """
         self._is_for_device = is_for_device
         self.network, self._heads, self.has_caches = network, heads, has_caches
-        self.lowering = Lowering(panel_width, narrow_parameters(network), folds_norms=is_for_device)
+        self.lowering = Lowering(laid_out, narrow_parameters(network), folds_norms=is_for_device)
 
     @cached_property
     def forward(self) -> dict[str, Any]:

@@ -20,9 +20,9 @@ class Filter:
     """The weights of a convolution, stored as [group and panel, tap and input, output in panel].
 
     A panel is as many outputs as a register tile is wide, so a tile reads its weights in order.
-    A group's last panel is filled up with zeros. A depthwise filter is stored as one group with
-    one input, and its output c reads channel c. In a narrower storage, `Words` take the place of
-    the taps and inputs.
+    A group's last panel is filled up with zeros. Groups that are narrower than a vector, as a
+    depthwise filter's are, are `spanned`: stored as one, in which each output still reads only its
+    own group's inputs. In a narrower storage, `Words` take the place of the taps and inputs.
     """
 
     window: Window
@@ -30,8 +30,17 @@ class Filter:
     inputs: int  # in each group
     outputs: int
     panel: int
-    depthwise: bool = False
+    spanned: int = 0  # how many groups are stored as one, if any
     storage: Storage = "f32"
+
+    @property
+    def depthwise(self) -> bool:
+        return self.inputs == 1 and self.spanned == self.outputs
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether outputs read channels other than their own, in groups that are spanned."""
+        return bool(self.spanned) and not self.depthwise
 
     @property
     def taps(self) -> int:
@@ -64,7 +73,7 @@ class Filter:
 
     @property
     def input_channels(self) -> int:
-        return self.outputs if self.depthwise else self.groups * self.inputs
+        return (self.spanned or self.groups) * self.inputs
 
     @property
     def output_channels(self) -> int:
@@ -74,7 +83,8 @@ class Filter:
         return 2 * outputs.elements * self.taps * self.inputs
 
     def __str__(self) -> str:
-        grouping = "depthwise" if self.depthwise else f"{self.groups} x {self.inputs} ->"
+        groups = f"{self.spanned} spanned" if self.spanned else self.groups
+        grouping = "depthwise" if self.depthwise else f"{groups} x {self.inputs} ->"
         window = "".join(f", {slide}" for slide in self.window)
         storage = "" if self.storage == "f32" else f", {self.storage}"
         return f"{grouping} {self.outputs}, panel={self.panel}{window}{storage}"

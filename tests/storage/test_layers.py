@@ -22,7 +22,7 @@ from tests.targets.c_program import Library, RefusedError, build_library, needs
 # fmt: off
 CASES = {
     "dense": ("x: f32[37]", 'first: dense(37); a: dense(70); tanh; dense(37, weight="a.weight", transposed=true); dense(45, transposed=true); dense(1); dense(3)'),  # noqa: E501
-    "convolutions": ("x: f32[3, 6, 5]", "first: conv2d(9, 1); conv2d(21, 3, padding=1, groups=3); conv2d(21, 3, padding=1, groups=21); conv_transpose2d(5, 2, stride=2); conv2d(17, [3, 2], stride=2)"),  # noqa: E501
+    "convolutions": ("x: f32[3, 6, 5]", "first: conv2d(9, 1); conv2d(21, 3, padding=1, groups=3); conv2d(21, 3, padding=1, groups=21); conv2d(14, [1, 3], padding=[0, 1], groups=7); conv_transpose2d(5, 2, stride=2); conv2d(17, [3, 2], stride=2)"),  # noqa: E501
     "sequences": ("x: i32[..5]; z: i32[..5]", 'rows: embedding(11, 35) <- z; table: embedding(19, 35) <- x; first: dense(35); positions: position_embedding; gru(5); lstm(35); dense(19, weight="table.weight"); y = it + mean(rows)'),  # noqa: E501
     "formulas": ("x: f32[3, 33]", 'param a: f32[33, 7] = normal(0.2); param b: f32[9, 7] = normal(0.3); param shift: f32[3, 9] = normal(1); first: dense(33); y = einsum("ti,oi->to", it @ a, b) + shift + mean(a)'),  # noqa: E501
 }

@@ -7,11 +7,13 @@ of weights into scratch memory, and runs the epilogue over the result while that
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 from compiler.kernels.cpu.epilogue import Epilogue
-from compiler.kernels.cpu.prefetch import Prefetch
+from compiler.kernels.cpu.prefetch import Prefetch, next_band
 from compiler.kernels.cpu.row_product import multiply_row
+from compiler.kernels.cpu.spread import Spread
 from compiler.kernels.cpu.stage import Band, ChannelPairs, Reading, Stage, Transformed
 from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.cpu.tile import Depth, Form, Rows, block_sizes, lone_or_many, multiply
@@ -129,7 +131,7 @@ class _Convolution:
         )
 
     def _choose_form(self) -> Form:
-        if self.filter.depthwise:
+        if self.filter.spanned:
             return Form.CHANNELS
         lanes, (_, inputs, outputs) = self.worker.lanes, self.channels
         taps = self.filter.taps / len(self.down.phases) / len(self.along.phases)
@@ -150,16 +152,21 @@ class _Convolution:
         source_line = most_elements(self.source.width) * largest(self.source.value.type.columns)
         # Lines that share a set of L1 must fit in its eight ways.
         limits = (8 if shares_cache_sets(source_line) else lines, pixels)
-        if self.form is Form.CHANNELS:
+        if self.filter.depthwise:
             # Neighbouring pixels share what they load, if there are registers left to keep it in.
             room = max(target.registers * 3 // 8 // len(self.panels.columns), 1)
             limits = (max(room // pixels, 1), room)
+        taps = along.phases[0].taps
+        is_short = len(along.phases) == 1 and taps <= target.registers // 2
+        self.unrolls_taps = self.filter.is_spread and is_short
+        if self.unrolls_taps:  # whose weights then stay in registers
+            target = replace(target, registers=target.registers - taps + 1)
         self.tile = row_tile(target, len(self.panels.columns), (lines, pixels), limits)
         self.may_be_lone = len(self.result.value.shape) == 2
         self.pixel_steps = round_up(pixels, self.tile[1])
         self.tiles_in_image = -(-lines // self.tile[0]) * self.pixel_steps // self.tile[1]
         self.out_line = self.pixel_steps * len(along.phases) * self.panels.outputs
-        self.staged = self.panels.outputs if self.filter.depthwise else self.channels.inputs
+        self.staged = self.channels.inputs * (self.panels.outputs if self.filter.spanned else 1)
 
         out_step = self.out_line * len(down.phases) * FLOAT_BYTES
         staged_step = down.stride * along.sources(self.pixel_steps) * self.staged * FLOAT_BYTES
@@ -185,6 +192,9 @@ class _Convolution:
             return Transformed(
                 self.worker, "source", self.source, reading, winograd, winograd.source_matrix
             )
+        if self.filter.is_spread:
+            groups = self.filter.spanned
+            return Spread(self.worker, "source", self.source, reading, self.channels, groups)
         kind = ChannelPairs if self.form is Form.PAIRS else Stage
         return kind(self.worker, "source", self.source, reading)
 
@@ -213,6 +223,7 @@ class _Convolution:
                 lines = ceil_divide(self.image.height, self.lines_in_step)
                 steps = let(minimum(run.count * tile, lines - step), "steps")
                 band = Band(run.sample.number, 1, step, steps)
+                self.ahead = self._prefetch_band(band, run.is_last)
                 self._run_band(band, weights, Interval(first, first + count))
 
     def _prefetch_panels(self, first: Index, count: int) -> Prefetch:
@@ -223,6 +234,18 @@ class _Convolution:
         tiles = most_elements(self.result.count) * self.tiles_in_image * count
         steps = tiles * panels.size // panels.depth.right
         return Prefetch(self.worker, upcoming, first * depth * width, count * depth * width, steps)
+
+    def _prefetch_band(self, band: Band, is_last: Condition) -> list[Prefetch]:
+        """Of the next, unless threads would rather split the panels."""
+        if prod(self.filter.shape) > self.source.value.type.elements:
+            return []
+        phases = len(self.down.phases) * len(self.along.phases)
+        tiles = self.pixel_steps * phases * self.panels.count / prod(self.tile)
+        ahead = next_band(self.worker, band, is_last, self.result, self.lines_in_step, tiles)
+        if not self.stage.is_direct:
+            lines = self.winograd.outputs if self.winograd else self.down.stride
+            ahead += next_band(self.worker, band, is_last, self.source, lines, tiles)
+        return ahead
 
     def _shares(self, tiles: Index) -> tuple[Interval, Interval]:
         """Threads split what costs more in this call, weights or source, and all read the other."""
@@ -242,11 +265,11 @@ class _Convolution:
 
     def _run_band(self, band: Band, weights: Pointer, my_panels: Interval) -> None:
         panels, stage, (groups, inputs, outputs) = self.panels, self.stage, self.channels
-        if groups == 1 and not self.filter.depthwise:
+        if groups == 1 and not self.filter.spanned:
             source = stage.fill(band, 0, inputs)
         for number in between(*my_panels, "panel"):
             group, panel = panels.group_and_panel(number)
-            if self.filter.depthwise:
+            if self.filter.spanned:
                 source = stage.fill_block(band, panel, panels.outputs, outputs)
             elif groups > 1:
                 source = stage.fill(band, group * inputs, inputs)
@@ -279,6 +302,7 @@ class _Convolution:
                 strides = walk.source_step * source_stride, walk.tap_step * tap_stride
                 depth.append(Depth(taps, *strides, most=max(own.taps for own in walk.phases)))
             out = self.products + phases[0] * self.out_line + phases[1] * panels.outputs
+            unrolled = depth.pop() if self.unrolls_taps else None
             depth.append(panels.depth)
             for lines in lone_or_many(rows[0]) if self.may_be_lone else rows[:1]:
                 own = [lines, rows[1]]
@@ -289,8 +313,10 @@ class _Convolution:
                     own,
                     depth,
                     panels.columns,
+                    unrolled=unrolled,
                     form=self.form,
                     prefetch=self.prefetch,
+                    before_tile=self.ahead,
                 )
 
     def _collect(self, winograd: Winograd, steps: Index) -> None:

@@ -13,7 +13,7 @@ from itertools import chain, product
 from math import prod
 
 from compiler.kernels.cpu.epilogue import Block, Epilogue
-from compiler.kernels.cpu.prefetch import LINE_FLOATS, Prefetch
+from compiler.kernels.cpu.prefetch import LINE_FLOATS, Prefetch, next_band
 from compiler.kernels.cpu.stage import Band, Reading, Stage
 from compiler.kernels.cpu.stored import StoredWeights
 from compiler.kernels.cpu.team import Team, Worker
@@ -25,6 +25,7 @@ from compiler.primitives.contraction import Convolve, Filter
 from compiler.primitives.window import Walk
 from compiler.sizes import most_elements
 from compiler.tir.builder import (
+    Condition,
     Index,
     Interval,
     between,
@@ -126,12 +127,12 @@ class _Depthwise:
         my_steps, my_blocks = worker.share_grid(
             worker.count(self.result.count) * steps, -(-channels // self.block)
         )
-        staged = set(worker.kernel.sources([self.source.value]))
-        others = {*worker.kernel.reads, *worker.kernel.writes} - staged
-        for band in self._bands(my_steps, steps):
+        lines = len(self.down.phases)
+        visits = lines * most_elements(self.result.width) * -(-channels // worker.lanes)
+        for band, is_last in self._bands(my_steps, steps):
             ahead = (
-                self._prefetch(band, self.source, self.down.stride, staged),
-                self._prefetch(band, self.result, len(self.down.phases), others),
+                next_band(worker, band, is_last, self.source, self.down.stride, visits),
+                next_band(worker, band, is_last, self.result, lines, visits),
             )
             for block in between(*my_blocks, "block"):
                 source = self.stage.fill_block(band, block, self.block, channels)
@@ -140,8 +141,8 @@ class _Depthwise:
                     for phases in product(*(range(len(walk.phases)) for walk in self.stage.walks)):
                         _Pass(self, band, source - first, lanes, phases).run(ahead)
 
-    def _bands(self, share: Interval, in_image: Index) -> Iterator[Band]:
-        """Several whole images, or some steps of one."""
+    def _bands(self, share: Interval, in_image: Index) -> Iterator[tuple[Band, Condition]]:
+        """Several whole images, or some steps of one; and whether they are the last."""
         cursor = Variable(Vec.index(share.first), "step")
         for _ in while_loop(cursor.current.expr < share.last):
             at = let(cursor.current.expr)
@@ -151,7 +152,7 @@ class _Depthwise:
                 let(minimum(maximum(whole, 1), self.images), "images") if self.images > 1 else 1
             )
             steps = let(minimum(self.steps, in_image - step, left), "steps")
-            yield Band(image, images, let(step), steps)
+            yield Band(image, images, let(step), steps), images * steps >= left
             cursor.add(Vec.index(images * steps))
 
     def _vectors(self, first: Index) -> Iterator[Lanes]:
@@ -164,22 +165,6 @@ class _Depthwise:
         for lanes in cover(rest, width, whole * width):
             for _ in when(first + self.block > lanes.start):
                 yield lanes
-
-    def _prefetch(self, band: Band, images: Images, lines: int, used: set[Value]) -> list[Prefetch]:
-        """For each pixel and vector to call: of the next band, which has `lines` in each step.
-
-        A block reads one cache line of each pixel, which the hardware foresees badly.
-        """
-        worker, kernel, channels = self.worker, self.worker.kernel, self.filter.outputs
-        alike = (one for one in (*kernel.reads, *kernel.writes) if one.shape == images.value.shape)
-        image = images.image(worker, band.image + band.images - 1)
-        start = image.row(minimum((band.step + band.steps) * lines, image.height)) * channels
-        floats = lines * most_elements(images.width) * channels
-        pixels = most_elements(self.result.width) * len(self.down.phases)
-        visits = pixels * -(-channels // worker.lanes)
-        calls = -(-floats // (visits * LINE_FLOATS))
-        values = [one for one in alike if one in used]
-        return [Prefetch(worker, values, start, floats, visits * calls)] * calls
 
 
 class _Pass:

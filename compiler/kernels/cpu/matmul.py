@@ -88,7 +88,7 @@ class _Product:
         tiles = Units(worker, self.sizes.batch, (self.sizes.rows,), self.tile)
         panels = ceil_divide(worker.longest(self.sizes.columns), self.panel)
         my_tiles, my_panels = worker.share_grid(tiles.count, panels)
-        for sample, matrix, tile, tile_count in tiles.runs(my_tiles, self.band // self.tile):
+        for sample, matrix, tile, tile_count, _ in tiles.runs(my_tiles, self.band // self.tile):
             self.sample, self.matrix = sample, matrix
             self.rows, self.terms, self.columns = (let(sample.size(s)) for s in self.sizes[1:])
             row = let(tile * self.tile, "row")

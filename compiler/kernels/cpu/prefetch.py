@@ -1,24 +1,29 @@
-"""Fetches weights that are too large for the caches while the multipliers are busy."""
+"""Fetches tensors that are too large for the caches while the multipliers are busy."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import ceil
 
 from compiler.kernels.cpu.matrix import Matrix
+from compiler.kernels.cpu.stage import Band
 from compiler.kernels.cpu.team import LINE_BYTES, Worker
+from compiler.kernels.geometry import Images
 from compiler.kernels.tiling import FLOAT_BYTES
 from compiler.optimise.graph import Value
-from compiler.sizes import largest
-from compiler.tir.builder import Index, loop, when
+from compiler.sizes import largest, most_elements
+from compiler.tir.builder import Condition, Index, choose, loop, minimum, when
 from compiler.tir.memory import Variable
 from compiler.tir.vector import Vec
 
 LINE_FLOATS = LINE_BYTES // FLOAT_BYTES
+_MOST_LINES_AT_ONCE = 24  # as many misses as a Zen 3 core keeps open
+_IN_FLIGHT = 4  # about as many activations pass through the caches between a write and its read
 
 
-def is_distant(worker: Worker, value: Value) -> bool:
-    """Whether it is too large for a core's caches, on a target that can prefetch."""
-    return worker.lanes > 1 and value.type.bytes > worker.target.l2
+def is_distant(worker: Worker, value: Value, alike: int = 1) -> bool:
+    """Whether that many like it are too much for a core's caches, on a target that can prefetch."""
+    return worker.lanes > 1 and value.type.bytes * alike > worker.target.l2
 
 
 def prefetch_row(worker: Worker, table: Value, row: Index) -> None:
@@ -49,11 +54,17 @@ class Prefetch:
     """
 
     def __init__(
-        self, worker: Worker, values: Sequence[Value], start: Index, floats: int, steps: int
+        self,
+        worker: Worker,
+        values: Sequence[Value],
+        start: Index,
+        floats: int,
+        steps: int,
+        alike: int = 1,
     ) -> None:
         self.advance = -(-floats // steps)
         keeps_up = self.advance <= LINE_FLOATS
-        distant = [value for value in values if keeps_up and is_distant(worker, value)]
+        distant = [value for value in values if keeps_up and is_distant(worker, value, alike)]
         self.tensors = [worker.pointer(value) for value in distant]
         self.place = Variable(Vec.index(start), "ahead") if distant else None
 
@@ -62,3 +73,25 @@ class Prefetch:
             for tensor in self.tensors:
                 (tensor + self.place.current.expr).prefetch()
             self.place.add(self.advance)
+
+
+def next_band(
+    worker: Worker, band: Band, is_last: Condition, images: Images, lines: int, calls: float
+) -> list[Prefetch]:
+    """Of what the anchor's source or result touches. A step has its `lines` and makes `calls`.
+
+    Staging and the epilogue wait for memory, which would otherwise idle during the products.
+    """
+    kernel, anchor, operand = worker.kernel, worker.team.anchor, images.value
+    staged, is_result = set(kernel.sources(anchor.operands[:1])), operand in anchor.results
+    alike = (one for one in (*kernel.reads, *kernel.writes) if one.type == operand.type)
+    values = [one for one in alike if (one in staged) != is_result]
+    columns = largest(operand.type.columns)
+    floats = ceil(lines * most_elements(images.width) * columns / calls)
+    count = -(-floats // LINE_FLOATS)
+    if count * len(values) > _MOST_LINES_AT_ONCE or not is_distant(worker, operand, _IN_FLIGHT):
+        return []
+    # What follows a task's last band is another core's, so that one takes its own rows.
+    image = images.image(worker, choose(is_last, band.image, band.image + band.images - 1))
+    line = minimum((band.step + choose(is_last, 0, band.steps)) * lines, image.height)
+    return [Prefetch(worker, values, image.row(line) * columns, floats, count, _IN_FLIGHT)] * count

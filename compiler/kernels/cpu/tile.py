@@ -75,18 +75,22 @@ def multiply(
     depth: Sequence[Depth],
     columns: Sequence[Lanes],
     *,
+    unrolled: Depth | None = None,
     accumulate: Condition = False,
     whole_sum: int = 0,
     form: Form = Form.COLUMNS,
     prefetch: Callable[[], None] = lambda: None,
+    before_tile: Sequence[Callable[[], None]] = (),
 ) -> None:
     """`columns` are the vectors of right that one step reads: for TERMS, one for each column.
+
+    `unrolled` is one more axis of the sum, along which a row meets what its neighbours do.
 
     `whole_sum` is the most terms of all the calls that accumulate into one result. A long sum is
     taken in runs that each start from zero, so that small terms do not meet a large total.
     """
-    depth = _merged(depth)
-    terms = max(whole_sum, prod(axis.longest for axis in depth))
+    depth, unrolled = _merged(depth), unrolled or Depth(1, 0, 0)
+    terms = max(whole_sum, prod(axis.longest for axis in (*depth, unrolled)))
     is_long = terms > LONGEST_UNCUT_PRODUCT
     # The lanes of TERMS are added up before they are stored, so they cannot start from `out`.
     adds_at_end = is_long or (form is Form.TERMS and accumulate is not False)
@@ -117,19 +121,36 @@ def multiply(
                 for pointer, row in zip(outs, sums, strict=True):
                     for lanes, total in zip(columns, row, strict=True):
                         total.set(pointer.load(lanes))
+            for call in before_tile:
+                call()
             for k in grid(extents):
                 prefetch()
                 left_k = (left_corner + _dot(k, left_steps)).shared()
                 right_k = (right_corner + _dot(k, right_steps)).shared()
-                factors = [right_k.load(lanes) for lanes in columns]
-                for place, row in zip(places, sums, strict=True):
-                    own = _left_terms(left_k + _dot(place, left_strides), columns, form)
-                    _add_products(row, own, factors, form)
+                factors: dict[int, list[Vec]] = {}
+                for offset, number, step in _uses(places, left_strides, unrolled):
+                    if step not in factors:
+                        own_right = right_k + step * unrolled.right
+                        factors[step] = [own_right.load(lanes) for lanes in columns]
+                    own = _left_terms(left_k + offset, columns, form)
+                    _add_products(sums[number], own, factors[step], form)
             for pointer, row in zip(outs, sums, strict=True):
                 totals = [total.current for total in row]
                 totals = [sum_each(totals)] if form is Form.TERMS else totals
                 for vector, lanes in zip(totals, _stored(columns, form), strict=True):
                     (pointer.add if adds_at_end else pointer.store)(vector, lanes)
+
+
+def _uses(
+    places: Sequence[Sequence[int]], strides: Sequence[Index], unrolled: Depth
+) -> list[tuple[Index, int, int]]:
+    """Each offset into left, with its row and step. Equal ones are adjacent, and so one load."""
+    uses = [
+        (_dot(place, strides) + step * unrolled.left, number, step)
+        for step in range(unrolled.extent)
+        for number, place in enumerate(places)
+    ]
+    return sorted(uses) if unrolled.extent > 1 else uses
 
 
 def _runs(depth: Sequence[Depth], length: int) -> Iterator[tuple[list[Index], list[Index]]]:

@@ -9,6 +9,7 @@ from compiler.kernels.frame import Frame
 from compiler.kernels.samples import Sample
 from compiler.sizes import Shape, is_ragged
 from compiler.tir.builder import (
+    Condition,
     Index,
     Interval,
     ceil_divide,
@@ -30,6 +31,7 @@ class Run(NamedTuple):
     image: Index  # within the sample
     first: Index
     count: Index
+    is_last: Condition = False  # of its share
 
 
 class Units:
@@ -56,7 +58,7 @@ class Units:
             at = let(cursor.current.expr, "unit")
             run, passed = (self._ragged_run if self.is_ragged else self._run)(at, share.last, most)
             for _ in when(run.count > 0 if self.is_ragged else True):
-                yield run
+                yield run._replace(is_last=at + passed >= share.last)
             cursor.add(Vec.index(passed))
 
     def _run(self, unit: Index, last: Index, most: int) -> tuple[Run, Index]:

@@ -12,12 +12,14 @@ from math import prod
 
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.prefetch import Prefetch
+from compiler.kernels.cpu.spread import Spread
 from compiler.kernels.cpu.stage import Band, Reading, RowPairs, Stage, Transformed
 from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.cpu.tile import Depth, Form, Rows, multiply
 from compiler.kernels.cpu.units import Units
 from compiler.kernels.cpu.weight_gradient_plan import WeightGradientPlan
 from compiler.kernels.cpu.winograd import collect_lines
+from compiler.kernels.geometry import Direction
 from compiler.kernels.point import Point
 from compiler.kernels.tiling import FLOAT_BYTES, even_block
 from compiler.primitives.contraction import Filter
@@ -153,7 +155,11 @@ class _Products:
         down, along, panel = plan.down, plan.along, plan.filter.panel
         block = (plan.images, plan.steps, most_elements(plan.y.width))
         lines, pixels, inputs = (size - 1 for size in plan.tile)
-        beyond = (lines * down.dilation, pixels * along.dilation, inputs + panel)
+        beyond = (
+            lines * down.dilation,
+            pixels * along.dilation,
+            inputs * plan.input_stride + panel,
+        )
         walks = down.walk(transposed=False), along.walk(transposed=False)
         x = Reading(block, plan.x_channels, beyond, walks, is_down=True)
         is_reread = prod(plan.padded) // prod(plan.tile) >= _TILES_TO_REPAY_COPY
@@ -163,6 +169,10 @@ class _Products:
         if winograd := plan.winograd:
             self.x = Transformed(worker, "x", plan.x, x, winograd, winograd.source_matrix)
             self.y = Transformed(worker, "y", plan.y, y, winograd, winograd.output_matrix)
+        elif plan.filter.is_spread:
+            channels = Direction.of(plan.filter, transposed=False)
+            self.x = Spread(worker, "x", plan.x, x, channels, plan.filter.spanned)
+            self.y = Stage(worker, "y", plan.y, y)
         else:
             kind = RowPairs if plan.form is Form.PAIRS else Stage
             self.x, self.y = kind(worker, "x", plan.x, x), kind(worker, "y", plan.y, y)
@@ -200,7 +210,7 @@ class _Products:
             x = self.x.fill_block(band, chunk, plan.chunk, filter.inputs)
         for number in between(*panels, "panel"):
             group, panel = (0, number) if filter.groups == 1 else divide(number, filter.panels)
-            if filter.depthwise:
+            if filter.spanned:
                 x = self.x.fill_block(band, panel, filter.panel, filter.outputs)
             elif not plan.panels_share_x:
                 x = self.x.fill_block(band, chunk, plan.chunk, filter.inputs, group * filter.inputs)
@@ -227,9 +237,12 @@ class _Products:
         weights = [
             Rows(lines, tile_lines, left=down.source_step * x.line, out=line, right=y_line),
             Rows(taps, tile_taps, left=along.source_step * x.pixel, out=tap),
-            Rows(inputs, tile_inputs, left=1, out=input),
+            Rows(inputs, tile_inputs, left=plan.input_stride, out=input),
         ]
         width = plan.y.image(self.worker, band.image).width
+        together = plan.pixels_together
+        x_run, y_run = together * along.stride * x.pixel, together * y.pixel
+        runs = divide(width, together)[0]
         multiply(
             left + down.reach[0] * x.line + along.reach[0] * x.pixel,
             right,
@@ -238,9 +251,10 @@ class _Products:
             [
                 Depth(band.images, x.image, y.image, plan.images),
                 Depth(band.steps, down.stride * x.line, y.walks[0].stride * y.line, plan.steps),
-                Depth(width, along.stride * x.pixel, y.pixel, most_elements(plan.y.width)),
+                Depth(runs, x_run, y_run, most_elements(plan.y.width) // together),
             ],
             plan.columns,
+            unrolled=Depth(together, along.stride * x.pixel, y.pixel),
             accumulate=continues,
             whole_sum=most_elements(plan.y.value.shape[:-1]),
             form=plan.form,

@@ -14,6 +14,8 @@ from compiler.sizes import most_elements
 from compiler.tir.builder import Index, minimum, ravel, round_up
 from compiler.tir.memory import cover
 
+_MOST_TOGETHER = 7  # pixels, in an unrolled step: the usual widths are multiples of 7 or of 4
+
 
 class WeightGradientPlan:
     def __init__(self, team: Team) -> None:
@@ -22,11 +24,12 @@ class WeightGradientPlan:
         filter = self.filter
         self.x, self.y = (Images.of(value, filter) for value in team.anchor.operands)
         self.down, self.along = slides(filter)
-        self.panels_share_x = filter.groups == 1 and not filter.depthwise
+        self.panels_share_x = filter.groups == 1 and not filter.spanned
         fills_pairs = min(filter.inputs, filter.outputs) > target.lanes // 2
         self.is_ragged = self.x.is_ragged or self.y.is_ragged
-        is_paired = target.bfloat16 and fills_pairs and not self.is_ragged
-        self.form = Form.CHANNELS if filter.depthwise else Form.PAIRS if is_paired else Form.COLUMNS
+        is_paired = target.bfloat16 and fills_pairs and not (self.is_ragged or filter.spanned)
+        self.form = Form.CHANNELS if filter.spanned else Form.PAIRS if is_paired else Form.COLUMNS
+        self.input_stride = filter.panel if filter.spanned else 1  # in x, as it is staged
         channels = Direction.of(filter, transposed=False)
         self.winograd = None if is_paired else Winograd.choose(target, filter, channels, self.y)
         self.lines_of_sums = self.winograd.products if self.winograd else self.down.taps
@@ -48,7 +51,8 @@ class WeightGradientPlan:
         )
         size = -(-filter.inputs // (1 << max(wanted - 1, 0).bit_length()))
         size = round_up(size, target.lanes if size >= 4 * target.lanes else min(target.lanes, 4))
-        self.chunk = filter.inputs if self.splits_pixels else min(size, filter.inputs)
+        is_whole = self.splits_pixels or filter.spanned
+        self.chunk = filter.inputs if is_whole else min(size, filter.inputs)
 
     def _choose_tile(self) -> None:
         """A tile's rows are weights: taps down, taps along, and inputs."""
@@ -73,7 +77,7 @@ class WeightGradientPlan:
 
     def _choose_band(self) -> None:
         target, filter = self.target, self.filter
-        self.x_channels = filter.panel if filter.depthwise else self.chunk
+        self.x_channels = self.chunk * self.input_stride
         images = -(-most_elements(self.y.count) // self.images_in_one)
         steps = -(-most_elements(self.y.height) // self.lines_in_step)
         x_lines, y_lines = (self.lines_of_sums,) * 2 if self.winograd else (self.down.stride, 1)
@@ -86,6 +90,14 @@ class WeightGradientPlan:
         self.steps = even_block(steps, most)
         self.images = 1 if self.is_ragged else even_block(images, min(most, wanted) // steps)
         self.is_one_band = self.steps == steps and self.images == images
+
+    @property
+    def pixels_together(self) -> int:
+        """In one step of a tile. Spread, neighbours share what their taps load."""
+        if not self.filter.is_spread or not all(isinstance(size, int) for size in self.y.width):
+            return 1
+        width = most_elements(self.y.width)
+        return max(n for n in range(1, _MOST_TOGETHER + 1) if width % n == 0)
 
     @property
     def images_in_one(self) -> int:

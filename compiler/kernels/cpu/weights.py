@@ -51,6 +51,10 @@ class Panels:
             self.columns = [Lanes(output * lanes, lanes) for output in range(channels.outputs)]
             rows = -(-channels.inputs // lanes)
             self.depth = Depth(rows, lanes, channels.outputs * lanes)
+        elif filter.spanned:
+            self.outputs = vector_width(channels.outputs, lanes) if self.swaps else filter.panel
+            self.depth = Depth(rows, self.outputs, self.outputs)
+            self.columns = cover(self.outputs, lanes)
         else:
             if self.swaps:
                 rows = round_up(rows, min(filter.panel, lanes))
@@ -93,7 +97,7 @@ class Panels:
         if self.form is Form.TERMS:
             return self._gather
         if self.swaps:
-            return self._swap
+            return self._swap_within_groups if self.filter.spanned else self._swap
         if self.form is Form.PAIRS:
             return (
                 None
@@ -131,6 +135,16 @@ class Panels:
             corner = (out + row * self.outputs + column * width).shared()
             for lane, vector in enumerate(transpose([one.shared() for one in loaded])):
                 (corner + lane * self.outputs).store(vector, Lanes(0, width))
+
+    def _swap_within_groups(self, group: Index, panel: Index, tap: Index, out: Pointer) -> None:
+        """One number at a time: a filter with such narrow groups is small."""
+        for lane in loop(self.outputs, "lane"):
+            channel = minimum(panel * self.outputs + lane, self.channels.outputs - 1)
+            own, input = divide(channel, self.filter.inputs)
+            for row in range(self.rows):
+                column = self.stored.column(group, own * self.rows + row)
+                (weight,) = self.stored.load(column, tap, input, 1, SCALAR)
+                (out + row * self.outputs + lane).store(weight)
 
     def _prefetch(self, block: Pointer, inputs: int) -> None:
         """Stored panels lie too far apart for the hardware to follow."""

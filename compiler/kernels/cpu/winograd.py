@@ -51,7 +51,7 @@ class Winograd:
     ) -> Winograd | None:
         """The variant that clearly saves time, if any does."""
         down, along = slides(filter)
-        if down.stride > 1 or down.dilation > 1 or filter.depthwise:
+        if down.stride > 1 or down.dilation > 1 or filter.spanned:
             return None
         height = most_elements(result.height)
         pixels = most_elements(result.count + result.width)
