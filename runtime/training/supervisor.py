@@ -27,6 +27,7 @@ _SECONDS_BETWEEN_SAVES = 30.0
 _SECONDS_BETWEEN_EPOCH_SAVES = 1.0
 # unless saving would then take more than this share of the time.
 _SAVING_SHARE = 0.01
+_BYTES_IN_SECOND = 1e9  # at which a snapshot is set aside, until one has been timed
 
 
 class Supervisor:
@@ -40,8 +41,11 @@ class Supervisor:
         run.start()
         self._sound = sound_snapshot(run)
         self._saved_at: tuple[int, int] | None = None
-        self._schedule(cost=0.0)
-        if save_every is None:
+        # A save after the first epoch is promised. A snapshot of a large state can wait.
+        memory = run.engine.meta["memory"]
+        cost = 0.0 if save else (memory["params"] + memory["optimizer"]) / _BYTES_IN_SECOND
+        self._schedule(cost)
+        if save_every is None and cost < _SAVING_SHARE * _SECONDS_BETWEEN_EPOCH_SAVES:
             self._due_at_epoch_end = 0.0
 
     def train(self, interrupts: Interrupts, callbacks: Sequence[Callback] = ()) -> None:
