@@ -36,8 +36,12 @@ _POSITIVE_POINTS = {4: (1.0,), 6: (0.6875, 1.5)}
 # Empirical, and no measurement of them is on record. Costs are counted in multiplications.
 _TRANSFORM_COST = 4  # to load, combine and store one vector of a source or result line
 _PACKING_COST = 8  # the same for a vector of weights, which comes from further away
-_MOST_OF_L2 = 0.6  # that one panel of transformed weights may take
 _MARGIN = 0.85  # of the plain sum's cost, which a variant must stay under since these are rough
+
+# That one panel of transformed weights may take. A tile reads only one product's part of it at a
+# time: at 1.15 of a Zen 3's L2, 512 channels of 7x7 take 0.7 of the plain sum's time.
+_MOST_OF_L2 = 1.25
+_MOST_OF_MICROCONTROLLERS_ROOM = 0.6
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,8 @@ class Winograd:
             step = products * width * channels.inputs * FLOAT_BYTES
             if target.is_microcontroller and panel + step > target.l2:
                 return False  # scratch memory comes out of its RAM
-            return products > down.taps and panel <= target.l2 * _MOST_OF_L2
+            most = _MOST_OF_MICROCONTROLLERS_ROOM if target.is_microcontroller else _MOST_OF_L2
+            return products > down.taps and panel <= target.l2 * most
 
         variants = [Winograd(n - down.taps + 1, down.taps) for n in _POSITIVE_POINTS if fits(n)]
         best = min(variants, key=cost, default=None)
