@@ -64,8 +64,9 @@ def test_a_budget_is_met_with_little_extra_arithmetic():
 
 def test_a_residual_chain_needs_only_six_of_its_tensors():
     """Five for a unit's backward pass, and one checkpoint."""
-    with pytest.raises(UserError, match=r"12\.0 MiB  activations and gradients"):
-        _ = example("deep_resnet", memory=1).program
+    with pytest.raises(UserError, match=r"12\.0 MiB  activations and gradients") as refusal:
+        _ = example("deep_resnet", target="x86-64-v3", memory=1).program
+    assert int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1]) <= 14 * MIB
 
 
 def test_a_generous_budget_recomputes_nothing():

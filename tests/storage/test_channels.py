@@ -22,6 +22,7 @@ from tests.backend.support import pipeline
 from tests.parity.harness import assert_close, assert_model_matches, built, loaded, spec
 from tests.parity.random_check import build_less
 from tests.parity.reference import Reference
+from tests.parity.stand_in import TorchStandIn
 from tests.runtime.support import bits
 from tests.targets.c_program import Library, RefusedError, build_library, needs
 
@@ -111,6 +112,12 @@ def test_streams_are_cut_and_glued_across_their_blocks(split, monkeypatch):
     for part, expected in zip(parts, np.split(whole, [split.trained], split.axis), strict=True):
         assert part.equals(Stream.of(expected))
     assert glued(*parts, split).equals(Stream.of(whole))
+
+
+def test_the_twins_optimizer_leaves_the_frozen_part_alone():
+    group, optimizer = 'for "*" { channels = 0.5 }', "adamw(lr=0.01, weight_decay=0.5)"
+    network = read_network(spec("x: f32[6]", "dense(4)", group, optimizer=optimizer))
+    assert_model_matches(TorchStandIn(network), network)
 
 
 def test_a_wide_head_and_rounded_filters_match_pytorch(monkeypatch):
