@@ -83,7 +83,8 @@ def assert_decodes_as_it_predicts(model, chunkings=CHUNKINGS, tolerance=2e-5):
 
 
 @pytest.mark.parametrize("case", CAUSAL)
-def test_any_chunking_gives_predicts_scores_within_guard_zones(case):
+def test_any_chunking_gives_predicts_scores_within_guard_zones(case, monkeypatch):
+    monkeypatch.setattr("compiler.kernels.cpu.crews._BARRIER", -1e6)  # so threads share the units
     with built(predicting(CAUSAL[case]), executor="debug") as artifact:
         for threads in (1, 3):
             with loaded(artifact, threads) as model:

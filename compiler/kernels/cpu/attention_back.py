@@ -22,13 +22,14 @@ from compiler.kernels.frame import CallSizes
 from compiler.sizes import is_ragged
 from compiler.tir import bfloat
 from compiler.tir.builder import (
+    Condition,
     Index,
     Interval,
     between,
     blocks,
     both,
-    branch,
     ceil_divide,
+    choose,
     divide,
     equal,
     let,
@@ -46,8 +47,7 @@ _COST_OF_HOLDING = 24
 
 
 def attend_back(team: Team) -> None:
-    is_alone = team.is_solo or team.target.backend != "cpu"
-    rounds = None if is_alone else partial(_parts, team)
+    rounds = partial(_parts, team) if team.may_take_rounds else None
     with team.subroutine(rounds=rounds) as worker:
         _Backward(worker).run(*((rounds(worker), worker.round) if rounds else (1, 0)))
 
@@ -91,8 +91,9 @@ class _Backward(Blocks):
         units = Units(self.worker, (self.batch, self.attention.kv_heads), self.lengths[:1])
         for run in units.runs(self.worker.share(units.count), self.most_queries):
             self.turn_to(run.sample)
-            # Then each adjoint is made in one go, and need not be cleared first.
-            self.is_whole = both(equal(parts, 1), self.keys <= self.block)
+            # A query's adjoint that is made in one go need not be cleared first.
+            visits = let(parts * ceil_divide(self.keys, self.block), "visits")
+            self.is_only_visit, self.is_first_round = equal(visits, 1), equal(round, 0)
             first, last = (
                 ceil_divide(edge * parts, self.queries)
                 for edge in (run.first, run.first + run.count)
@@ -100,9 +101,10 @@ class _Backward(Blocks):
             for part in between(first, last, "part"):
                 keys = self._part(part, parts, self.keys)
                 queries = self._part(divide(part + round, parts)[1], parts, self.queries)
-                for is_whole in branch(self.is_whole):
-                    for _ in when(not is_whole and equal(round, 0)):
-                        self._clear(run.image, keys, queries)
+                for _ in when(
+                    both(self.is_wanted(self.for_queries), self.is_first_round, visits > 1)
+                ):
+                    self._clear_queries(run.image, queries)
                 for span in self.spans(keys, self.keys):
                     for block in blocks(*span, self.block):
                         self._run_block(run.image, Span(*block), queries)
@@ -111,16 +113,11 @@ class _Backward(Blocks):
         strips = ceil_divide(length, self.width)
         return Interval(*(let(divide(edge * strips, parts)[0]) for edge in (part, part + 1)))
 
-    def _clear(self, kv_head: Index, keys: Interval, queries: Interval) -> None:
-        for result, heads, part, length in (
-            (self.for_queries, self.group, queries, self.queries),
-            (self.for_keys, 1, keys, self.keys),
-            (self.for_values, 1, keys, self.keys),
-        ):
-            for span in self.spans(part, length) if self.is_wanted(result) else ():
-                out = self.matrix(result, kv_head * heads)
-                for row in between(*span, "row"):
-                    out.at(row).clear(heads * self.size, self.lanes)
+    def _clear_queries(self, kv_head: Index, part: Interval) -> None:
+        out = self.matrix(self.for_queries, kv_head * self.group)
+        for span in self.spans(part, self.queries):
+            for row in between(*span, "row"):
+                out.at(row).clear(self.group * self.size, self.lanes)
 
     def _held_results(self) -> list[tuple[str, Part, Vec]]:
         """With the name of their sums, and what those must be multiplied by."""
@@ -155,11 +152,11 @@ class _Backward(Blocks):
             if self.is_wanted(self.for_queries):
                 out = self.matrix(self.for_queries, head, span.first)
                 scale = self.unless_keys_are_lone(self.attention.scale)
-                self._add(chunk.sums, out, span.count, scale)
+                self._add(chunk.sums, out, span.count, scale, self.is_only_visit)
         for strip in self.strips(block):
             for name, result, scale in self._held_results():
                 out = self.matrix(result, kv_head, strip.first)
-                self._add(self.held_sums(name, strip), out, strip.count, scale)
+                self._add(self.held_sums(name, strip), out, strip.count, scale, self.is_first_round)
 
     def _chunks(self, kv_head: Index, block: Span, part: Interval) -> Iterator[tuple[Index, Span]]:
         seen = self.queries_seeing(*block)
@@ -254,9 +251,9 @@ class _Backward(Blocks):
         words = round_up(self.width // 2, self.lanes)
         return scratch_matrix(self.worker, "paired_slopes", self.chunk_rows, words)
 
-    def _add(self, sums: Matrix, out: Matrix, rows: Index, scale: Vec) -> None:
-        for is_whole in branch(self.is_whole):
-            for row in loop(rows, "row"):
-                for lanes in vectors(self.size, self.lanes):
-                    add = out.at(row).store if is_whole else out.at(row).add
-                    add(sums.at(row).load(lanes) * scale, lanes)
+    def _add(self, sums: Matrix, out: Matrix, rows: Index, scale: Vec, is_first: Condition) -> None:
+        kept_bits = Vec.index(let(choose(is_first, 0, -1)))
+        for row in loop(rows, "row"):
+            for lanes in vectors(self.size, self.lanes):
+                earlier = out.at(row).load(lanes).masked_bits(kept_bits)
+                out.at(row).store(sums.at(row).load(lanes) * scale + earlier, lanes)

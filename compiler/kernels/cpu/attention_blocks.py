@@ -15,7 +15,7 @@ from typing import NamedTuple
 from compiler.kernels.attention import Heads, Part
 from compiler.kernels.cpu.matrix import Matrix, copy_transposed
 from compiler.kernels.cpu.prefetch import RowPrefetch, is_distant
-from compiler.kernels.cpu.products import Factor, Product, scratch_matrix
+from compiler.kernels.cpu.products import Factor, Product, form_for, scratch_matrix
 from compiler.kernels.cpu.team import Worker
 from compiler.kernels.cpu.tile import Form
 from compiler.kernels.tiling import FLOAT_BYTES, even_block, panel_width
@@ -64,8 +64,7 @@ class Blocks(Heads, ABC):
         self.q, self.k, self.v = self.parts(self.operands)
         # Scores are exponents of two, since that saves an instruction for each.
         self.query_scale = self.attention.scale / math.log(2)
-        fills_pairs = worker.target.bfloat16 and self.size > self.lanes // 2
-        self.form = Form.PAIRS if fills_pairs else Form.COLUMNS
+        self.form = form_for(worker.target, self.size)
         self.step = self.form.terms_in_word
 
         held, passing = reversed(self.lengths) if holds_keys else self.lengths
@@ -73,7 +72,7 @@ class Blocks(Heads, ABC):
         is_long = most_held >= _STRIPS_TO_HIDE_DIAGONAL * 2 * self.lanes
         is_wide = isinstance(held, int) and (is_long or not self.attention.causal)
         wanted = most_held if is_wide else min(most_held, 2 * self.lanes)
-        self.width = panel_width(worker.target, max(wanted, self.lanes * fills_pairs), depth=1)
+        self.width = panel_width(worker.target, max(wanted, self.lanes * (self.step > 1)), depth=1)
         self.strip_lanes = cover(self.width, self.lanes)
         fitting = worker.target.l2 // 2 // (held_matrices * self.size * FLOAT_BYTES)
         self.block = even_block(most_held, fitting, self.width)

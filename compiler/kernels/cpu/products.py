@@ -11,12 +11,19 @@ from compiler.kernels.cpu.matrix import Matrix
 from compiler.kernels.cpu.team import Worker
 from compiler.kernels.cpu.tile import Depth, Form, Rows, multiply
 from compiler.kernels.tiling import panel_width, row_tile, shares_cache_sets
+from compiler.targets import Target
 from compiler.tir import bfloat
 from compiler.tir.builder import Condition, Index, ceil_divide, divide, let, loop, minimum, round_up
 from compiler.tir.memory import Lanes, cover, strips
 from compiler.tir.vector import Vec
 
 _MOST_TILE_ROWS = 12
+
+
+def form_for(target: Target, *widths: int) -> Form:
+    """Pairs take whole vectors, which an operand of 8 columns or fewer would leave half empty."""
+    fills_pairs = min(widths) > target.lanes // 2
+    return Form.PAIRS if target.bfloat16 and fills_pairs else Form.COLUMNS
 
 
 class Product:

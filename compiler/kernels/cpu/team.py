@@ -72,6 +72,11 @@ class Team(Draft):
             Subroutine(worker.finish(), tuple(worker.arguments), worker.is_solo, rounds)
         )
 
+    @property
+    def may_take_rounds(self) -> bool:
+        """They serve only to share work among several threads."""
+        return self.target.backend == "cpu" and not self.is_solo
+
     def may_overread(self, floats: int, only_scratch: bool = False) -> None:
         self.overreads_operands |= floats > 0 and not only_scratch
         self.overread = max(self.overread, floats * FLOAT_BYTES)
@@ -186,12 +191,19 @@ class Worker(Frame):
                     partial + (thread - self.thread) * across + (task - self.task) * along
                 ).shared()
 
+    def of_thread(self, partial: Pointer, thread: Index) -> Pointer:
+        """The same memory of another thread, where each has one task."""
+        if not self.team.may_take_rounds:
+            return partial
+        across = divide(self.number(Argument("thread_stride")), ITEM_BYTES[partial.dtype])[0]
+        return (partial + (thread - self.thread) * across).shared()
+
     def share(self, units: Index) -> Interval:
         """This task's units. A thread's are contiguous, so that its core meets the same samples
         from one kernel to the next.
         """
-        own = _part(Interval(0, units), self.thread, self.threads)
-        return _part(own, self.task, self.tasks)
+        own = part_of(Interval(0, units), self.thread, self.threads)
+        return part_of(own, self.task, self.tasks)
 
     def share_grid(self, major: Index, minor: Index) -> tuple[Interval, Interval]:
         """This task's units along two axes, of which the minor one is cut only where it must be."""
@@ -210,9 +222,9 @@ class Worker(Frame):
         inner_parts = let(maximum(room, 1))
         outer_part, inner_part = divide(self.task, inner_parts)
         first, last = (
-            let(minimum(edge, outer.last)) for edge in _part(outer, outer_part, outer_parts)
+            let(minimum(edge, outer.last)) for edge in part_of(outer, outer_part, outer_parts)
         )
-        own = _part(inner, inner_part, inner_parts)
+        own = part_of(inner, inner_part, inner_parts)
         return Interval(first, last), Interval(
             own.first, let(choose(first < last, own.last, own.first))
         )
@@ -220,7 +232,7 @@ class Worker(Frame):
     def threads_grid(self, major: Index, minor: Index) -> tuple[Interval, Interval]:
         """The thread's units. The minor axis is cut only where the major one would cut unevenly."""
         if self.is_solo or equal(minor, 1) is True:
-            return _part(Interval(0, major), self.thread, self.threads), Interval(0, minor)
+            return part_of(Interval(0, major), self.thread, self.threads), Interval(0, minor)
         major, minor, threads = let(major), let(minor), self.threads
         best = Variable(Vec.index(1), "minor_parts")
         least = Variable(Vec.index(ceil_divide(major, threads) * minor), "largest_share")
@@ -235,8 +247,8 @@ class Worker(Frame):
                 least.set(Vec.index(largest))
         parts = let(best.current.expr)
         major_part, minor_part = divide(self.thread, parts)
-        majors = _part(Interval(0, major), major_part, divide(threads, parts)[0])
-        return majors, _part(Interval(0, minor), minor_part, parts)
+        majors = part_of(Interval(0, major), major_part, divide(threads, parts)[0])
+        return majors, part_of(Interval(0, minor), minor_part, parts)
 
 
 def cheapest(most: Index, cost: Callable[[Index], Vec]) -> Index:
@@ -249,7 +261,7 @@ def cheapest(most: Index, cost: Callable[[Index], Vec]) -> Index:
     return let(best.current.expr, "best")
 
 
-def _part(units: Interval, part: Index, parts: Index) -> Interval:
+def part_of(units: Interval, part: Index, parts: Index) -> Interval:
     each, spare = divide(let(units.last - units.first), parts)
     first, last = (units.first + each * edge + minimum(edge, spare) for edge in (part, part + 1))
     return Interval(let(first, "first"), let(last, "last"))

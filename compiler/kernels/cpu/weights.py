@@ -75,13 +75,14 @@ class Panels:
     def are_read_in_place(self) -> bool:
         return not (self._repacking() or self.winograd)
 
-    def prepare(self, first: Index, count: Index, most: int) -> Pointer:
-        """Make some panels ready, and give where panel 0 would be."""
+    def prepare(self, first: Index, count: Index, most: int, lasts: bool = False) -> Pointer:
+        """Make some panels ready, and give where panel 0 would be. `lasts` is for later rounds."""
         stored = self.worker.pointer(self.value)
         if self.are_read_in_place:
             return stored
         repack = self._repacking()
-        packed = self.worker.scratch(self.name, most * self.size) - first * self.size
+        reserve = self.worker.partial if lasts else self.worker.scratch
+        packed = reserve(self.name, most * self.size) - first * self.size
         for number in between(first, first + count, "panel"):
             out = (packed + number * self.size).shared()
             if repack:
