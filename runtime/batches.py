@@ -20,16 +20,20 @@ from runtime.data.given_texts import are_texts
 from runtime.data.request import Request
 from runtime.data.slots import as_array
 from runtime.errors import UserError
+from runtime.familiar import Familiar
 
 # How far an iterable is read ahead, for the classes and scales of a first training.
 _SAMPLES_AHEAD, _NUMBERS_AHEAD = 10_000, 1 << 24
 
 
-def checked_batch(x: Any, y: Any, request: Request) -> tuple[Batch, Reading]:
+def checked_batch(x: Any, y: Any, request: Request, familiar: Familiar) -> tuple[Batch, Reading]:
     """As compiled code takes it, but of any size. The reading has the names that it adds."""
-    signature = request.signature
-    x, y, reading = as_arrays(x, targets_for(x, signature) if y is None else y, request)
-    batch = signature.check(x, y)
+    signature, reading = request.signature, request.reading
+    if (batch := familiar.batch(x, y)) is None:
+        *arrays, reading = as_arrays(x, targets_for(x, signature) if y is None else y, request)
+        batch = signature.check(*arrays)
+        if reading is request.reading:
+            familiar.learn(x, y, batch)
     if reading.units or reading.scales:
         batch = Conversion.of(batch.feeds, signature, reading).batch(batch)
     if signature.probability_inputs:
@@ -111,9 +115,10 @@ class Batches:
     def _checked(self, reading: Reading, title: str) -> Iterator[tuple[int, Batch]]:
         request, number = Request(self._signature, reading, Options(), "eval"), 0
         batches, self._begun = self._begun or self._source, None
+        familiar = Familiar(request)
         for number, given in enumerate(batches, 1):
             try:
-                batch, _ = checked_batch(*self._parted(given), request)
+                batch, _ = checked_batch(*self._parted(given), request, familiar)
             except UserError as mistake:
                 raise UserError(f"{title} {number}: {mistake}") from None
             yield number, batch

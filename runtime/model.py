@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from copy import deepcopy
-from dataclasses import replace
 from pathlib import Path
 from threading import RLock
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
@@ -21,6 +20,7 @@ from runtime.data.slots import Array, as_array
 from runtime.data.texts import warn_of
 from runtime.errors import UserError, require_amount
 from runtime.executors.base import OUTPUT, Executor
+from runtime.familiar import Familiar
 from runtime.generating import generate, is_text
 from runtime.predicting import predict
 from runtime.sampling import LENGTH, TEMPERATURE, Sampling
@@ -48,7 +48,7 @@ class Model:
     def __init__(self, directory: str | os.PathLike[str], threads: int | None = None) -> None:
         self._engine, self._store = open_engine(directory, threads)
         self._signature = self._engine.signature
-        self._request = Request(self._signature, Reading.of(self._engine), Options(), "eval")
+        self._follow(Reading.of(self._engine))
         # Re-entrant, so that a signal handler can save.
         self._lock = RLock()
         self._release = weakref.finalize(self._engine, self._engine.executor.close)
@@ -78,7 +78,7 @@ class Model:
         """The output in evaluation mode, for any number of samples. Several come as a dict."""
         with self._lock:
             try:
-                outputs = predict(self._engine, x, self._request)
+                outputs = predict(self._engine, x, self._request, self._to_predict)
             except UserError as mistake:
                 raise self._signature.for_prediction(mistake) from None
         return outputs.get(OUTPUT, outputs)
@@ -242,10 +242,14 @@ class Model:
 
     def _keep(self, reading: Reading) -> None:
         self._engine.adopt(reading)
-        self._request = replace(self._request, reading=reading)
+        self._follow(reading)
+
+    def _follow(self, reading: Reading) -> None:
+        self._request = Request(self._signature, reading, Options(), "eval")
+        self._to_train, self._to_predict = Familiar(self._request), Familiar(self._request)
 
     def _training_batch(self, x: Any, y: Any) -> tuple[Batch, Reading]:
-        batch, reading = checked_batch(x, y, self._request)
+        batch, reading = checked_batch(x, y, self._request, self._to_train)
         if (samples := batch.sizes["batch"]) > self._signature.batch:
             raise too_large(samples, self._signature, "use fit")
         if samples == 1:

@@ -19,18 +19,21 @@ from runtime.data.texts import warn_of
 from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.executors.base import OUTPUT
+from runtime.familiar import Familiar
 from runtime.pieces import joined
 
 
-def predict(engine: Engine, x: Any, request: Request) -> dict[str, Any]:
+def predict(engine: Engine, x: Any, request: Request, familiar: Familiar) -> dict[str, Any]:
     """The outputs by name. One that varies in length is a list, if the samples were."""
+    if batch := familiar.batch(x, None):
+        return _of_batch(engine, batch, request.reading)
     x = row_as_frame(x, request)
     if is_series(x, request.signature):
         return {OUTPUT: _forecast(engine, x, request)}
     if are_files(x, request.signature):
         return _of_files(engine, x, request)
     arrays, _, reading = as_arrays(x, None, request)
-    outputs: dict[str, Any] = _outputs(engine, arrays, reading)
+    outputs: dict[str, Any] = _outputs(engine, arrays, reading, familiar if arrays is x else None)
     if type(x) is np.ndarray and x.dtype.kind in "fiub":
         return outputs
     for output in engine.signature.outputs:
@@ -72,7 +75,7 @@ def _are_lists(x: Any, request: Request) -> bool:
     return any(map(is_list, given)) or holds_texts(x, request.signature)
 
 
-def _outputs(engine: Engine, x: Any, reading: Reading) -> dict[str, Feed]:
+def _outputs(engine: Engine, x: Any, reading: Reading, familiar: Familiar | None = None) -> dict[str, Feed]:
     signature = engine.signature
     try:
         batch = signature.check(x)
@@ -84,21 +87,27 @@ def _outputs(engine: Engine, x: Any, reading: Reading) -> dict[str, Feed]:
             raise
         one = {name: np.zeros((1, *shape[1:]), np.int32) for name, shape in shapes.items()}
         return {name: output[:0] for name, output in _outputs(engine, one, reading).items()}
+    if familiar:
+        familiar.learn(x, None, batch)
+    return _of_batch(engine, batch, reading)
+
+
+def _of_batch(engine: Engine, batch: Batch, reading: Reading) -> dict[str, Feed]:
+    """It may be of any size."""
+    signature = engine.signature
     conversion = Conversion.of(batch.feeds, signature, reading)
-    samples, most = batch.sizes["batch"], signature.batch
+    if batch.sizes["batch"] <= signature.batch:
+        return in_target_units(engine.predict(conversion.batch(batch)), reading)
+    return joined(signature.outputs, batch.sizes, _parts(engine, batch, conversion, reading))
 
-    def predicted(part: Batch) -> dict[str, Feed]:
-        return in_target_units(engine.predict(conversion.batch(part)), reading)
 
-    if samples <= most:
-        return predicted(batch)
-
-    def parts() -> Iterator[tuple[slice, dict[str, Feed]]]:
-        first = 0
-        for part in engine.pace.cut("predict", _in_batches(batch, most)):
-            yield slice(first, first := first + part.sizes["batch"]), predicted(part)
-
-    return joined(signature.outputs, batch.sizes, parts())
+def _parts(
+    engine: Engine, batch: Batch, conversion: Conversion, reading: Reading
+) -> Iterator[tuple[slice, dict[str, Feed]]]:
+    first = 0
+    for part in engine.pace.cut("predict", _in_batches(batch, engine.signature.batch)):
+        place = slice(first, first := first + part.sizes["batch"])
+        yield place, in_target_units(engine.predict(conversion.batch(part)), reading)
 
 
 def _in_batches(samples: Batch, size: int) -> Iterator[Batch]:

@@ -73,7 +73,7 @@ class PlannedExecutor(ABC):
             view = self._feeds[name]
             if view.shape != array.shape:
                 view = self._feeds[name] = self._inputs[name][: array.size].reshape(array.shape)
-            if array.dtype == np.uint8 and view.dtype == np.float32:
+            if array.itemsize == 1 and _are_pixels(array, view):  # comparing dtypes is slow
                 self._feed_pixels(name, array, view)
             else:
                 view[...] = array
@@ -121,9 +121,8 @@ class PlannedExecutor(ABC):
         for name, numbers in given.items():
             inward.append(Copy(self._offsets[name], numbers.astype(np.float32), turns))
         for name, array in feeds.items():
-            tensor, dtype = input_name(name), self._inputs[name].dtype
-            are_pixels = array.dtype == np.uint8 and dtype == np.float32
-            values = np.ascontiguousarray(array, None if are_pixels else dtype)
+            tensor, are_pixels = input_name(name), _are_pixels(array, self._inputs[name])
+            values = np.ascontiguousarray(array, None if are_pixels else self._inputs[name].dtype)
             edges = edges_of(self._axes(tensor)[1:], sizes, calls)
             inward.append(Copy(self._offsets[tensor], values, edges, are_pixels))
 
@@ -183,6 +182,10 @@ class PlannedExecutor(ABC):
     def _view(self, name: str) -> NDArray[Any]:
         tensor = self.program["tensors"][name]
         return np.ndarray(tensor["shape"], tensor["dtype"], self._memory, self._offsets[name])
+
+
+def _are_pixels(given: NDArray[Any], tensor: NDArray[Any]) -> bool:
+    return bool(given.dtype == np.uint8 and tensor.dtype == np.float32)
 
 
 def _shape(axes: Any, sizes: Mapping[str, Any]) -> list[int]:

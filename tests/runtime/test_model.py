@@ -19,6 +19,7 @@ from tests.runtime.support import (
     linear_gradients,
     loss_and_accuracies,
     saved_state,
+    three_targets,
 )
 
 X, Y = clusters(8)
@@ -245,3 +246,24 @@ def test_a_step_loads_neither_the_compiler_nor_any_optional_library(fresh, pytes
     assert "runtime.model" in loaded
     heavy = {"compiler", "lark", "tvm", "tvm_ffi", "torch", "tqdm", "matplotlib", "PIL", "duckdb"}
     assert not loaded & heavy
+
+
+def test_arguments_of_a_familiar_form_still_have_their_values_checked(load):
+    model, (x, y) = load("heads"), three_targets(8)
+    twin, reordered = load("heads"), dict(reversed(y.items()))
+    for targets in (y, y, reordered, reordered):
+        lists = {name: one.tolist() for name, one in y.items()}
+        assert model.step({"x": x}, targets) == twin.step(x.tolist(), lists)
+    for name, value in (("label", 3), ("flag", 2)):
+        with pytest.raises(UserError, match=f"{value}.* is out of range"):
+            model.step({"x": x}, {**y, name: np.full_like(y[name], value)})
+    assert bits(model.get_params()) == bits(twin.get_params())
+
+
+def test_a_familiar_form_follows_a_new_reading(load):
+    model, (x, y) = load("linear"), line(8)
+    model.predict(x * 100), model.predict(x * 100)
+    model.fit(x * 100, y * 100, epochs=1, progress=False)
+    assert model.description.scales
+    for _ in range(2):
+        assert np.array_equal(model.predict(x * 100), model.predict(list(x * 100)))
