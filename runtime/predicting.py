@@ -75,7 +75,9 @@ def _are_lists(x: Any, request: Request) -> bool:
     return any(map(is_list, given)) or holds_texts(x, request.signature)
 
 
-def _outputs(engine: Engine, x: Any, reading: Reading, familiar: Familiar | None = None) -> dict[str, Feed]:
+def _outputs(
+    engine: Engine, x: Any, reading: Reading, familiar: Familiar | None = None
+) -> dict[str, Feed]:
     signature = engine.signature
     try:
         batch = signature.check(x)
