@@ -212,18 +212,15 @@ class Dataset:
             yield joined._replace(calls=joined.sizes["batch"] // batch)
 
     def _gather(
-        self, order: Array | range, wanted: Iterator[Array], augment: Augment | None
+        self, order: Array | range, wanted: Iterator[Array | range], augment: Augment | None
     ) -> Iterator[Batch]:
         """The samples at each run of positions in `order`."""
         runs, runs_ahead = tee(wanted)
-        indices = (
-            order.start + order.step * run if isinstance(order, range) else order[run]
-            for run in runs_ahead
-        )
+        indices = (_chosen(order, run) for run in runs_ahead)
         lengths, scale = self.source.lengths, self.conversion.target_scale
         for run, given in zip(runs, self.source.read(indices), strict=True):
             if augment:
-                augment(cast(Rectangles, given), run)
+                augment(cast(Rectangles, given), _as_array(run))
             sizes = {name: given.pop(lengths_name(name), least) for name, least in lengths.items()}
             feeds = self.conversion.feeds(self._with_target(given))
             yield Batch.of(feeds, {**sizes, "batch": len(run)}, scale)
@@ -240,10 +237,17 @@ def _apart(joined: Iterator[Batch]) -> Iterator[Batch]:
     return chain.from_iterable(map(Batch.apart, joined))
 
 
-def _positions(starts: range, own: Array) -> Array:
+def _positions(starts: range, own: Array) -> Array | range:
     if len(own) == starts.step:
-        return np.arange(starts.start, starts.stop)
+        return range(starts.start, starts.stop)
     return np.add.outer(_as_array(starts), own).ravel()
+
+
+def _chosen(order: Array | range, positions: Array | range) -> Array:
+    if isinstance(positions, range):
+        run = order[positions.start : positions.stop]
+        return _as_array(run) if isinstance(run, range) else run
+    return order.start + order.step * positions if isinstance(order, range) else order[positions]
 
 
 def _by_position(feeds: Feeds) -> Rectangles:
