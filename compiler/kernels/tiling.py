@@ -25,6 +25,7 @@ _MOST_ROWS = 25  # only a tile of one vector, with 32 registers, has room for mo
 _LOOP_CYCLES = 0.3  # to count a step and move the pointers
 _L2_CYCLES = 0.2  # for each vector of weights, which mostly come from L2
 _SPILL_PENALTY = 1.5  # for a wide panel that takes more than half of L2
+_MOST_TAPS_FOR_WIDE_TILE = 3  # along a line of a depthwise window
 _NARROW_PENALTY = 0.2  # tiles of few vectors need many rows, which small batches cannot fill
 
 
@@ -66,18 +67,27 @@ def panel_width(target: Target, outputs: int, depth: int) -> int:
 def laid_out(target: Target, filter: Filter) -> Filter:
     """With its panel chosen, and its groups spanned if each would leave half a vector empty."""
     groups, outputs = filter.groups, filter.output_channels
-    if groups > 1 and filter.inputs == filter.outputs == 1:
-        panel = panel_width(target, outputs, filter.depth)
-    elif (
-        groups > 1
-        and target.backend == "cpu"
-        and filter.outputs <= target.lanes // 2
-        and filter.inputs <= target.lanes
-    ):
+    if groups > 1 and _shares_along_lines(target, filter):
         panel = vector_width(outputs, target.lanes)
+    elif groups > 1 and filter.inputs == filter.outputs == 1:
+        panel = panel_width(target, outputs, filter.depth)
     else:
         return replace(filter, panel=panel_width(target, filter.outputs, filter.depth))
     return replace(filter, groups=1, outputs=outputs, panel=panel, spanned=groups)
+
+
+def _shares_along_lines(target: Target, filter: Filter) -> bool:
+    """Whether a tile should be one vector wide, so that many neighbours share what they load."""
+    if target.backend != "cpu" or filter.outputs > target.lanes // 2:
+        return False
+    if filter.inputs == filter.outputs == 1:
+        return len(filter.window) == 2 and filter.window[1].taps > _MOST_TAPS_FOR_WIDE_TILE
+    return filter.inputs <= target.lanes
+
+
+def is_one_spanning_vector(target: Target, filter: Filter) -> bool:
+    """Of a filter that is laid out: whether it got such a tile."""
+    return bool(filter.spanned) and filter.panel <= target.lanes and target.lanes > 1
 
 
 @cache

@@ -18,6 +18,7 @@ CASES = {
     "uneven_windows": spec("x: f32[5, 7, 9]", "conv2d(5, [2, 3], groups=5); tanh; conv2d(5, [1, 3], stride=2, dilation=2, groups=5); conv_transpose2d(5, 3, stride=[1, 3], groups=5); conv2d(5, [3, 2], stride=[4, 1], groups=5)"),  # noqa: E501
     "one_pixel": spec("x: f32[2, 1, 1]", "conv2d(19, 1); conv2d(19, 3, stride=2, padding=1, groups=19)", batch=1),  # noqa: E501
     "along_time": spec("x: f32[3, 41]", "conv1d(24, 1); silu; conv1d(24, 7, padding=3, groups=24)", clip_norm=0.1),  # noqa: E501
+    "wide_windows": spec("x: f32[2, 13, 12]", "conv2d(21, 1); conv2d(21, 5, padding=2, groups=21); conv2d(21, [2, 7], groups=21); conv2d(21, 4, stride=2, groups=21)"),  # noqa: E501
     "narrow_groups": spec("x: f32[4, 9, 10]", "conv2d(44, 1); batch_norm; relu; conv2d(44, 3, padding=1, groups=11); conv2d(33, 3, stride=2, groups=11); conv2d(66, [2, 3], groups=33)"),  # noqa: E501
     "uneven_groups": spec("x: f32[2, 6, 7]", "conv2d(40, 1); conv2d(40, 3, padding=2, dilation=2, groups=5); conv2d(10, 1, groups=10); conv_transpose2d(15, 3, stride=2, groups=5)"),  # noqa: E501
     "ragged_groups": spec("x: f32[3, ..19]", "conv1d(12, 1); conv1d(12, 9, padding=4, groups=6); conv1d(6, 2, groups=3)"),  # noqa: E501
@@ -27,7 +28,7 @@ QUICK = [
     "small_windows on avx2",
     "uneven_windows on neon",
     "narrow_groups on avx512",
-    "ragged_groups on avx2",
+    "wide_windows on avx2",
 ]
 
 

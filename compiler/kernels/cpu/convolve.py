@@ -23,7 +23,13 @@ from compiler.kernels.cpu.winograd import Winograd, collect_lines
 from compiler.kernels.geometry import Direction, Factors, Images, slides
 from compiler.kernels.point import Point
 from compiler.kernels.samples import Sample
-from compiler.kernels.tiling import FLOAT_BYTES, even_block, row_tile, shares_cache_sets
+from compiler.kernels.tiling import (
+    FLOAT_BYTES,
+    even_block,
+    is_one_spanning_vector,
+    row_tile,
+    shares_cache_sets,
+)
 from compiler.sizes import largest, most_elements
 from compiler.tir.builder import (
     Condition,
@@ -152,15 +158,15 @@ class _Convolution:
         source_line = most_elements(self.source.width) * largest(self.source.value.type.columns)
         # Lines that share a set of L1 must fit in its eight ways.
         limits = (8 if shares_cache_sets(source_line) else lines, pixels)
-        if self.filter.depthwise:
+        taps = along.phases[0].taps
+        is_short = len(along.phases) == 1 and taps <= target.registers // 2
+        self.unrolls_taps = is_short and is_one_spanning_vector(target, self.filter)
+        if self.unrolls_taps:  # whose weights then stay in registers
+            target = replace(target, registers=target.registers - taps + 1)
+        elif self.filter.depthwise:
             # Neighbouring pixels share what they load, if there are registers left to keep it in.
             room = max(target.registers * 3 // 8 // len(self.panels.columns), 1)
             limits = (max(room // pixels, 1), room)
-        taps = along.phases[0].taps
-        is_short = len(along.phases) == 1 and taps <= target.registers // 2
-        self.unrolls_taps = self.filter.is_spread and is_short
-        if self.unrolls_taps:  # whose weights then stay in registers
-            target = replace(target, registers=target.registers - taps + 1)
         self.tile = row_tile(target, len(self.panels.columns), (lines, pixels), limits)
         self.may_be_lone = len(self.result.value.shape) == 2
         self.pixel_steps = round_up(pixels, self.tile[1])

@@ -150,7 +150,8 @@ def _uses(
         for step in range(unrolled.extent)
         for number, place in enumerate(places)
     ]
-    return sorted(uses) if unrolled.extent > 1 else uses
+    is_fixed = all(isinstance(offset, int) for offset, *_ in uses)
+    return sorted(uses) if unrolled.extent > 1 and is_fixed else uses
 
 
 def _runs(depth: Sequence[Depth], length: int) -> Iterator[tuple[list[Index], list[Index]]]:

@@ -8,7 +8,13 @@ from compiler.kernels.cpu.team import Team
 from compiler.kernels.cpu.tile import Form
 from compiler.kernels.cpu.winograd import Winograd
 from compiler.kernels.geometry import Direction, Images, slides
-from compiler.kernels.tiling import FLOAT_BYTES, even_block, row_tile, shares_cache_sets
+from compiler.kernels.tiling import (
+    FLOAT_BYTES,
+    even_block,
+    is_one_spanning_vector,
+    row_tile,
+    shares_cache_sets,
+)
 from compiler.primitives.contraction import Filter
 from compiler.sizes import most_elements
 from compiler.tir.builder import Index, minimum, ravel, round_up
@@ -93,8 +99,9 @@ class WeightGradientPlan:
 
     @property
     def pixels_together(self) -> int:
-        """In one step of a tile. Spread, neighbours share what their taps load."""
-        if not self.filter.is_spread or not all(isinstance(size, int) for size in self.y.width):
+        """In one step of a tile. Neighbours then share what their taps load."""
+        is_fixed = all(isinstance(size, int) for size in self.y.width)
+        if not (is_fixed and is_one_spanning_vector(self.target, self.filter)):
             return 1
         width = most_elements(self.y.width)
         return max(n for n in range(1, _MOST_TOGETHER + 1) if width % n == 0)
