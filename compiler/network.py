@@ -155,6 +155,13 @@ class Network:
         return tuple(length for length in lengths if length.is_per_sample)
 
     @property
+    def byte_images(self) -> tuple[Input, ...]:
+        """The inputs that C takes as bytes."""
+        images = (one for one in self.inputs if one.dtype == "float32" and len(one.shape) == 3)
+        fixed = (one for one in images if all(isinstance(size, int) for size in one.shape))
+        return tuple(fixed) if self.settings.pixels else ()
+
+    @property
     def precision(self) -> str:
         return self.settings.precision
 

@@ -90,7 +90,8 @@ class Pipeline:
         written = self.backend.program_type.of(network, self.target, stored, entries, 0)
         if not network.memory:
             return written
-        return fit_budget(network.memory, self.fused, written, self._plan, self.backend.runs_pieces)
+        abilities = self.backend.runs_pieces, self.backend.runs_loops
+        return fit_budget(network.memory, self.fused, written, self._plan, *abilities)
 
     @cached_property
     def scheduled(self) -> Schedules:

@@ -29,6 +29,7 @@ class Backend(ABC):
     # Whether its code is called only by the runtime, which can cut a batch into pieces.
     runs_pieces: ClassVar[bool] = False
     keeps_fronts: ClassVar[bool] = False  # a run can keep a frozen front's results
+    runs_loops: ClassVar[bool] = False  # around kernels, for bands of rows and tiles of channels
     program_type: ClassVar[type[Program]] = Program  # which says where tensors lie
 
     @property

@@ -22,6 +22,7 @@ from runtime.errors import UserError
 
 
 class PlainC(Backend):
+    runs_loops = True
     program_type = DeviceProgram
 
     def generate(self, kernel: Kernel, slots: Mapping[Value, int]) -> Routine:

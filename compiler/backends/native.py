@@ -27,6 +27,7 @@ class Native(Backend):
     is_kernel_by_kernel: ClassVar[bool] = False
     runs_pieces: ClassVar[bool] = True
     keeps_fronts: ClassVar[bool] = True
+    runs_loops: ClassVar[bool] = True
 
     def generate(self, kernel: Kernel, slots: Mapping[Value, int]) -> Routine:
         return cpu.generate(kernel, slots, self.target)
@@ -58,6 +59,7 @@ class Native(Backend):
 class Debug(Native):
     is_kernel_by_kernel = True
     keeps_fronts = False
+    runs_loops = False
 
     @property
     def guard(self) -> int:

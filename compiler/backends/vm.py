@@ -25,6 +25,7 @@ class VirtualMachine(Native):
     is_kernel_by_kernel = True
     runs_pieces = False
     keeps_fronts = False
+    runs_loops = False
 
     def build(self, program: Program, description: Mapping[str, Any]) -> Code:
         target = llvm_target(self.target)

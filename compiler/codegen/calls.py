@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 from tvm import ir, tirx
@@ -10,9 +11,10 @@ from tvm_ffi import structural_equal, structural_hash
 
 from compiler.codegen.stages import Call, Stage
 from compiler.kernels.frame import Argument, Subroutine
+from compiler.optimise.scopes import Loop, Scope
 from compiler.plan.program import Program
 from compiler.sizes import Size, evaluate
-from compiler.tir.builder import Expr, Index, call, divide, equal, when
+from compiler.tir.builder import Expr, Index, call, divide, equal, let, loop, maximum, minimum, when
 from compiler.tir.memory import Pointer
 
 
@@ -41,6 +43,7 @@ def byte_offset(memory: Expr, offset: Index) -> Expr:
 
 # The memory that a named tensor lies in. For None, that of the header and the arena.
 Bases: TypeAlias = Callable[[str | None], Expr]
+Lengths: TypeAlias = Mapping[str, Index]
 
 
 class Task(NamedTuple):
@@ -62,22 +65,55 @@ def rounds_of(stage: Stage, memory: Expr, threads: Index) -> Index:
     return rounds(_CallSizes(first.program, memory, threads)) if rounds else 1
 
 
-def call_stage(symbols: Symbols, stage: Stage, bases: Bases, task: Task) -> None:
+def in_scopes(
+    stages: Iterable[Stage], memory: Expr, scoped: Lengths | None = None, depth: int = 0
+) -> Iterator[tuple[Stage, Lengths]]:
+    """Yield each stage inside its loops and spans, with the lengths that those set."""
+    scoped = scoped or {}
+    for scopes, group in groupby(stages, lambda stage: stage.scopes[depth : depth + 1]):
+        own = list(group)
+        if not scopes:
+            yield from ((stage, scoped) for stage in own)
+            continue
+        for added in _enter(scopes[0], _CallSizes(own[0].calls[0].program, memory, 1), scoped):
+            yield from in_scopes(own, memory, {**scoped, **added}, depth + 1)
+
+
+def _enter(scope: Scope, call: _CallSizes, scoped: Lengths) -> Iterator[Lengths]:
+    def value(size: Size) -> Index:
+        return evaluate(
+            size, lambda one: scoped[one.name] if one.name in scoped else call.length(one.name)
+        )
+
+    if isinstance(scope, Loop):
+        for turn in loop(value(scope.turns), scope.counter.name):
+            yield {scope.counter.name: turn}
+        return
+    first = let(maximum(value(scope.start), 0), scope.first.name)
+    count = let(minimum(value(scope.stop), scope.height) - first, scope.count.name)
+    for _ in when(count > 0):
+        yield {scope.first.name: first, scope.count.name: count}
+
+
+def call_stage(symbols: Symbols, stage: Stage, bases: Bases, task: Task, scoped: Lengths) -> None:
+    """`scoped` are the lengths that the loops around it set."""
     for place, one in enumerate(stage.calls):
         own = task
         # The kernels of a wave may each have work for one thread, so another leads each.
         if place and one.launch.kernel.wave is not None:
             own = task._replace(thread=divide(task.thread + place, task.threads)[1])
         for _ in when(equal(task.thread + task.task, 0) if one.subroutine.is_solo else True):
-            arguments = (_resolve(one, it, bases, own) for it in one.subroutine.arguments)
+            arguments = (_resolve(one, it, bases, own, scoped) for it in one.subroutine.arguments)
             call(symbols.names[one.subroutine], *arguments)
 
 
-def _resolve(one: Call, argument: Argument, bases: Bases, task: Task) -> Expr:
+def _resolve(one: Call, argument: Argument, bases: Bases, task: Task, scoped: Lengths) -> Expr:
     match argument:
         case "tensor", int(slot):
             base = bases(one.launch.buffers[slot].stored_as)
             return byte_offset(base, one.program.address(one.launch, slot))
+        case "length", str(name) if name in scoped:
+            return scoped[name]
         case "length", str(name):
             return _CallSizes(one.program, bases(None), task.threads).length(name)
         case "scratch", int(offset):

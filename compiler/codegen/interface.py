@@ -233,6 +233,9 @@ class Interface:
     def _feed(self, slot: Slot) -> Port:
         kind = "target" if slot.is_target else "input"
         port = self._port(kind, slot.name, input_name(slot.name), slot.shape)
+        if port.dtype == "uint8":  # every byte is a valid pixel
+            _, *shape = describe_tensor(self.program, input_name(slot.name))["shape"]
+            return port._replace(shape=tuple(shape))
         return port._replace(
             bounds=slot.allowed if slot.class_count else None,
             ignored=slot.ignored if (slot.ignored or 0) in _INT32 else None,

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from compiler.kernels.frame import Routine, Subroutine
 from compiler.optimise.graph import Value
+from compiler.optimise.scopes import Scope
 from compiler.plan.launches import Launch
 from compiler.plan.program import Entry, Program
 
@@ -34,7 +35,11 @@ class Call:
         return len(self.routine.subroutines) > 1 or self.subroutine.rounds is not None
 
     def must_follow(self, earlier: Call) -> bool:
-        if self.is_alone or earlier.is_alone:
+        if (
+            self.is_alone
+            or earlier.is_alone
+            or self.launch.kernel.scopes != earlier.launch.kernel.scopes
+        ):
             return True
         if self.subroutine.is_solo and earlier.subroutine.is_solo:  # one task runs both, in order
             return False
@@ -50,6 +55,10 @@ class Call:
 @dataclass(frozen=True)
 class Stage:
     calls: list[Call] = field(default_factory=list)
+
+    @property
+    def scopes(self) -> tuple[Scope, ...]:
+        return self.calls[0].launch.kernel.scopes
 
     @property
     def scratch(self) -> int:

@@ -16,7 +16,7 @@ from typing import Any
 
 from tvm import tirx
 
-from compiler.codegen.calls import Symbols, call_stage
+from compiler.codegen.calls import Symbols, call_stage, in_scopes
 from compiler.codegen.headers import Headers, Patience, intrinsic
 from compiler.codegen.stages import Stage, stages_of
 from compiler.codegen.stealing import stealing_functions, take_tasks
@@ -50,9 +50,12 @@ def pool_functions(program: Program, symbols: Symbols, is_kernel_by_kernel: bool
     entries = []
     for name, entry in program.entries.items():
         groups: defaultdict[int, list[Stage]] = defaultdict(list)
+        group, outermost = 0, tuple[object, ...]()
         for place, stage in enumerate(stages_of(program, entry, is_kernel_by_kernel)):
-            group = stage.calls[0].time if is_kernel_by_kernel else place // _STAGES_IN_FUNCTION
+            if not outermost or stage.scopes[:1] != outermost:  # a loop stays in one function
+                group = stage.calls[0].time if is_kernel_by_kernel else place // _STAGES_IN_FUNCTION
             groups[group].append(stage)
+            outermost = stage.scopes[:1]
         parts = [f"{name}_part{group}" for group in groups]
         for part, stages in zip(parts, groups.values(), strict=True):
             pool.define_part(part, symbols, stages)
@@ -78,9 +81,9 @@ class _Pool:
     def define_part(self, name: str, symbols: Symbols, stages: list[Stage]) -> None:
         with self.define(name, "thread") as (memory, thread):
             headers = Headers(self.program, memory)
-            for stage in stages:
+            for stage, scoped in in_scopes(stages, memory):
                 for task in take_tasks(headers, memory, thread, stage):
-                    call_stage(symbols, stage, lambda _: memory, task)
+                    call_stage(symbols, stage, lambda _: memory, task, scoped)
 
     def define_dispatch(self, entries: list[list[str]]) -> None:
         """Among many entries, it first chooses a function that chooses among a few."""

@@ -117,6 +117,9 @@ def _attempt(
     if train and network.training:
         select_updated(train, network, report)
         notes += assign_groups(train, network, evaluator)
+    if train and settings.pixels and not network.byte_images:
+        message = "`pixels` needs an image: an f32 input of a fixed [channels, height, width]"
+        report.stop(written_setting(train, "pixels").span, message)
     if settings.frozen not in (None, "f32") and not network.frozen_matrices:
         notes.append(f"warning: `frozen = {settings.frozen}` changes nothing: no matrix is frozen")
     return replace(network, notes=tuple(notes))

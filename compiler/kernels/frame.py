@@ -111,6 +111,11 @@ class Frame(Function):
         self.arguments: dict[Argument, Any] = {}
 
     def pointer(self, value: Value) -> Pointer:
+        assert not value.is_scattered, f"{self.kernel.name} needs whole rows in order"
+        root, part = self.root_pointer(value), value.part
+        return root + self.size(part.row * part.pitch + part.column) if part else root
+
+    def root_pointer(self, value: Value) -> Pointer:
         slot = self.slots[value]
         argument, name = Argument("tensor", slot), f"tensor{slot}"
         if value.type.dtype == BIT:

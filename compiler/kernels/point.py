@@ -8,15 +8,15 @@ from math import prod
 
 from compiler.kernels.frame import Frame
 from compiler.kernels.samples import Sample
-from compiler.optimise.graph import Value
+from compiler.optimise.graph import Value, needed
 from compiler.optimise.kernel import Kernel
 from compiler.primitives.base import Gather, Leaf, padded_to
 from compiler.primitives.elementwise import Elementwise
 from compiler.sizes import Shape, Size, is_ragged
 from compiler.tir import builder
-from compiler.tir.builder import Index, equal, ravel, unravel
+from compiler.tir.builder import Index, divide, equal, ravel, unravel
 from compiler.tir.cursor import Cursor, Sizes
-from compiler.tir.memory import Lanes
+from compiler.tir.memory import Lanes, Pointer
 from compiler.tir.scalars import compute
 from compiler.tir.vector import Vec, shuffle
 
@@ -71,12 +71,12 @@ class Point(Cursor):
     def store(self, values: Sequence[Value]) -> None:
         # A result may overwrite an operand of another, so compute all before storing any.
         for value, vector in [(value, self[value]) for value in values]:
-            (self.frame.pointer(value) + self._row_offset(value)).store(vector, self.lanes)
+            self._row_pointer(value).store(vector, self.lanes)
 
     def _compute(self, value: Value) -> None:
         op = value.op
         if not op or value not in self.frame.kernel.computed:
-            pointer = self.frame.pointer(value) + self._row_offset(value)
+            pointer = self._row_pointer(value)
             is_spread = value.type.columns == 1 and value.shape != self.shape
             self.known[value] = pointer.load() if is_spread else pointer.load(self.lanes)
             return
@@ -96,6 +96,18 @@ class Point(Cursor):
         self.known |= {
             value: result.shared() for value, result in zip(op.results, results, strict=True)
         }
+
+    def _row_pointer(self, value: Value) -> Pointer:
+        frame, part = self.frame, value.part
+        if not part:
+            return frame.pointer(value) + self._row_offset(value)
+        row = _broadcast(frame, self.row, self.shape[:-1], padded_to(value.shape, len(self.shape)))
+        if part.run:
+            run, row = divide(row, part.run[0])
+            row += run * part.run[1]
+        row += frame.size(part.row)
+        row = divide(row, part.wrap)[1] if part.wrap else row
+        return frame.root_pointer(value) + (row * part.pitch + frame.size(part.column))
 
     def _row_offset(self, value: Value) -> Index:
         """Where this row starts in a tensor that may be broadcast along any axes."""
@@ -169,6 +181,11 @@ class Operand:
 
 def ignores_rows(kernel: Kernel, values: Iterable[Value], shape: Shape) -> bool:
     """Whether the values can be computed along a run of columns that spills into later rows."""
+    values = list(values)
+    if any(isinstance(op.primitive, Gather) for op in needed(kernel.ops, values)):
+        return False
+    if any(value.is_scattered for value in (*values, *kernel.sources(values))):
+        return False
     for source in kernel.sources(values):
         if source in kernel.computed:
             if source.op and source.op.primitive.depends_on_place:

@@ -15,10 +15,11 @@ from compiler.lower.function import Trace
 from compiler.lower.head import WideHead
 from compiler.lower.merging import merge_formulas
 from compiler.lower.slicing import batch_slices, sliced_nodes
-from compiler.network import Network, Node, Source, ancestors
+from compiler.network import Input, Network, Node, Source, ancestors
 from compiler.primitives.base import TensorType
 from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.movement import Place, Slice, reshape
+from compiler.primitives.pixels import ReadPixels
 from compiler.primitives.reduction import mean_to
 from runtime.executors.base import LOSS, best_name, input_name, output_name
 
@@ -61,8 +62,7 @@ class _Forward:
     def values(self) -> Values:
         network, values = self.network, Values()
         for fed in network.inputs + (network.targets if self.mode.has_loss else ()):
-            type = TensorType((self.batch, *fed.shape), fed.dtype)
-            values[fed] = Arranged.plain(self.trace.read(input_name(fed.name), type))
+            values[fed] = self._read(fed)
         if first := sliced_nodes(network):
             values |= self._lower_in_slices(first, values)
         checkpoints = [
@@ -78,6 +78,16 @@ class _Forward:
             for _ in range(stops[number + 1]):
                 self._mark(values, node, relax.op.grad.end_checkpoint)
         return values
+
+    def _read(self, fed: Input) -> Arranged:
+        trace, name = self.trace, input_name(fed.name)
+        if not (trace.lowering.reads_bytes and fed in self.network.byte_images):
+            return Arranged.plain(trace.read(name, TensorType((self.batch, *fed.shape), fed.dtype)))
+        (channels, *plane), has_planes = fed.shape, self.network.settings.pixels == "chw"
+        shape = fed.shape if has_planes else (*plane, channels)
+        pixels = trace.read(name, TensorType((self.batch, *shape), "uint8"))
+        floats = ReadPixels(has_planes)(pixels, trace.pixel_scale(fed.name, channels))
+        return Arranged(floats, (1, 2, 0))
 
     def _lower(self, number: int, values: Values) -> None:
         self.trace.tracer.layer = number

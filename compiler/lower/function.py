@@ -16,7 +16,7 @@ from compiler.primitives.contraction import Filter
 from compiler.primitives.movement import concatenate
 from compiler.primitives.panels import Panels, unpack, widen
 from compiler.primitives.window import Slide
-from compiler.sizes import Shape
+from compiler.sizes import Shape, Size
 from runtime.executors.base import Controls, average_name
 from runtime.executors.words import Storage
 
@@ -30,10 +30,11 @@ class Stored:
     values: tuple[float, ...] | None = None  # if it is a constant
     is_transposed: bool = False  # the panels hold a matrix that PyTorch has as [inputs, outputs]
     fold: Fold | None = None  # if it is a constant that the weights decide
+    scale_of: str | None = None  # if it takes that input's bytes to what the weights expect
 
     @property
     def is_constant(self) -> bool:
-        return bool(self.values or self.fold)
+        return bool(self.values or self.fold or self.scale_of)
 
     @staticmethod
     def of(parameter: Parameter, panels: Panels | None) -> Stored:
@@ -57,6 +58,7 @@ class Lowering:
     stored: dict[str, Stored] = field(default_factory=dict)
     constant_names: dict[Stored, str] = field(default_factory=dict)
     folds_norms: bool = False  # nothing can change a frozen parameter
+    reads_bytes: bool = False  # of the images, where the spec asks for that
 
     def survey(self, body: Callable[[Trace], None]) -> None:
         """Choose the layouts, by a dry run that meets every use of every parameter."""
@@ -149,6 +151,9 @@ class Trace:
     def folded(self, fold: Fold, shape: Shape) -> Tensor | None:
         constant = Stored(TensorType(shape), fold=fold)
         return self._constant(constant) if self.lowering.folds_norms else None
+
+    def pixel_scale(self, image: str, channels: Size) -> Tensor:
+        return self._constant(Stored(TensorType((2, channels)), scale_of=image))
 
     def _constant(self, constant: Stored) -> Tensor:
         stored = self.lowering.stored

@@ -34,7 +34,12 @@ class Lowered:
         """
         self._is_for_device = is_for_device
         self.network, self._heads, self.has_caches = network, heads, has_caches
-        self.lowering = Lowering(laid_out, narrow_parameters(network), folds_norms=is_for_device)
+        self.lowering = Lowering(
+            laid_out,
+            narrow_parameters(network),
+            folds_norms=is_for_device,
+            reads_bytes=is_for_device,
+        )
 
     @cached_property
     def forward(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from compiler.optimise.kernel import Kernel
 from compiler.primitives.base import Leaf, TensorType
 from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.movement import Reshape
+from compiler.primitives.pixels import ReadPixels
 from compiler.primitives.reduction import ColumnReduction, RowReduction
 from compiler.sizes import Shape
 
@@ -66,7 +67,7 @@ class _Fuser:
     def run(self) -> list[Kernel]:
         for op in self.graph.ops:
             match op.primitive:
-                case Leaf():
+                case Leaf() | ReadPixels():
                     self.inlined.update(op.results)
                 case Reshape():
                     self._store(op.operands[0], op)

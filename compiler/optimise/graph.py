@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import relax
 
@@ -15,10 +15,20 @@ from compiler.primitives.elementwise import Elementwise, Fill
 from compiler.primitives.movement import Reshape
 from compiler.primitives.reduction import AxisSum, ColumnReduction, RowReduction
 from compiler.scalar.expression import variable
-from compiler.sizes import Shape
+from compiler.sizes import Shape, Size
 
 ADD = Elementwise(variable(0) + variable(1), "add", ())
 COPY = Elementwise(variable(0), "copy", ())
+
+
+class Part(NamedTuple):
+    """Where the rows of a view lie among its root's, which have `pitch` columns."""
+
+    pitch: int
+    row: Size = 0  # of its first
+    column: Size = 0
+    wrap: int = 0  # if the root is a ring: its rows
+    run: tuple[int, int] | None = None  # it has only so many rows of each so many
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +37,7 @@ class Value:
     op: Op | None = None
     stored_as: str | None = None  # the name of the tensor that holds it between calls
     viewed: Value | None = None  # its root, unless it is its own
+    part: Part | None = None  # unless it is all of its root
 
     @property
     def shape(self) -> Shape:
@@ -36,6 +47,12 @@ class Value:
     def root(self) -> Value:
         """The value whose memory this one views."""
         return self.viewed or self
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether its rows do not simply follow one another in memory."""
+        part = self.part
+        return bool(part and (part.wrap or part.run or part.pitch != self.type.columns))
 
 
 class Op:

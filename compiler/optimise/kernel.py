@@ -8,6 +8,7 @@ from functools import cached_property
 
 from compiler.lower.tracer import Phase
 from compiler.optimise.graph import Op, Value, needed
+from compiler.optimise.scopes import Scope
 from compiler.primitives.base import Leaf
 from compiler.primitives.reduction import ColumnReduction, RowReduction
 from compiler.sizes import Shape
@@ -29,6 +30,7 @@ class Kernel:
     phase: Phase
     starts: Value | None = None  # of the samples, if any of its tensors is ragged
     wave: int | None = None  # the kernels of one do not depend on one another
+    scopes: tuple[Scope, ...] = ()  # from the outermost. Neighbours share those that are equal
 
     @cached_property
     def computed(self) -> frozenset[Value]:
@@ -109,7 +111,7 @@ class Kernel:
         numbers = {value: number for number, value in enumerate(values)}
         return (
             self.domain,
-            tuple((value.type, slots.get(value)) for value in values),
+            tuple((value.type, value.part, slots.get(value)) for value in values),
             tuple((op.primitive, *(numbers[value] for value in op.operands)) for op in self.ops),
         )
 

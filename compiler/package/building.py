@@ -21,6 +21,7 @@ from compiler.package.recipe import Recipe
 from compiler.package.saved import Saved
 from compiler.package.source import Location, read_source
 from compiler.package.start import Start, is_same_experiment
+from compiler.package.tables import parts_summary
 from compiler.package.weight_files import artifact_of
 from compiler.package.weights import choose_weights
 from runtime.artifact import Artifact, ArtifactWriter, Learned, Meta, read_artifact
@@ -164,6 +165,8 @@ class Build:
             _log.warning(
                 "its weights are untrained: build from a trained artifact, or give --params"
             )
+        for line in parts_summary(meta):
+            _log.info("%s", line)
         if self._replaces_weights:
             _log.info("`tvmnet revert` brings back the weights that it held")
 

@@ -94,7 +94,8 @@ class Recipe:
         if self.target.backend != "c":
             return self
         scales = (learned.data or {}).get("scales", ())
-        scaled = frozenset(one.name for one in self.network.inputs if one.name in scales)
+        floats = (one for one in self.network.inputs if one not in self.network.byte_images)
+        scaled = frozenset(one.name for one in floats if one.name in scales)
         return replace(self, network=replace(self.network, scaled_inputs=scaled))
 
     def _with_storage_for(self, learned: Learned) -> Recipe:

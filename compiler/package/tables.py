@@ -51,6 +51,7 @@ def cost_table(meta: Mapping[str, Any], flash: Mapping[int | None, int] | None =
             *(_device_summary(meta) if homes else ()),
             *_generation_summary(meta),
             *(_piece_line(piece, meta["batch"]) for piece in meta["report"].get("pieces", ())),
+            *parts_summary(meta),
         ]
     )
 
@@ -96,6 +97,20 @@ def _piece_line(piece: Mapping[str, Any], batch: int) -> str:
     extra = piece["recomputed"]
     work = f"recomputing adds {extra:.0%} to the arithmetic" if extra else "nothing is recomputed"
     return f"in pieces of up to {piece['samples']} of {batch} samples{sums}: {work}"
+
+
+def parts_summary(meta: Mapping[str, Any]) -> Iterator[str]:
+    """What a budget made a step take a part at a time."""
+    parts = meta["report"].get("parts") or {}
+    for bands in parts.get("bands", ()):
+        ends = ("the loss" if n is None else meta["layers"][n]["path"] for n in bands["layers"])
+        (lines, height), extra = bands["lines"], bands["repeated"]
+        work = f"repeating adds {extra:.0%} to the arithmetic" if extra else "nothing is repeated"
+        layers = " to ".join(dict.fromkeys(ends))
+        yield f"in bands, which give {lines} of {height} rows each: {layers}; {work}"
+    if widths := parts.get("tile_widths"):
+        span = " to ".join(map(str, sorted({min(widths), max(widths)})))
+        yield f"in tiles of {span} channels: {len(widths)} run{'s' * (len(widths) > 1)} of layers"
 
 
 def _statements(meta: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], range]]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from compiler.optimise.kernel import Schedules
 from compiler.optimise.recompute import recompute
 from compiler.plan.cutting import Cutting
+from compiler.plan.parts import in_parts
 from compiler.plan.program import Program
 from compiler.plan.search import PlanEntry, Recomputation
 from compiler.plan.separable import binding_reason
@@ -26,7 +27,7 @@ _PARTS = {
 
 
 def fit_budget(
-    budget: int, fused: Schedules, written: Program, plan: PlanEntry, may_cut: bool
+    budget: int, fused: Schedules, written: Program, plan: PlanEntry, may_cut: bool, may_loop: bool
 ) -> Program:
     """Leaves room for the scratch memory of many threads if it can, and of one if it must.
 
@@ -38,6 +39,8 @@ def fit_budget(
     best = _best(budget, fused, replace(written, threads=wanted), plan, bound)
     if best.memory["total"] > budget:  # then it is the leanest, and threads get what that leaves
         best = replace(best, threads=1)
+    if best.memory["total"] > budget and may_loop:
+        best = min(best, in_parts(budget, fused, best, plan), key=lambda one: one.memory["total"])
     if best.memory["total"] > budget:
         raise _refusal(budget, best, bound)
     return best

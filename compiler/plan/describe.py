@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from compiler.optimise.graph import Value
+from compiler.optimise.bands import Bands
 from compiler.optimise.resting import rest_of
 from compiler.plan.device import DeviceProgram
-from compiler.plan.launches import Buffer, Launch, arena_buffers, live_bytes
-from compiler.plan.program import THREAD_HEADER_BYTES, Program
+from compiler.plan.launches import Launch, arena_buffers, live_bytes
+from compiler.plan.program import THREAD_HEADER_BYTES, Parts, Program
 from compiler.plan.tensors import fed
 from compiler.sizes import describe_shape, largest, ragged_sizes
 from runtime.executors.base import input_name
@@ -55,7 +55,7 @@ def describe_program(program: Program, library: str, is_kernel_by_kernel: bool) 
         )
     number = 0
     for name, entry in program.entries.items():
-        flops = sum(launch.kernel.flops for launch in entry.launches)
+        flops = sum(kernel.flops for kernel in entry.kernels)
         described["entries"][name] |= {"number": number, "flops": flops}
         number += len(entry.launches) if is_kernel_by_kernel else 1
         if is_kernel_by_kernel:
@@ -109,6 +109,8 @@ def describe_tensor(program: Program, name: str) -> dict[str, Any]:
         described["transposed"] = True
     if tensor.values:
         described["values"] = list(tensor.values)
+    if tensor.scale_of:
+        described["scale_of"] = tensor.scale_of
     if tensor.fold:
         described["fold"] = tensor.fold._asdict()
     return described
@@ -180,30 +182,48 @@ def describe_optimizer_state(program: Program) -> dict[str, tuple[int, ...]]:
 def describe_step(program: Program) -> dict[str, Any]:
     """What each layer costs in one full batch, and the arena's use from kernel to kernel."""
     entries = program.entries
-    launches = (entries.get("step") or entries.get("backward") or entries["predict"]).launches
+    entry = entries.get("step") or entries.get("backward") or entries["predict"]
+    launches = entry.launches
     layers: defaultdict[int | None, dict[str, int]] = defaultdict(
         lambda: {"flops": 0, "kept_bytes": 0, "recomputed": False}
     )
-    holders: dict[Buffer, Value] = {}  # of values that overwrite one another, the last
-    for launch in launches:
-        kernel = launch.kernel
+    for kernel in entry.kernels:
         for op in filter(lambda op: op.operands, kernel.ops):
             layers[op.layer]["flops"] += op.flops
             layers[op.layer]["recomputed"] |= kernel.phase == "recompute"
-        if kernel.phase == "forward":
-            holders |= {launch.buffer(value): value for value in kernel.writes}
+    holders = {  # of values that overwrite one another, the last
+        launch.buffer(value): value
+        for launch in launches
+        for value in launch.kernel.writes
+        if launch.kernel.phase == "forward"
+    }
     for buffer, value in holders.items():
         if value.op and not buffer.stored_as and launches[buffer.last].kernel.phase != "forward":
             layers[value.op.layer]["kept_bytes"] += buffer.bytes
     live = live_bytes(arena_buffers(launches), len(launches))
     return {
         "pieces": _piece_costs(program),
+        "parts": entry.parts and _describe_parts(entry.parts),
         "layers": {str(number): layers[number] for number in range(len(program.network.nodes))},
         "timeline": [
             {"kernel": kernel.name, "layer": kernel.layer, "phase": kernel.phase, "bytes": held}
             for kernel, held in zip((launch.kernel for launch in launches), live, strict=True)
         ],
     }
+
+
+def _describe_parts(parts: Parts) -> dict[str, Any]:
+    flops = sum(kernel.flops for kernel in parts.kernels)
+
+    def describe(bands: Bands) -> dict[str, Any]:
+        layers = [op.layer for kernel in bands.run for op in kernel.ops if op.layer is not None]
+        return {
+            "layers": [min(layers, default=None), max(layers, default=None)],
+            "lines": [bands.lines(bands.run[-1]), largest(bands.run[-1].domain[1])],
+            "repeated": bands.repeated_flops / flops,
+        }
+
+    return {"bands": [*map(describe, parts.bands)], "tile_widths": parts.tile_widths}
 
 
 def _piece_costs(program: Program) -> list[dict[str, Any]]:

@@ -37,6 +37,8 @@ def with_fronts(program: Program, fused: Schedules, plan: PlanEntry) -> Program:
         # An entry of several plans would need the frontier in several places.
         if [one for one in program.entries if one.startswith(name)] != [name]:
             continue
+        if program.entries[name].parts:  # its halves would have whole tensors
+            continue
         whole, front = program.entries[name], Front.of(fused[name], inputs, fixed, network.samples)
         first, second = front.first_half(fused[name]), front.second_half(whole.kernels)
         saved = _flops(first[:-1])

@@ -9,6 +9,7 @@ import numpy as np
 
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
+from compiler.optimise.scopes import Loop
 from compiler.plan.room import Room, bytes_of
 from compiler.sizes import largest
 from compiler.targets import Target
@@ -48,25 +49,35 @@ def assign_buffers(
     wave_ends: dict[int | None, int] = {
         kernel.wave: time for time, kernel in enumerate(kernels) if kernel.wave is not None
     }
+    starts: dict[Loop, int] = {}
+    ends = {scope: time for time, kernel in enumerate(kernels) for scope in kernel.scopes}
 
     def find(value: Value) -> Buffer:
         if name := value.root.stored_as:
             if name not in stored:
-                stored[name] = Buffer(value.type.bytes, 0, len(kernels), name)
+                stored[name] = Buffer(value.root.type.bytes, 0, len(kernels), name)
             return stored[name]
         return current[value.root]
 
     for time, (kernel, dying) in enumerate(zip(kernels, _last_reads(kernels), strict=True)):
+        loops = [scope for scope in kernel.scopes if isinstance(scope, Loop)]
+        for loop in loops:
+            if starts.setdefault(loop, time) == time:
+                for value in loop.holds:
+                    current[value] = Buffer(bytes_of(value.type, room), time, ends[loop])
         used = {value: find(value) for value in kernel.reads}
-        reused = donors(kernel, dying, target)
+        reused = {} if loops else donors(kernel, dying, target)
         for value in kernel.writes:
-            if not value.stored_as:
-                donor, size = reused.get(value), bytes_of(value.type, room)
-                current[value] = current[donor] if donor else Buffer(size, time, time)
+            adds_to = value.root in current and (value.part or value.root in kernel.read_roots)
+            if not (value.stored_as or adds_to):
+                donor, size = reused.get(value), bytes_of(value.root.type, room)
+                current[value.root] = current[donor] if donor else Buffer(size, time, time)
             used[value] = find(value)
         buffers = tuple(dict.fromkeys(used.values()))
         for buffer in buffers:
-            buffer.last = max(buffer.last, wave_ends.get(kernel.wave, time))
+            # Each turn of a loop needs what was there before it.
+            outlasted = (ends[loop] for loop in loops if buffer.first < starts[loop])
+            buffer.last = max(buffer.last, wave_ends.get(kernel.wave, time), *outlasted)
         launches.append(Launch(kernel, {v: buffers.index(b) for v, b in used.items()}, buffers))
     return launches
 

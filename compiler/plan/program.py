@@ -11,10 +11,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from compiler.kernels.frame import Routine
 from compiler.lower.function import Stored
 from compiler.network import Network
+from compiler.optimise.bands import Bands
 from compiler.optimise.graph import Value
 from compiler.optimise.kernel import Kernel
 from compiler.plan.arena import pack
@@ -50,6 +52,14 @@ class Routines:
         return self._known[identity]
 
 
+class Parts(NamedTuple):
+    """How an entry's launches take their tensors a part at a time."""
+
+    kernels: list[Kernel]  # over whole tensors, which the launches stand for
+    bands: list[Bands]
+    tile_widths: list[int]
+
+
 @dataclass(frozen=True)
 class Entry:
     launches: list[Launch]
@@ -57,6 +67,7 @@ class Entry:
     arena: int  # bytes
     room: Room | None = None  # unless it is for whole batches
     boundary: Launch | None = None  # of half an entry: where the frozen front's results lie
+    parts: Parts | None = None  # unless every launch takes whole tensors
 
     @staticmethod
     def of(
@@ -77,7 +88,7 @@ class Entry:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [launch.kernel for launch in self.launches]
+        return self.parts.kernels if self.parts else [launch.kernel for launch in self.launches]
 
     @property
     def scratch(self) -> int:
@@ -118,7 +129,7 @@ class Program:
     @cached_property
     def entry_tensors(self) -> dict[str, EntryTensors]:
         return {
-            name: EntryTensors.of(self.network, (launch.kernel for launch in entry.launches))
+            name: EntryTensors.of(self.network, entry.kernels)
             for name, entry in self.entries.items()
         }
 

@@ -19,9 +19,20 @@ class Slide:
     after: int = 0
     dilation: int = 1
 
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
     def outputs(self, inputs: Size) -> Size:
-        reach = self.dilation * (self.taps - 1) + 1
-        return (inputs + (self.before + self.after - reach)) // self.stride + 1
+        return (inputs + (self.before + self.after - self.reach)) // self.stride + 1
+
+    def start(self, output: Size) -> Size:
+        """The first input that it reads."""
+        return output * self.stride - self.before
+
+    def sources(self, outputs: Size) -> Size:
+        """How many adjacent inputs so many outputs span."""
+        return (outputs - 1) * self.stride + self.reach
 
     def walk(self, transposed: bool) -> Walk:
         if not transposed:

@@ -36,6 +36,12 @@ def _read_storage(value: Value) -> Value:
     return value
 
 
+def _read_order(value: Value) -> Value:
+    if value not in ("chw", "hwc"):
+        raise expected("chw or hwc", value)
+    return value
+
+
 def _read_score(value: Value) -> Value:
     if not (isinstance(value, str) and is_score(value)):
         raise expected(f"one of {', '.join(KINDS)}", value)
@@ -52,6 +58,7 @@ class Settings(Configured):
     flash: Annotated[int | None, whole(1, _INT64_MAX)] = None  # in bytes, for target c
     precision: Annotated[Literal["f32", "bf16"], _read_precision] = "f32"
     frozen: Annotated[Storage | None, _read_storage] = None  # or else whatever loses nothing
+    pixels: Annotated[Literal["chw", "hwc"] | None, _read_order] = None  # C takes images as bytes
     seed: Annotated[int, whole(0, _INT64_MAX)] = 0
     adapter: Lora | None = None
     predict_only: Flag = False  # sets aside the loss, and whatever else only training needs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler.codegen.calls import Symbols, Task, byte_offset, call_stage, rounds_of
+from compiler.codegen.calls import Symbols, Task, byte_offset, call_stage, in_scopes, rounds_of
 from compiler.codegen.stages import stages_of
 from compiler.plan.device import DeviceProgram
 from compiler.plan.program import Entry
@@ -26,10 +26,11 @@ def _entry(program: DeviceProgram, symbols: Symbols, entry: Entry) -> Any:
         def base(name: str | None) -> Expr:
             return bases[name if name in program.borrowed else program.home(name)]
 
-        for stage in stages_of(program, entry, is_kernel_by_kernel=True):
+        stages = stages_of(program, entry, is_kernel_by_kernel=True)
+        for stage, scoped in in_scopes(stages, bases["arena"]):
             buffer = stage.calls[0].launch.scratch
             assert buffer
             scratch = byte_offset(bases["arena"], program.offsets["arena"] + buffer.offset)
             for round in loop(rounds_of(stage, bases["arena"], 1), "round"):
-                call_stage(symbols, stage, base, Task(scratch, scratch, round=round))
+                call_stage(symbols, stage, base, Task(scratch, scratch, round=round), scoped)
     return function.finish()

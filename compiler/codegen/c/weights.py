@@ -18,8 +18,10 @@ from runtime.artifact.encoding import encodings_of
 from runtime.artifact.parts import in_parts
 from runtime.artifact.streams import Stream, Streamed, streams_of
 from runtime.data import Reading, Signature
+from runtime.data.pixels import BRIGHTEST
 from runtime.data.scaling import Scale
 from runtime.data.tables.legend import legend
+from runtime.errors import UserError
 from runtime.executors.base import average_name
 from runtime.executors.layout import pack, pytorch_shapes
 from runtime.executors.split import splits_of
@@ -137,11 +139,25 @@ class Weights:
         tensor = self.meta["program"]["tensors"][name]
         if "fold" in tensor:
             values = _folded(self._values, **tensor["fold"])
+        elif "scale_of" in tensor:
+            values = self._pixel_scale(tensor["scale_of"], tensor["shape"][1])
         else:
             values = np.array(tensor["values"]) if "values" in tensor else self._values[name]
         words = np.zeros(prod(tensor["shape"]), tensor["dtype"])
         pack(values, tensor, words)
         return words.view(np.uint32)
+
+    def _pixel_scale(self, image: str, channels: int) -> NDArray[Any]:
+        """Each channel's factor and offset. Bytes are divided as the runtime divides uint8."""
+        brightest = 1 if self._reading.units.get(image) == "numbers" else BRIGHTEST["8-bit"]
+        scale = self._reading.scales.get(image) or Scale(0, (0,), (1,))
+        if scale.axis and len(scale.mean) > 1:
+            raise UserError(
+                f"input {image} was scaled along axis {scale.axis} in training, but bytes are "
+                "scaled only by channel\nhelp: build without `pixels`"
+            )
+        mean, std = (np.broadcast_to(one, channels) for one in (scale.mean, scale.std))
+        return np.stack([1 / (brightest * std), -mean / std])
 
     @cached_property
     def _streams(self) -> dict[str, Stream]:

@@ -167,6 +167,9 @@ class _Convolution:
             # Neighbouring pixels share what they load, if there are registers left to keep it in.
             room = max(target.registers * 3 // 8 // len(self.panels.columns), 1)
             limits = (max(room // pixels, 1), room)
+        is_short_of_memory = target.is_microcontroller and self.worker.kernel.scopes
+        if is_short_of_memory and pixels >= target.registers // 2:  # so one line fills the tile
+            limits = (1, limits[1])
         self.tile = row_tile(target, len(self.panels.columns), (lines, pixels), limits)
         self.may_be_lone = len(self.result.value.shape) == 2
         self.pixel_steps = round_up(pixels, self.tile[1])
