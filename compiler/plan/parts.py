@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 
 from compiler.optimise.bands import Bands
 from compiler.optimise.kernel import Kernel, Schedules
@@ -28,19 +28,25 @@ def in_parts(budget: int, fused: Schedules, whole: Program, plan: PlanEntry) -> 
     names = [name for name in whole.entries if name in fused and name != "decode"]
     entries = {name: _Entry(fused[name], whole, whole.entries[name].room) for name in names}
 
-    def planned(limit: int) -> Program:
-        return whole.with_entries({name: one.within(limit, plan) for name, one in entries.items()})
+    def planned(limit: int, scratch: int) -> Program:
+        return whole.with_entries(
+            {n: one.within(limit, scratch, plan) for n, one in entries.items()}
+        )
 
     least = max(entry.least for entry in entries.values())
-    leanest = planned(int(least * _HARMLESS))
-    limit = least + budget - leanest.memory["total"]
-    for attempt in range(_ATTEMPTS):
-        if limit <= least:
+    if least >= max(whole.entries[name].arena for name in names):
+        return whole
+    harmless = int(least * _HARMLESS)
+    leanest = planned(harmless, least - harmless)
+    memory = leanest.memory
+    spare = budget - memory["total"]
+    for _ in range(_ATTEMPTS):
+        if spare <= 0:
             break
-        program = planned(limit)
+        program = planned(least + spare, max(memory["arena"] + memory["scratch"] - least, 0))
         if (excess := program.memory["total"] - budget) <= 0:
             return program
-        limit -= max(excess, (limit - least) * (attempt + 1) // (2 * _ATTEMPTS))
+        spare -= min(max(excess, spare // 4), spare // 2)
     return leanest
 
 
@@ -53,19 +59,26 @@ class _Entry:
     def least(self) -> int:
         return min(banding.least for banding in self._bandings)
 
-    def within(self, limit: int, plan: PlanEntry) -> Entry:
-        reachable = max(limit, self.least)
-        banding = next(one for one in self._bandings if one.least <= reachable)
+    def within(self, limit: int, scratch: int, plan: PlanEntry) -> Entry:
+        """`limit` is for the live values. A kernel's scratch may take so much more."""
+        banding = next(one for one in self._bandings if one.least <= max(limit, self.least))
         path = banding.within(limit)
         banded = (one.kernels() if isinstance(one, Bands) else [one] for one in path)
-        forms = [unit.within(limit) for unit in self._units([*chain(*banded)])]
-        parts = Parts(
-            banding.kernels,
-            [one for one in path if isinstance(one, Bands)],
-            [form.width for form in forms if form.width],
-        )
-        kernels = [kernel for form in forms for kernel in form.kernels]
-        return replace(plan(kernels, self._room), parts=parts)
+        choices = [unit.fitting(limit) for unit in self._units([*chain(*banded)])]
+        while True:
+            forms = [own[0] for own in choices]
+            entry = plan([kernel for form in forms for kernel in form.kernels], self._room)
+            routines = iter(entry.routines)
+            needs = (max(one.scratch for one in islice(routines, len(f.kernels))) for f in forms)
+            narrower = [
+                own[1:] if own[1:] and own[0].peak + need > limit + scratch else own
+                for own, need in zip(choices, needs, strict=True)
+            ]
+            if narrower == choices:
+                bands = [one for one in path if isinstance(one, Bands)]
+                widths = [form.width for form in forms if form.width]
+                return replace(entry, parts=Parts(banding.kernels, bands, widths))
+            choices = narrower
 
     def _units(self, kernels: Sequence[Kernel]) -> list[Unit]:
         return tiling_units(kernels, self._target, self._room)

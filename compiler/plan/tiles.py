@@ -34,8 +34,9 @@ class Unit(NamedTuple):
     def leanest(self) -> Form:
         return min(self.forms, key=lambda form: form.peak)
 
-    def within(self, limit: int) -> Form:
-        return next((form for form in self.forms if form.peak <= limit), self.leanest)
+    def fitting(self, limit: int) -> list[Form]:
+        """From the widest. If none fits, the leanest."""
+        return [form for form in self.forms if form.peak <= limit] or [self.leanest]
 
 
 def tiling_units(kernels: Sequence[Kernel], target: Target, room: Room | None) -> list[Unit]:
