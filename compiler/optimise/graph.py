@@ -51,8 +51,10 @@ class Value:
     @property
     def is_scattered(self) -> bool:
         """Whether its rows do not simply follow one another in memory."""
-        part = self.part
-        return bool(part and (part.wrap or part.run or part.pitch != self.type.columns))
+        if not (part := self.part):
+            return False
+        has_gaps = part.pitch != self.type.columns and self.type.elements != self.type.columns
+        return bool(part.wrap or part.run or has_gaps)
 
 
 class Op:

@@ -9,10 +9,14 @@ import pytest
 import compiler
 from benchmarks.workload import draw_batch
 from compiler.elaborate import read_network
+from compiler.pipeline import Pipeline
+from compiler.plan.parts import _Entry
 from runtime.artifact import read_meta
 from runtime.errors import UserError
 from tests.gpu.cases import thorough
+from tests.parity.generator.specs import random_spec
 from tests.parity.harness import loaded, spec
+from tests.parity.random_check import check
 from tests.targets.c_program import Library, build_library, needs
 
 BLOCK = """
@@ -113,3 +117,21 @@ def test_parts_give_what_whole_tensors_do(run, tmp_path):
     assert meta["report"]["parts"]["tile_widths" if name == "trained" else "bands"]
     for key, value in results(whole, text).items():
         np.testing.assert_allclose(actual[key], value, 1e-4, 1e-6, False, key)
+
+
+@pytest.mark.parametrize("seed", [40, *thorough(set(range(70)) - {40})])
+def test_random_specs_match_pytorch_in_the_smallest_parts(seed, monkeypatch):
+    """Wherever parts lower a peak, though no budget would have needed them there."""
+    fitted = Pipeline._fitted.func
+
+    def in_smallest_parts(pipeline):
+        whole = fitted(pipeline)
+        entries = {
+            name: _Entry(pipeline.fused[name], whole, entry.room).within(0, 0, pipeline._plan)
+            for name, entry in whole.entries.items()
+            if name in ("predict", "evaluate", "step", "backward")
+        }
+        return whole if pipeline.network.memory else whole.with_entries(entries)
+
+    monkeypatch.setattr(Pipeline._fitted, "func", in_smallest_parts)
+    check(random_spec(seed), seed, executor="static", is_quick=True)
