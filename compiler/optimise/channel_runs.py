@@ -191,11 +191,15 @@ def _runs_from(
 def _growing(kernels: Sequence[Kernel], start: int) -> Iterator[tuple[Run, set[Home]]]:
     """Ever longer runs, each with what the kernels after its loop touch."""
     run, scopes = Run(start), kernels[start].scopes[:BAND_SCOPES]
+    met: set[Value] = set()
     late_reads: set[Home] = set()
     late_writes: set[Home] = set()
     for kernel in kernels[start:]:
-        if kernel.scopes[:BAND_SCOPES] != scopes or kernel in run.kernels:
+        # A replay may make again what the run has met, which is then another tensor.
+        made = {value.root for value in kernel.writes if not value.stored_as}
+        if kernel.scopes[:BAND_SCOPES] != scopes or not met.isdisjoint(made):
             return
+        met |= made | kernel.read_roots
         longer, writes = replace(run, kernels=[*run.kernels, kernel]), map(home_of, kernel.writes)
         tilings = _tilings(kernel, run) if late_reads.isdisjoint(writes) else []
         joined = (

@@ -119,7 +119,7 @@ def test_parts_give_what_whole_tensors_do(run, tmp_path):
         np.testing.assert_allclose(actual[key], value, 1e-4, 1e-6, False, key)
 
 
-@pytest.mark.parametrize("seed", [40, *thorough(set(range(70)) - {40})])
+@pytest.mark.parametrize("seed", [40, 80, *thorough(set(range(140)) - {40, 80})])
 def test_random_specs_match_pytorch_in_the_smallest_parts(seed, monkeypatch):
     """Wherever parts lower a peak, though no budget would have needed them there."""
     fitted = Pipeline._fitted.func
