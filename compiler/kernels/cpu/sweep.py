@@ -13,7 +13,7 @@ from compiler.kernels.samples import Sample
 from compiler.optimise.graph import Op, Value
 from compiler.primitives.base import TensorType
 from compiler.primitives.reduction import RowReduction, RowSum, Total
-from compiler.sizes import is_ragged, largest
+from compiler.sizes import is_ragged, largest, most_elements
 from compiler.tir.builder import Index, blocks, both, divide, let, loop, unravel, when
 from compiler.tir.memory import (
     SCALAR,
@@ -95,7 +95,8 @@ def _sweep_lines(worker: Worker, epilogue: Epilogue) -> None:
 
 def _block_rows(worker: Worker) -> int:
     if worker.target.is_microcontroller and worker.kernel.column_reductions:
-        return SHORT_BLOCK_ROWS  # each ends in float64, which it has to emulate
+        # Each block ends in float64, which it has to emulate.
+        return min(SHORT_BLOCK_ROWS, most_elements(worker.kernel.domain[:-1]))
     columns = largest(TensorType(worker.kernel.domain).columns)
     return min(max(worker.target.l1 // 16 // columns, 8), SHORT_BLOCK_ROWS)
 
