@@ -13,6 +13,7 @@ from compiler.layers.base import Layer
 from compiler.layers.embedding import PositionEmbedding
 from compiler.layers.parameters import Parameter
 from compiler.layers.products import Product
+from compiler.layers.sound import LogMel
 from compiler.layers.values import Param
 from compiler.sizes import Length, Shape, Varying, lengths_in
 from compiler.training.losses import Term
@@ -160,6 +161,18 @@ class Network:
         images = (one for one in self.inputs if one.dtype == "float32" and len(one.shape) == 3)
         fixed = (one for one in images if all(isinstance(size, int) for size in one.shape))
         return tuple(fixed) if self.settings.pixels else ()
+
+    @property
+    def int16_sounds(self) -> tuple[Input, ...]:
+        """The inputs that C takes as a microphone gives them."""
+        floats = [one for one in self.inputs if one.dtype == "float32"]
+        if self.settings.sounds != "int16":
+            return ()
+        if self.data.sample_rate and len(self.inputs) == 1:
+            return tuple(floats)
+        signals = [node.sources[0] for node in self.nodes if isinstance(node.layer, LogMel)]
+        heard, lengths = ancestors(signals, self.nodes), [one.shape[-1:] for one in signals]
+        return tuple(one for one in floats if one in heard and one.shape[-1:] in lengths)
 
     @property
     def precision(self) -> str:

@@ -120,6 +120,9 @@ def _attempt(
     if train and settings.pixels and not network.byte_images:
         message = "`pixels` needs an image: an f32 input of a fixed [channels, height, width]"
         report.stop(written_setting(train, "pixels").span, message)
+    if train and settings.sounds == "int16" and not network.int16_sounds:
+        message = "`sounds` needs a sound: an input that `log_mel` reads, or a `sample_rate`"
+        report.stop(written_setting(train, "sounds").span, message)
     if settings.frozen not in (None, "f32") and not network.frozen_matrices:
         notes.append(f"warning: `frozen = {settings.frozen}` changes nothing: no matrix is frozen")
     return replace(network, notes=tuple(notes))

@@ -72,7 +72,7 @@ def _read_setting(name: str, value: ast.Expression, evaluator: Evaluator) -> Any
             evaluator.report.fail(call.callee.span, f"unknown {name} `{call.callee.text}`", help)
         return construct(kinds[call.callee.text], call, evaluator)
     if (
-        name in ("precision", "frozen", "pixels", "monitor")
+        name in ("precision", "frozen", "pixels", "sounds", "monitor")
         and isinstance(value, ast.Name)
         and value.text not in evaluator.constants
     ):

@@ -19,7 +19,7 @@ from compiler.network import Input, Network, Node, Source, ancestors
 from compiler.primitives.base import TensorType
 from compiler.primitives.elementwise import Elementwise
 from compiler.primitives.movement import Place, Slice, reshape
-from compiler.primitives.pixels import ReadPixels
+from compiler.primitives.pixels import ReadPixels, widen_samples
 from compiler.primitives.reduction import mean_to
 from runtime.executors.base import LOSS, best_name, input_name, output_name
 
@@ -81,6 +81,9 @@ class _Forward:
 
     def _read(self, fed: Input) -> Arranged:
         trace, name = self.trace, input_name(fed.name)
+        if trace.lowering.reads_bytes and fed in self.network.int16_sounds:
+            samples = trace.read(name, TensorType((self.batch, *fed.shape), "int16"))
+            return Arranged.plain(widen_samples(samples))
         if not (trace.lowering.reads_bytes and fed in self.network.byte_images):
             return Arranged.plain(trace.read(name, TensorType((self.batch, *fed.shape), fed.dtype)))
         (channels, *plane), has_planes = fed.shape, self.network.settings.pixels == "chw"

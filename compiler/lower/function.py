@@ -58,7 +58,7 @@ class Lowering:
     stored: dict[str, Stored] = field(default_factory=dict)
     constant_names: dict[Stored, str] = field(default_factory=dict)
     folds_norms: bool = False  # nothing can change a frozen parameter
-    reads_bytes: bool = False  # of the images, where the spec asks for that
+    reads_bytes: bool = False  # of images and sounds, where the spec asks for that
 
     def survey(self, body: Callable[[Trace], None]) -> None:
         """Choose the layouts, by a dry run that meets every use of every parameter."""

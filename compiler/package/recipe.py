@@ -94,6 +94,13 @@ class Recipe:
         if self.target.backend != "c":
             return self
         scales = (learned.data or {}).get("scales", ())
+        units = (learned.data or {}).get("units", {})
+        for sound in self.network.int16_sounds:
+            if sound.name in scales or units.get(sound.name, "sound") not in ("sound", "fractions"):
+                raise UserError(
+                    f"input {sound.name} was not trained on sounds from -1 to 1, which is what "
+                    "int16 stands for\nhelp: build with --set sounds=f32"
+                )
         floats = (one for one in self.network.inputs if one not in self.network.byte_images)
         scaled = frozenset(one.name for one in floats if one.name in scales)
         return replace(self, network=replace(self.network, scaled_inputs=scaled))

@@ -1,4 +1,4 @@
-"""Images that stay bytes."""
+"""Images that stay bytes, and sounds that stay int16."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from compiler.primitives.base import Gather, TensorType
+from compiler.primitives.elementwise import Formula
+from compiler.scalar.expression import Scalar
+from runtime.data.pixels import LOUDEST
 
 if TYPE_CHECKING:
     from compiler.tir.cursor import Cursor, Readable
@@ -38,3 +41,8 @@ class ReadPixels(Gather):
         else:
             level = pixels.row(at.row, at.lanes)
         return (level.astype("float32") * scale.row(0, at.lanes) + scale.row(1, at.lanes),)
+
+
+@Formula
+def widen_samples(samples: Scalar) -> Scalar:
+    return samples.astype("float32") * (1 / LOUDEST)

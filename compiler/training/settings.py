@@ -42,6 +42,12 @@ def _read_order(value: Value) -> Value:
     return value
 
 
+def _read_depth(value: Value) -> Value:
+    if value not in ("f32", "int16"):
+        raise expected("f32 or int16", value)
+    return value
+
+
 def _read_score(value: Value) -> Value:
     if not (isinstance(value, str) and is_score(value)):
         raise expected(f"one of {', '.join(KINDS)}", value)
@@ -59,6 +65,7 @@ class Settings(Configured):
     precision: Annotated[Literal["f32", "bf16"], _read_precision] = "f32"
     frozen: Annotated[Storage | None, _read_storage] = None  # or else whatever loses nothing
     pixels: Annotated[Literal["chw", "hwc"] | None, _read_order] = None  # C takes images as bytes
+    sounds: Annotated[Literal["f32", "int16"], _read_depth] = "f32"  # as C takes them
     seed: Annotated[int, whole(0, _INT64_MAX)] = 0
     adapter: Lora | None = None
     predict_only: Flag = False  # sets aside the loss, and whatever else only training needs

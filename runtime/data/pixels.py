@@ -19,7 +19,7 @@ Unit = Literal["8-bit", "16-bit", "fractions", "sound", "numbers"]
 BRIGHTEST = {"8-bit": 255, "16-bit": 65535}
 _MOST_FRACTION = 4  # noise and sharpening take fractions a little past 1
 _LEAST_SHADES = 17  # fewer multiples of 1/255, such as 0.2 and 0.4, are chance
-_LOUDEST = 2**15
+LOUDEST = 2**15
 
 
 def unit_of(samples: Array, is_table: bool, may_be_sound: bool = False) -> Unit:
@@ -70,7 +70,7 @@ def divisor(samples: Array, unit: Unit, slot: Slot) -> int:
 def _divisor_of_sound(samples: Array, slot: Slot) -> int:
     """Whole numbers of any other type do not show their depth."""
     if samples.dtype == np.int16:
-        return _LOUDEST
+        return LOUDEST
     if samples.dtype.kind in "iu" and (samples.max() > 1 or samples.min() < -1):
         raise UserError(
             f"{slot.title} was trained on sounds from -1 to 1, and these are {samples.dtype}; "
