@@ -247,6 +247,8 @@ class _BandOfKernel(Rewrite):
         for result, value in zip(writes, whole.writes, strict=True):
             write_to(result, self._view(value, first, count))
         anchor = self.known[whole.anchor, first, count] if whole.anchor else None
+        if anchor and anchor.results[0] not in writes and anchor.results[0].type == writes[0].type:
+            write_to(anchor.results[0], writes[0])  # where tiles of channels would add it up
         domain = (1, count, *whole.domain[2:])
         return replace(whole, domain=domain, anchor=anchor, ops=(*self.ops,), writes=(*writes,))
 

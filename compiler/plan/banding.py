@@ -7,7 +7,6 @@ from functools import cache, cached_property
 from math import inf
 from typing import NamedTuple
 
-from compiler.kernels.tiling import FLOAT_BYTES
 from compiler.optimise.bands import Bands, LineUses, line_uses
 from compiler.optimise.channel_runs import awaited_values, filter_of
 from compiler.optimise.graph import Value
@@ -44,7 +43,6 @@ class Banding:
             for unit in units
             for value in unit.run.inner
         }
-        self._sums = {k for unit in units for k, own in unit.run.tilings.items() if own.adds_up}
         self._peaks = [unit.leanest.peak for unit in units]
         self._repeatable = [k for n, k in enumerate(kernels[:-1]) if self._may_repeat(n)]
         self._ladder = cache(self._measure_ladder)
@@ -152,16 +150,9 @@ class Banding:
             if value not in bands.rings
         }
 
-        def meanwhile(kernels: Sequence[Kernel]) -> float:
-            values = {value for one in kernels for value in (*one.reads, *one.writes)}
-            sums = (
-                bands.lines(k) * most_elements(k.domain[2:]) for k in kernels if k in self._sums
-            )
-            return sum(brief.get(value, 0) for value in values) + FLOAT_BYTES * sum(sums)
-
-        busiest = max(
-            meanwhile(one.run.kernels) for one in self.units if one.run.kernels[0] in bands.uses
-        )
+        runs = (unit.run.kernels for unit in self.units if unit.run.kernels[0] in bands.uses)
+        together = ({value for one in run for value in (*one.reads, *one.writes)} for run in runs)
+        busiest = max(sum(brief.get(value, 0) for value in values) for values in together)
         return int(busiest) + sum(bands.held[value].bytes for value in bands.rings)
 
 
