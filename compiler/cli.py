@@ -153,7 +153,7 @@ def _add_overrides(add: Callable[..., object]) -> None:
 def _add_compile_options(add: Callable[..., object]) -> None:
     _add_overrides(add)
     add("--target", metavar="T", help="such as x86-64-v3, aarch64, c or JSON (default: native)")
-    add("--memory", metavar="SIZE", help="the most that a step may hold, such as 28MiB")
+    add("--memory", metavar="SIZE", help="the most that a step may hold, such as 28MiB, or none")
 
 
 def _add_deployment_options(add: Callable[..., object]) -> None:
@@ -253,6 +253,8 @@ def _inspect(arguments: Namespace) -> None:
     else:
         from compiler.package.building import build_in_memory
 
+        if arguments.target is None and _source(arguments).is_for_device:
+            arguments.target = "c"  # a budget that is tried on a device's artifact is the device's
         built = build_in_memory(_recipe(arguments))
     if arguments.plot:
         save_chart(built.meta, arguments.plot)

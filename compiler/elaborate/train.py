@@ -21,7 +21,7 @@ from compiler.sizes import most_elements
 from compiler.syntax import ast
 from compiler.training.optimizers import Optimizer, Sgd
 from compiler.training.schedules import Schedule
-from compiler.training.settings import Settings, Training
+from compiler.training.settings import NO_BUDGET, Settings, Training
 
 SETTINGS = ("batch", "loss", *(name for name in signature_of(Training) if name != "batch"))
 
@@ -71,12 +71,10 @@ def _read_setting(name: str, value: ast.Expression, evaluator: Evaluator) -> Any
             help = suggest(call.callee.text, kinds, "choices")
             evaluator.report.fail(call.callee.span, f"unknown {name} `{call.callee.text}`", help)
         return construct(kinds[call.callee.text], call, evaluator)
-    if (
-        name in ("precision", "frozen", "pixels", "sounds", "monitor")
-        and isinstance(value, ast.Name)
-        and value.text not in evaluator.constants
-    ):
-        value = ast.Literal(value.span, value.text)
+    if isinstance(value, ast.Name) and value.text not in evaluator.constants:
+        lifts_budget = name in ("memory", "flash") and value.text == NO_BUDGET
+        if lifts_budget or name in ("precision", "frozen", "pixels", "sounds", "monitor"):
+            value = ast.Literal(value.span, value.text)
     return evaluator.read(value, f"`{name}`", partial(Training.read_argument, name))
 
 

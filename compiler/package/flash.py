@@ -36,6 +36,12 @@ class Flash:
         return sum(self._parts.values())
 
     @property
+    def is_mostly_code_for_speed(self) -> bool:
+        sizes = self._sizes
+        is_for_speed = sizes.command is not None and "-Os" not in sizes.command.split()
+        return is_for_speed and sizes.kernels + sizes.model > sizes.weights
+
+    @property
     def by_layer(self) -> Counter[int | None]:
         """The bytes of each node's tensors."""
         tensors, sizes = self.meta["program"]["tensors"], Counter[int | None]()
@@ -91,6 +97,8 @@ def require_flash(budget: int | None, artifact: Artifact) -> None:
     has_matrices = any(len(one["shape"]) > 1 and not one["trained"] for one in meta["parameters"])
     if has_matrices and meta["frozen"] != "int4":
         remedies.append(f"set `frozen = {'int4' if meta['frozen'] == 'int8' else 'int8'}`")
+    if flash.is_mostly_code_for_speed:
+        remedies.append(f"compile with -Os, and put that command in {COMMAND_VARIABLE}")
     if meta["training"]:
         remedies += ["train fewer parameters with `update`", "build with --predict-only"]
     raise UserError(

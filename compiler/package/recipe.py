@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
@@ -14,12 +14,16 @@ from typing import Any
 
 import compiler
 import grammar
+from compiler.elaborate.calls import signature_of
 from compiler.elaborate.definitions import SETTING_PREFIX
+from compiler.elaborate.train import SETTINGS
 from compiler.network import Network
 from compiler.package import EXECUTORS
 from compiler.package.metadata import describe, storage_of
 from compiler.package.source import Location, Source, read_source
 from compiler.targets import Target, resolve
+from compiler.training.settings import NO_BUDGET, Settings
+from compiler.units import show_bytes
 from runtime.artifact import SPEC, Learned, Meta
 from runtime.artifact.parts import in_parts
 from runtime.artifact.streams import Stream, streams_of
@@ -45,13 +49,18 @@ class Recipe:
     ) -> Recipe:
         """From the options of `compiler.build`."""
         source = read_source(spec, overrides, predict_only=predict_only or None, **budgets)
-        batch_names = {"batch", f"{SETTING_PREFIX}batch"}
+        given = {name.removeprefix(SETTING_PREFIX) for name in overrides or ()}
+        is_for_device = resolve(target).backend == "c"
         # A device's memory is static, and it meets one sample at a time.
-        is_for_device = predict_only and resolve(target).backend == "c"
-        if is_for_device and batch_names.isdisjoint(overrides or ()):
-            kept = {n: one for n, one in source.overrides.items() if n not in batch_names}
+        if is_for_device and predict_only and "batch" not in given:
+            kept = {n: one for n, one in source.overrides.items() if n != f"{SETTING_PREFIX}batch"}
             source = replace(source, overrides=kept | {"batch": "1"})
-        return Recipe.of(source, target, executor)
+        has_new_budget = "memory" in given or budgets.get("memory") is not None
+        if source.is_for_device and not is_for_device and not has_new_budget:
+            source = _without_device_budget(source)
+        recipe = Recipe.of(source, target, executor)
+        _warn_of_idle_settings(given, recipe.network)
+        return recipe
 
     @staticmethod
     def of(source: Source, target: str, executor: str = "static") -> Recipe:
@@ -158,6 +167,27 @@ class Recipe:
             "overrides": dict(self.source.overrides),
             "versions": _versions(),
         }
+
+
+def _without_device_budget(source: Source) -> Source:
+    """It counts neither frozen weights nor inputs, so no other target could keep to it."""
+    if not (budget := source.elaborate().memory):
+        return source
+    note = f"note: the memory budget of {show_bytes(budget)} was the device's, and is now lifted"
+    print(note, file=sys.stderr)
+    return source.with_setting("memory", NO_BUDGET)
+
+
+def _warn_of_idle_settings(given: Set[str], network: Network) -> None:
+    """An artifact hands `predict_only` on to what is built from it, which is easy to miss."""
+    idle = (given & set(SETTINGS)) - signature_of(Settings).keys() - network.constants.keys()
+    if idle and network.settings.predict_only:
+        names = ", ".join(f"`{name}`" for name in sorted(idle))
+        print(
+            f"warning: this build only predicts, so it has no use for {names}\n"
+            "help: to train, build from the trained artifact, without --predict-only",
+            file=sys.stderr,
+        )
 
 
 def _is_bfloat16(weights: Stream) -> bool:

@@ -32,6 +32,13 @@ class Source:
     artifact: Path | None = None  # the one that holds this spec
     is_format_1: bool = False  # then it was built before losses were checked
     exact_in_bfloat16: frozenset[str] = frozenset()  # as that artifact's build found
+    is_for_device: bool = False  # whether that artifact's target is c
+
+    def with_setting(self, setting: str, value: object) -> Source:
+        """In place of any override of it, by either name. A constant of that name is left alone."""
+        name = _setting_name(self, setting)
+        kept = {n: one for n, one in self.overrides.items() if n != SETTING_PREFIX + setting}
+        return replace(self, overrides=kept | {name: _as_written(value)})
 
     def syntax_tree(self) -> str:
         return format_ast(parse(self.text, self.filename))
@@ -64,10 +71,12 @@ def read_source(
         source = _read_stored(path)
     else:
         source = Source(_read_text(path), str(path), {})
-    given = dict(overrides or {})
-    given |= {_setting_name(source, n): one for n, one in settings.items() if one is not None}
-    written = {name: _as_written(value) for name, value in given.items()}
-    return replace(source, overrides={**source.overrides, **written})
+    written = {name: _as_written(value) for name, value in (overrides or {}).items()}
+    source = replace(source, overrides={**source.overrides, **written})
+    for setting, value in settings.items():
+        if value is not None:
+            source = source.with_setting(setting, value)
+    return source
 
 
 def _is_text(spec: str) -> bool:
@@ -91,7 +100,8 @@ def _read_stored(path: Path) -> Source:
     filename, is_format_1 = str(path / SPEC), meta["format_version"] == 1
     text = from_format_1(text, filename) if is_format_1 else text
     exact = frozenset(() if meta.get("frozen") else storage_of(meta))
-    return Source(text, filename, meta["overrides"], path, is_format_1, exact)
+    is_for_device = meta["target"]["backend"] == "c"
+    return Source(text, filename, meta["overrides"], path, is_format_1, exact, is_for_device)
 
 
 def _read_text(path: Path) -> str:

@@ -21,7 +21,12 @@ from runtime.executors.words import BITS, Storage
 from runtime.scores import KINDS, is_score
 
 PRECISIONS = ("f32", "bf16")
+NO_BUDGET = "none"
 _INT64_MAX = 2**63 - 1
+
+
+def _read_budget(value: Value) -> int | None:
+    return None if value == NO_BUDGET else whole(1, _INT64_MAX)(value)
 
 
 def _read_precision(value: Value) -> Value:
@@ -60,8 +65,8 @@ class Settings(Configured):
 
     name = "train"
     batch: Count = 32
-    memory: Annotated[int | None, whole(1, _INT64_MAX)] = None  # in bytes
-    flash: Annotated[int | None, whole(1, _INT64_MAX)] = None  # in bytes, for target c
+    memory: Annotated[int | None, _read_budget] = None  # in bytes
+    flash: Annotated[int | None, _read_budget] = None  # in bytes, for target c
     precision: Annotated[Literal["f32", "bf16"], _read_precision] = "f32"
     frozen: Annotated[Storage | None, _read_storage] = None  # or else whatever loses nothing
     pixels: Annotated[Literal["chw", "hwc"] | None, _read_order] = None  # C takes images as bytes

@@ -14,6 +14,7 @@ from benchmarks.workload import Batch, draw_batch
 from compiler.cli import main
 from compiler.codegen.c.measuring import COMMAND_VARIABLE, measure
 from compiler.elaborate import read_network
+from compiler.package.recipe import Recipe
 from runtime.artifact import read_artifact, read_learned, read_meta
 from runtime.errors import UserError
 from tests.backend.support import pipeline
@@ -118,6 +119,9 @@ def test_a_flash_budget_is_exact_and_says_what_fills_it(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"(?s)frozen param.*kernels.*are big \(.*int8") as refusal:
         compiler.build(text, tmp_path / "m", target="c")
     assert not (tmp_path / "m").exists()
+    assert "-Os" not in str(refusal.value)
+    with pytest.raises(UserError, match="compile with -Os"):
+        compiler.build(text.replace("200", "2"), tmp_path / "m", target="c", flash=1)
     least = int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1])
     compiler.build(text, tmp_path / "m", target="c", flash=least)
     monkeypatch.setenv(COMMAND_VARIABLE, "no-such-compiler")
@@ -221,3 +225,32 @@ def test_no_kernel_reads_past_an_input_that_it_borrows(tmp_path):
     for samples in (1, 3, 5):
         assert np.isfinite(library.loss("step", draw_batch(read_network(text), RNG, samples, {})))
     assert (artifact / "c/model.c").read_text().count("as_words(batch->") >= 3 * 4
+
+
+@pytest.mark.parametrize("is_written", [False, True], ids=["as an option", "in the spec"])
+def test_a_devices_memory_budget_stays_with_target_c(is_written, tmp_path, capsys):
+    text = "let memory = 90\nmodel m { input x: f32[memory]; dense(50); relu; dense(2) }\n"
+    text += f"train {{ batch = 1{'; memory = 4 KiB' * is_written} }}"
+    device = compiler.build(text, tmp_path / "c", target="c", memory=None if is_written else 4096)
+
+    assert Recipe.read(device, "c").network.memory == 4096
+    assert Recipe.read(device, memory="1 MiB").network.memory == 2**20
+    assert Recipe.read(device, "c", memory="none", flash="none").network.memory is None
+    assert "budget" not in capsys.readouterr().err
+    native = read_meta(compiler.build(device, tmp_path / "native"))
+    assert native["memory"]["total"] > 4096 and native["inputs"][0]["shape"] == [90]
+    assert "budget of 4.0 KiB was the device's" in capsys.readouterr().err
+
+
+def test_a_budget_that_is_tried_on_a_devices_artifact_is_the_devices(tuned, capsys):
+    assert main(["inspect", str(tuned[1]), "--memory", "1"]) == 2
+    # Natively, the frozen `wide` would be among them.
+    assert re.search(r" 7\.0 KiB +parameters", capsys.readouterr().err)
+
+
+def test_training_settings_for_a_build_that_only_predicts_get_a_warning(capsys):
+    Recipe.read(SERVED, "c", overrides={"frozen": "int8"}, predict_only=True)
+    Recipe.read(SERVED, "c", overrides={"update": ["0.*"]})
+    assert "no use" not in capsys.readouterr().err
+    Recipe.read(SERVED, "c", overrides={"update": ["0.*"], "batch": 2}, predict_only=True)
+    assert "only predicts, so it has no use for `update`\n" in capsys.readouterr().err
