@@ -28,18 +28,27 @@ from runtime.weighing import given_tensors, most_targets
 _log = logging.getLogger(__name__)
 
 
-def is_device_state(path: Path) -> bool:
-    """One slot, or both, of which the first may be blank. Weights files are not searched."""
+def is_device_state(path: Path, source: Saved | None) -> bool:
+    """One slot, or both, of which the first may be blank. Weights files are not searched.
+
+    Given to an artifact whose C saves its state, whatever is not weights was meant as that.
+    """
     if not path.is_file():
         return False
     with path.open("rb") as file:
         start = file.read(len(MAGIC) + 1)
         is_weights = start.startswith(b"PK") or start.endswith(b"{")
-        return start.startswith(MAGIC) or (not is_weights and MAGIC in start + file.read())
+        if is_weights and not start.startswith(MAGIC):
+            return False
+        return _saves_state(source) or MAGIC in start + file.read()
+
+
+def _saves_state(source: Saved | None) -> bool:
+    return bool(source and source.meta["training"] and "extents" in source.meta["program"])
 
 
 def with_device_state(source: Saved | None, path: Path) -> Saved:
-    if not (source and source.meta["training"] and "extents" in source.meta["program"]):
+    if not (source and _saves_state(source)):
         raise UserError(
             f"{path} is a device's state, which fits only the artifact whose C saved it\n"
             f"help: tvmnet build THAT_ARTIFACT --params {path} -o DIR"
@@ -76,7 +85,13 @@ def with_device_state(source: Saved | None, path: Path) -> Saved:
 def _newest(path: Path, artifact: Path, fingerprint: bytes, values: int) -> Record:
     data = path.read_bytes()
     headers = dict(fingerprints(data))
-    if headers and fingerprint not in headers.values():
+    if not headers:
+        raise UserError(
+            f"{path} holds neither a device's save nor weights as safetensors or npz\n"
+            "help: slots are blank until `save_state` succeeds. Copy them from their start, as raw "
+            "bytes: `objcopy -I ihex -O binary` converts Intel HEX"
+        )
+    if fingerprint not in headers.values():
         raise UserError(
             f"{path} was saved by another model than that in {artifact}, or by one with other "
             "frozen weights, scales or classes\n"

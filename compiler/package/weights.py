@@ -50,7 +50,7 @@ def choose_weights(
     origin: Origin | None = None,
 ) -> Learned:
     """`source` is the artifact being built again, and `existing` the one being built over."""
-    if start.params and is_device_state(start.params):
+    if start.params and is_device_state(start.params, source):
         source, start = with_device_state(source, start.params), replace(start, params=None)
     source, existing = (
         with_refitted_adapters(one, network) if one and one.learned.is_trained else None

@@ -227,6 +227,17 @@ def test_the_state_comes_back_whole(built, library, tmp_path):
         compiler.build(SPEC, tmp_path / "refused", params=dump)
 
 
+@pytest.mark.parametrize(
+    "content",
+    [b"\xff" * 512, bytes(512), b"", b":0800000074766D6E6574000159\n"],
+    ids=["erased", "zeros", "empty", "Intel HEX"],
+)
+def test_a_dump_without_a_save_is_not_taken_for_weights(content, built, tmp_path):
+    (dump := tmp_path / "dump").write_bytes(content)
+    with pytest.raises(UserError, match=r"(?s)neither a device's save nor weights.*raw bytes"):
+        compiler.build(built[0], tmp_path / "refused", params=dump)
+
+
 def test_the_example_goes_on_from_its_state_and_refuses_anothers(built, library, tmp_path):
     text = "model keeper { input x: f32[3]; base: dense(4); b: dense(3) }\n"
     text += 'train { batch = 4; loss = cross_entropy; optimizer = adam; update = ["b.*"] }'
