@@ -32,6 +32,7 @@ def test_samples_of_different_lengths_reach_the_model_as_their_floats_do(tmp_pat
         assert library.predict(batch, (2, 2), **fields) == pytest.approx(expected, 1e-5)
         assert library.loss("step", batch, **fields) == pytest.approx(model.step(*batch), 1e-5)
     assert read_meta(artifact)["memory"]["total"] < samples.nbytes
+    assert "_SAMPLE_RATE 2000 " in (artifact / "c/model.h").read_text()
     assert run(build_example(artifact, tmp_path / "example")).count("loss") == 10
 
 
