@@ -124,7 +124,8 @@ def _override(
         name = _override_name(key, written, text)
         is_constant = key in lets
         if not is_constant and text not in SETTINGS:
-            help = did_you_mean(text, [*lets, *SETTINGS]) or suggest(text, lets, "constants")
+            help = _group_advice(text) or did_you_mean(text, [*lets, *SETTINGS])
+            help = help or suggest(text, lets, "constants")
             report.add(name.span, f"`{key}` is neither a constant nor a `train` setting", help)
         elif not is_constant and not trains and text not in signature_of(Settings):
             report.add(name.span, f"cannot set `{text}`: the spec has no `train` section")
@@ -136,6 +137,16 @@ def _override(
             uses = ast.names_in(settings[text].value) if text in settings else ()
             if not is_constant or (text in settings and all(one.text != text for one in uses)):
                 settings[text] = binding
+
+
+def _group_advice(name: str) -> str | None:
+    """No override reaches a parameter group."""
+    if name != "channels" and not name.startswith("for "):
+        return None
+    return (
+        'write `for "PATTERN" { channels = 0.25 }` in a spec\'s `train` section, and build that '
+        "with `--params ARTIFACT` to keep trained weights"
+    )
 
 
 def _evaluate_constants(lets: Iterable[ast.Binding], report: Report) -> dict[str, Value | None]:

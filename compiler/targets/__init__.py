@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from runtime.executors.cuda_driver import Device
 from runtime.executors.host import cpu_features, usable_cores
 
 __all__ = ["TARGETS", "Target", "resolve"]
+
+_MICROCONTROLLER = re.compile(r"(?i)cortex.?m|thumb|arm-none|mcu|stm32|esp32|nrf|rp2|riscv32")
 
 
 def resolve(name: str) -> Target:
@@ -29,6 +32,8 @@ def resolve(name: str) -> Target:
         raise UserError(
             f"unknown target {name!r}; the choices are native, {', '.join(TARGETS)}, cuda, "
             'or a TVM target as JSON, such as {"kind": "llvm", "mcpu": "znver4"}'
+            + "\nhelp: for a microcontroller, use --target c"
+            * bool(_MICROCONTROLLER.match(name))
         )
     return TARGETS[name]
 

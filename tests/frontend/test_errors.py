@@ -38,6 +38,8 @@ def test_override_error_text(golden):
         refusal(trained, {"update": "fc.*"}),
         refusal(trained, {"memory": ""}),
         refusal(untrained, {"epochs": "2"}),
+        refusal(trained, {"channels": "0.25"}),
+        refusal(trained, {'for "*" { channels': "0.25 }"}),
     ]
     golden("errors/overrides.txt", "---\n".join(f"{error}\n" for error in errors))
 

@@ -87,6 +87,7 @@ def test_a_gpu_outside_the_table_can_be_named():
     ("text", "message"),
     [
         ("avx2", "unknown target 'avx2'; the choices are native, x86-64-v4, .*aarch64, c, cuda"),
+        ("cortex-m4", "for a microcontroller, use --target c"),
         ("llvm -mcpu=skylake", "or a TVM target as JSON"),
         ("{kind: llvm}", "not valid JSON"),
         ("{}", "no target kind is given; the choices are llvm, cuda, c"),
