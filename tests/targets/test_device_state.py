@@ -29,7 +29,8 @@ from tests.targets.test_c import assert_close
 pytestmark = needs("gcc")
 SPEC = """
     model keeper {
-      input x: f32[3]; base: dense(4); a: { dense(4); batch_norm }; dropout(0.3); b: dense(3)
+      input x: f32[3]; dense(256); tanh  # so the state fits in the activations' memory
+      base: dense(4); a: { dense(4); batch_norm }; dropout(0.3); b: dense(3)
     }
     train {
       batch = 4; loss = cross_entropy(weight="balanced"); optimizer = adam(lr=0.05, eps=1e-3)

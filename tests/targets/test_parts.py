@@ -58,10 +58,10 @@ CASES = {
         batch=2,
         update=HEAD,
     ),
-    "trained": spec(
+    "trained": spec(  # wide enough for tiles of whole vectors to save something
         "x: f32[2, 6, 6]",
-        """conv2d(50, 3, padding=1); batch_norm; relu; max_pool2d(2)
-        conv2d(50, 2, groups=50); silu; conv2d(3, 2, padding=1); flatten; dense(2)""",
+        """conv2d(202, 3, padding=1); batch_norm; relu; max_pool2d(2)
+        conv2d(202, 2, groups=202); silu; conv2d(3, 2, padding=1); flatten; dense(2)""",
         batch=4,
         optimizer="sgd(lr=0.05, momentum=0.9)",
     ),
