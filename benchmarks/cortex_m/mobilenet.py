@@ -126,7 +126,7 @@ if __name__ == "__main__":
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--spec", type=Path, default=ROOT / "specs/mobilenet_v2_mcu.tvmnet")
     parser.add_argument(
-        "--memory", nargs="+", default=["77000", "90000"], help="budgets, less the image"
+        "--memory", nargs="+", default=["74916", "90000"], help="budgets, less the image"
     )
     parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
