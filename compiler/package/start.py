@@ -21,7 +21,7 @@ from runtime.artifact.meta import checksum
 from runtime.errors import UserError
 
 # These change a step's memory and speed, but not what it is meant to learn.
-INCIDENTAL_SETTINGS = dict.fromkeys(("memory", "flash", "precision", "frozen"))
+INCIDENTAL_SETTINGS = dict.fromkeys(("memory", "flash", "precision", "frozen", "pixels", "sounds"))
 
 
 class Trial(NamedTuple):
