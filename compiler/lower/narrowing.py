@@ -29,7 +29,7 @@ class _Binding(NamedTuple):
 
 
 def narrowed(dialect: Dialect, function: Any) -> Any:
-    bindings = [*_read(dialect, function)]
+    bindings = _without_unread_fields([*_read(dialect, function)], function.body.body.fields)
     cuts = _worthwhile(bindings, _wanted_rows(bindings, function.body.body.fields))
     if not cuts:
         return function
@@ -57,6 +57,12 @@ def _read(dialect: Dialect, function: Any) -> Iterator[_Binding]:
             yield _Binding(binding, None, [*free_vars(value)])
 
 
+def _without_unread_fields(bindings: Sequence[_Binding], results: Sequence[Any]) -> list[_Binding]:
+    """Such as what attention keeps for its gradient, which would seem to need every row."""
+    read = {*results, *(operand for binding in bindings for operand in binding.operands)}
+    return [one for one in bindings if one.application or one.relax.var in read]
+
+
 def _wanted_rows(bindings: Sequence[_Binding], results: Sequence[Any]) -> dict[Any, Slice]:
     """The variables of which all readers want the same few rows, and which can make just those."""
     wanted: dict[Any, Slice | None] = dict.fromkeys(results)
@@ -81,7 +87,7 @@ def _wanted_rows(bindings: Sequence[_Binding], results: Sequence[Any]) -> dict[A
 def _operands_to_cut(binding: _Binding, cut: Slice) -> list[bool] | None:
     """Those whose rows give the same rows of the result. None if the op looks across rows."""
     if not (application := binding.application):
-        return [True] if isinstance(binding.relax.value, relax.Var) else None
+        return [True] if getattr(binding.relax.value, "index", 0) == 0 else None
     match application.primitive:
         case Convolve(filter) if not filter.window:
             return [True, False]
