@@ -10,7 +10,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from compiler.codegen.interface import Interface, Port, Range, State, count_elements
-from compiler.plan.program import WORD_BYTES
+from compiler.plan.program import THREAD_HEADER_BYTES, WORD_BYTES
 from compiler.tir.builder import (
     Expr,
     Function,
@@ -95,8 +95,13 @@ def helper_functions(interface: Interface) -> dict[str, Any]:
 def _launch(function: _Packed, interface: Interface) -> None:
     memory, size = function.tensor("memory", "uint8")
     number, threads = function.integer("number"), function.integer("threads")
-    others = tirx.Cast("int64", threads - 1) * interface.program.thread_bytes
-    least = others + tirx.IntImm("int64", interface.words * WORD_BYTES)
+    program, others = interface.program, tirx.Cast("int64", threads - 1)
+    each = program.thread_bytes - THREAD_HEADER_BYTES
+    scratch = others * each
+    if program.scratch_room:
+        scratch = tirx.min(scratch, tirx.IntImm("int64", program.scratch_room - each))
+    for_one = tirx.IntImm("int64", interface.words * WORD_BYTES)
+    least = for_one + others * THREAD_HEADER_BYTES + scratch
     _require(both(threads > 0, size >= least), "the memory is too small for that many threads")
     call("tvmnet_run", memory.address(), number, threads)
 
