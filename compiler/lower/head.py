@@ -89,7 +89,8 @@ def wide_heads(network: Network, target: Target) -> tuple[WideHead, ...]:
         if is_private and _is_wide(nodes[0], network):
             classes, inputs = largest(nodes[0].shape[-1]), largest(nodes[0].sources[0].shape[-1])
             room = max(int(classes / (_CLASSES_FOR_INPUT * inputs)), 1)
-            heads.append(WideHead(nodes, term, min(target.threads, _MOST_PARTS, room)))
+            parts = 1 if target.is_microcontroller else min(_MOST_PARTS, room)
+            heads.append(WideHead(nodes, term, parts))
     return tuple(heads)
 
 

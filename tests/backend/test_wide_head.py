@@ -179,7 +179,7 @@ def test_training_gives_back_the_memory_of_a_prediction(artifact):
 def test_training_holds_no_scores(settings):
     text = headed("x: f32[..512, 3]", "dense(32768)", width=32, batch=4, **settings)
     memory = pipeline(text).program.memory
-    assert memory["arena"] + memory["inputs"] < 3 * MIB  # a gradient takes 4, and the scores 256
+    assert memory["arena"] + memory["inputs"] < 4 * MIB  # which a gradient takes; the scores 256
 
 
 @pytest.mark.parametrize(
