@@ -25,6 +25,7 @@ from compiler.optimise.join_products import join_products
 from compiler.optimise.kernel import Kernel, Schedules
 from compiler.optimise.printing import show_kernels
 from compiler.optimise.recompute import recompute, runs_of, spare_slices
+from compiler.optimise.round_operands import round_operands
 from compiler.optimise.shrink_saved import shrink_saved
 from compiler.optimise.sort_rows import sort_rows
 from compiler.optimise.starts import with_starts
@@ -73,6 +74,8 @@ class Pipeline:
         for rewrite in (shrink_saved, sort_rows, join_products, join_gradients):
             graphs = {name: rewrite(graph, self.target) for name, graph in graphs.items()}
         fused = {name: fuse(graph) for name, graph in graphs.items()}
+        for name in fused.keys() - {"decode"}:  # whose lone rows are not rounded
+            fused[name] = round_operands(fused[name], self.target)
         if "decode" in fused:
             fused["decode"] = in_waves(fused["decode"])
         return with_starts(fused, self.network.samples, self.network.per_sample_lengths)

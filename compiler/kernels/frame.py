@@ -10,10 +10,11 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 from compiler.kernels.samples import start_of
 from compiler.optimise.graph import Op, Value
 from compiler.optimise.kernel import Kernel
-from compiler.primitives.base import BIT
+from compiler.primitives.base import BFLOAT16, BIT
 from compiler.primitives.starts import Starts
 from compiler.sizes import Shape, Size, evaluate, is_ragged
 from compiler.targets import Target
+from compiler.tir.bfloat import RoundingPointer
 from compiler.tir.bits import BitPointer
 from compiler.tir.builder import Function, Index, round_up
 from compiler.tir.memory import Pointer
@@ -120,7 +121,13 @@ class Frame(Function):
         argument, name = Argument("tensor", slot), f"tensor{slot}"
         if value.type.dtype == BIT:
             return BitPointer(self.memory(argument, name, "int32").buffer, "int32")
+        if value.type.dtype == BFLOAT16:
+            return RoundingPointer(self.memory(argument, name, "int16").buffer, "float32")
         return self.memory(argument, name, value.type.dtype)
+
+    def words_of(self, value: Value) -> Pointer:
+        """A tensor of bfloat16 numbers, as pairs of neighbours."""
+        return Pointer.to(self.pointer(value).address(), "float32")
 
     def memory(self, argument: Argument, name: str, dtype: str) -> Pointer:
         if argument not in self.arguments:

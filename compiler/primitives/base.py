@@ -18,7 +18,16 @@ if TYPE_CHECKING:
     from compiler.tir.cursor import Cursor, Readable
     from compiler.tir.vector import Vec
 
-ITEM_BYTES = {"uint8": 1, "int16": 2, "int32": 4, "uint32": 4, "float32": 4, "float64": 8}
+BFLOAT16 = "bfloat16"  # only in memory: kernels load and store it as float32
+ITEM_BYTES = {
+    "uint8": 1,
+    "int16": 2,
+    BFLOAT16: 2,
+    "int32": 4,
+    "uint32": 4,
+    "float32": 4,
+    "float64": 8,
+}
 BIT = "uint1"  # 32 elements share a word
 
 

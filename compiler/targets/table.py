@@ -29,8 +29,12 @@ class Target:
 
     @property
     def bfloat16(self) -> bool:
-        """Whether products with weights are taken in bfloat16."""
+        """Whether products are taken in bfloat16."""
         return _BFLOAT16 in self.features
+
+    def takes_pairs(self, *widths: int) -> bool:
+        """Whether a product of so many channels is in bfloat16, whose pairs take whole vectors."""
+        return self.bfloat16 and min(widths) > self.lanes // 2
 
     def with_bfloat16(self) -> Target | None:
         """None if its CPU has no instructions for that."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tvm import tirx
 
+from compiler.tir.memory import SCALAR, Lanes, Pointer
 from compiler.tir.vector import Vec, shuffle
 
 WIDTH = 16
@@ -40,9 +43,13 @@ def pair_neighbours(low: Vec, high: Vec) -> Vec:
     return _call("bfloat_round", low, high)
 
 
+def _halves(low: Vec, high: Vec) -> Vec:
+    return Vec(tirx.reinterpret("int16x32", pair_neighbours(low, high).expr), "int16", 2 * WIDTH)
+
+
 def pair_lanes(first: Vec, second: Vec) -> Vec:
     """Lane i pairs lane i of each."""
-    halves = Vec(tirx.reinterpret("int16x32", pair_neighbours(first, second).expr), "int16", 32)
+    halves = _halves(first, second)
     riffled = shuffle([halves], [lane // 2 + lane % 2 * WIDTH for lane in range(2 * WIDTH)])
     return Vec(tirx.reinterpret("float32x16", riffled.expr), "float32", WIDTH)
 
@@ -55,3 +62,26 @@ def rounded(value: Vec) -> Vec:
 def add_products(total: Vec, left: Vec, right: Vec) -> Vec:
     """Each lane gains both products of its pairs, summed in float32."""
     return _call("bfloat_dot", total, left, right)
+
+
+def pair_exact_lanes(first: Vec, second: Vec) -> Vec:
+    """The same as `pair_lanes`, for numbers that need no rounding."""
+    low = (first.bits_as("int32") >> 16).masked_bits(0xFFFF)
+    return (low ^ second.bits_as("int32")).bits_as("float32")
+
+
+@dataclass(frozen=True, eq=False)
+class RoundingPointer(Pointer):
+    """Its buffer is of bfloat16 numbers, as int16, and each passes as a float32."""
+
+    def load(self, lanes: Lanes = SCALAR) -> Vec:
+        return (self._plain.load(lanes).astype("int32") << 16).bits_as("float32").shared()
+
+    def store(self, value: Vec | float, lanes: Lanes = SCALAR) -> None:
+        assert isinstance(value, Vec)
+        whole = shuffle([value.shared()], [lane % value.width for lane in range(WIDTH)]).shared()
+        self._plain.store(shuffle([_halves(whole, whole)], range(lanes.width)), lanes)
+
+    @property
+    def _plain(self) -> Pointer:
+        return Pointer(self.buffer, "int16", self.offset)

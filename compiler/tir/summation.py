@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import isqrt
+
 from compiler.tir.memory import Variable
 from compiler.tir.vector import Vec
 
@@ -13,6 +15,13 @@ LONGEST_UNCUT_PRODUCT = 2048
 
 def sum_type(most_terms: int) -> str:
     return "float64" if most_terms > _LONGEST_PLAIN_SUM else "float32"
+
+
+def run_length(terms: int) -> int:
+    """Of the runs in which a very long product is summed. The square root gives the least error
+    where terms cancel. Where they do not, the total's own additions err most, so runs are longer.
+    """
+    return 2 * isqrt(terms)
 
 
 class Sum:

@@ -48,6 +48,10 @@ def running_on(machine, text):
             with emulated_gpu(), built(text, target="cuda") as artifact, loaded(artifact) as model:
                 yield model
             return
+        if machine == "unchanged":  # only `native` itself may have this CPU's bfloat16
+            with built(text, executor="debug") as artifact, loaded(artifact) as model:
+                yield model
+            return
         if machine == "bfloat16":
             bfloat16.emulate(patch)
         shape = _BFLOAT16 if machine == "bfloat16" else _CPUS[machine]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import runtime
+from benchmarks.workload import draw_batch
 from compiler import targets
 from compiler.elaborate import read_network
 from compiler.kernels.cpu.winograd import Winograd
@@ -22,7 +23,9 @@ PRODUCTS = {
     "winograd_on_varying_length": spec("x: f32[20, ..70]", "conv1d(48, 3, padding=3); tanh; conv1d(20, 3)", batch=3),  # noqa: E501
     "few_outputs": spec("x: f32[3, 14, 12]", "conv2d(5, 1); conv2d(35, 3, padding=1); conv2d(1, 3); conv2d(32, 2); conv_transpose2d(3, 4, stride=2)", batch=7),  # noqa: E501
     "depthwise": spec("x: f32[5, 12, 9]", "conv2d(83, 1); batch_norm; relu6; conv2d(83, 3, stride=2, padding=1, groups=83); conv2d(256, 1); conv2d(256, 2, groups=256)"),  # noqa: E501
+    "lone_taps": spec("x: f32[20, 15, 14]", "tanh; conv2d(40, 1, stride=2); tanh; conv2d(40, 1, stride=[1, 2], groups=40); tanh; conv2d(16, [3, 1], stride=[1, 2], groups=8)"),  # noqa: E501
     "wide_dense": spec("x: f32[300]", "dense(256); relu; dense(200); relu; dense(65)", batch=150, clip_norm=0.1),  # noqa: E501
+    "deep_sums": spec("x: f32[..30, 5]", "dense(70); tanh; dense(9001); tanh; dense(3)", batch=2),
     "long_attention": spec("x: f32[..100, 24]", "attention(2, causal=true); attention(1)", batch=2),
 }
 # fmt: on
@@ -61,7 +64,7 @@ def test_bfloat16_products_round_their_operands_and_nothing_else(is_emulated):
     target = output.detach().numpy() - slopes
     unit = torch.tensor(1 / slopes.size).bfloat16().item()
     text = spec("x: f32[17, 7, 6]", body, loss="l1", precision="bf16")
-    with running_on("bfloat16" if is_emulated else "native", text) as model:
+    with running_on("bfloat16" if is_emulated else "unchanged", text) as model:
         model.set_params(weights)
         np.testing.assert_array_equal(model.predict(x), output.detach())
         np.testing.assert_array_equal(model.predict(x * (1 + 2**-10)), output.detach())
@@ -114,3 +117,19 @@ def test_pixels_are_divided_exactly():
     with built("model m { input x: f32[251]; relu }") as artifact:
         actual = runtime.load(artifact).predict(pixels)
     np.testing.assert_array_equal(actual, pixels / np.float32(255))
+
+
+DEEP = spec("x: f32[..9, 3]", "dense(400); a: tanh; dense(70); gelu; lstm(90); dense(18)", batch=3)
+
+
+def test_what_only_products_read_is_stored_in_bfloat16_and_no_bit_changes(monkeypatch):
+    batch, results = draw_batch(read_network(DEEP), np.random.default_rng(0), 3, {}), []
+    for is_stored_rounded in (True, False):
+        if not is_stored_rounded:
+            monkeypatch.setattr("compiler.pipeline.round_operands", lambda kernels, _: kernels)
+        with running_on("bfloat16", DEEP) as model:
+            results.append(model.gradients(*batch))
+            launches = model.meta["program"]["entries"]["step"]["launches"]
+            rounding = {one["kernel"] for one in launches if one["kernel"].endswith("round")}
+            assert (rounding >= {"round", "convolve_round"}) == is_stored_rounded
+    np.testing.assert_equal(*results)

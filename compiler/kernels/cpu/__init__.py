@@ -8,6 +8,7 @@ from compiler.kernels.cpu.attention import attend
 from compiler.kernels.cpu.attention_back import attend_back
 from compiler.kernels.cpu.cached_attention import attend_cached
 from compiler.kernels.cpu.convolve import convolve
+from compiler.kernels.cpu.deep_product import deep_product, is_deep
 from compiler.kernels.cpu.depthwise import depthwise
 from compiler.kernels.cpu.epilogue import combine_reductions
 from compiler.kernels.cpu.head import pool_scores
@@ -41,7 +42,12 @@ def _starts(team: Team) -> None:
 
 
 def _convolve(team: Team) -> None:
-    (depthwise if is_small_depthwise(team.anchor, team.target) else convolve)(team)
+    if is_small_depthwise(team.anchor, team.target):
+        depthwise(team)
+    elif is_deep(team.anchor, team.target):
+        deep_product(team)
+    else:
+        convolve(team)
 
 
 _GENERATORS = Generators(

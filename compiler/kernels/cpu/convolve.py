@@ -39,7 +39,6 @@ from compiler.tir.builder import (
     blocks,
     branch,
     ceil_divide,
-    choose,
     equal,
     grid,
     let,
@@ -55,6 +54,7 @@ _LEAST_PIXELS_TO_PACK = 512  # that repay repacking the weights, one number at a
 _TERMS_MARGIN = 0.7  # of the instructions of COLUMNS, which TERMS must stay under
 _LINES_FOR_OVERLAP = 6  # in a band, for each line that the next band stages again
 _REPACKING_COST = 4  # of transposing a weight, in numbers of a source that is read in place
+_FETCHING_COST = 8  # of a vector from another core or from L3, in multiplications
 _ROWS_IN_TASK = 512  # whose products take 50 times as long as repacking their weights
 
 
@@ -147,8 +147,7 @@ class _Convolution:
         is_cheaper = by_terms < _TERMS_MARGIN * taps * inputs
         if outputs < min(lanes, 8) and is_cheaper and repays_packing:
             return Form.TERMS
-        fills_pairs = min(inputs, outputs) > lanes // 2
-        return Form.PAIRS if self.worker.target.bfloat16 and fills_pairs else Form.COLUMNS
+        return Form.PAIRS if self.worker.target.takes_pairs(inputs, outputs) else Form.COLUMNS
 
     def _choose_blocks(self) -> None:
         """Set the tile, and the band's height in steps: a step is a line of each phase."""
@@ -257,20 +256,14 @@ class _Convolution:
         return ahead
 
     def _shares(self, tiles: Index) -> tuple[Interval, Interval]:
-        """Threads split what costs more in this call, weights or source, and all read the other."""
-        worker, panels, source = self.worker, self.panels, self.source.value
+        """A thread fetches the source of each of its tiles, and the weights of each panel."""
+        panels, taps = self.panels, self.filter.taps
         is_lopsided = panels.swaps and self.stage.is_direct
-        cost = prod(self.filter.shape) * (_REPACKING_COST if is_lopsided else 1)
-        by_panels = cost > source.type.elements or worker.count(source.shape) < cost
-        if panels.count == 1:
-            return worker.threads_grid(tiles, 1)
-
-        def swapped(one: Index, other: Index) -> tuple[Index, Index]:
-            return let(choose(by_panels, other, one)), let(choose(by_panels, one, other))
-
-        major, minor = worker.threads_grid(*swapped(tiles, panels.count))
-        firsts, lasts = swapped(major.first, minor.first), swapped(major.last, minor.last)
-        return Interval(firsts[0], lasts[0]), Interval(firsts[1], lasts[1])
+        rows = self.tile[0] * self.lines_in_step * most_elements(self.result.width)
+        sources = self.source.value.type.elements / most_elements(self.result.value.shape[:-1])
+        for_tile = _FETCHING_COST * sources / (self.channels.inputs * taps * panels.outputs)
+        for_panel = _FETCHING_COST * (_REPACKING_COST if is_lopsided else 1) / rows
+        return self.worker.threads_grid(tiles, panels.count, (for_tile, for_panel))
 
     def _run_band(self, band: Band, weights: Pointer, my_panels: Interval) -> None:
         panels, stage, (groups, inputs, outputs) = self.panels, self.stage, self.channels
@@ -295,10 +288,8 @@ class _Convolution:
         down, along, stage, panels = self.down, self.along, self.stage, self.panels
         pixels = ceil_divide(self.image.width, len(along.phases))
         rows = [
-            Rows(steps, self.tile[0], down.stride * stage.line, len(down.phases) * self.out_line),
-            Rows(
-                pixels, self.tile[1], along.stride * stage.pixel, len(along.phases) * panels.outputs
-            ),
+            Rows(steps, self.tile[0], stage.step_down, len(down.phases) * self.out_line),
+            Rows(pixels, self.tile[1], stage.step_along, len(along.phases) * panels.outputs),
         ]
         tap_strides = panels.line_size, panels.tap_size
         for phases in grid([len(down.phases), len(along.phases)]):

@@ -35,6 +35,7 @@ from compiler.tir.builder import (
     when,
 )
 from compiler.tir.memory import Lanes, Pointer, cover, vector_width, vectors
+from compiler.tir.summation import run_length
 
 _MOST_TILE_ROWS = 8  # rows that are read in place may share a set of the cache, which has 8 ways
 
@@ -72,8 +73,8 @@ class _Product:
     def _choose_blocks(self) -> None:
         """The left operand's block and the sums that wait for more terms each get a fifth of L2."""
         lanes, floats = self.worker.lanes, self.worker.target.l2 // 5 // FLOAT_BYTES
-        # Chunks of the square root of a very long sum's terms keep its rounding error least.
-        self.chunk = even_block(self.most_terms, max(isqrt(floats), isqrt(self.most_terms)), lanes)
+        most = max(isqrt(floats), run_length(self.most_terms))
+        self.chunk = even_block(self.most_terms, most, lanes)
         self.band = even_block(self.most_rows, floats // max(self.chunk, self.panel), self.tile)
         panels = -(-self.most_columns // self.panel)
         is_one_chunk = self.most_terms <= self.chunk

@@ -12,7 +12,7 @@ from compiler.kernels.geometry import Images
 from compiler.kernels.tiling import FLOAT_BYTES
 from compiler.optimise.graph import Value
 from compiler.sizes import largest, most_elements
-from compiler.tir.builder import Condition, Index, choose, loop, minimum, when
+from compiler.tir.builder import Condition, Index, choose, divide, loop, minimum, when
 from compiler.tir.memory import Variable
 from compiler.tir.vector import Vec
 
@@ -95,3 +95,39 @@ def next_band(
     image = images.image(worker, choose(is_last, band.image, band.image + band.images - 1))
     line = minimum((band.step + choose(is_last, 0, band.steps)) * lines, image.height)
     return [Prefetch(worker, values, image.row(line) * columns, floats, count, _IN_FLIGHT)] * count
+
+
+class BlockPrefetch:
+    """Called before each of about `calls` tiles, it creeps through some columns of some rows of
+    what an operand is staged from. Those lie too far apart for the hardware to follow.
+    """
+
+    def __init__(
+        self,
+        worker: Worker,
+        operand: Value,
+        corner: tuple[Index, Index],
+        size: tuple[int, int],
+        calls: int,
+        pitch: int | None = None,
+    ) -> None:
+        self.pitch, (rows, columns) = pitch or largest(operand.type.columns), size
+        # A block that does not start with a line of the cache touches one more.
+        self.in_row = -(-columns // LINE_FLOATS) + bool(
+            columns % LINE_FLOATS and columns < self.pitch
+        )
+        self.lines, self.count = rows * self.in_row, -(-rows * self.in_row // calls)
+        sources = filter({*worker.kernel.sources([operand])}.__contains__, worker.kernel.reads)
+        values = [one for one in sources if one.type == operand.type and is_distant(worker, one)]
+        keeps_up = self.count * len(values) <= _MOST_LINES_AT_ONCE
+        start = corner[0] * self.pitch + corner[1]
+        self.blocks = [(worker.pointer(one) + start).shared() for one in values if keeps_up]
+        self.line = Variable(Vec.index(0), "ahead") if self.blocks else None
+
+    def __call__(self) -> None:
+        if self.line:
+            for _ in loop(minimum(self.count, self.lines - self.line.current.expr), "line"):
+                row, line = divide(self.line.current.expr, self.in_row)
+                for block in self.blocks:
+                    (block + row * self.pitch + line * LINE_FLOATS).prefetch()
+                self.line.add(1)

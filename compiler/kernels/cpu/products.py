@@ -20,10 +20,8 @@ from compiler.tir.vector import Vec
 _MOST_TILE_ROWS = 12
 
 
-def form_for(target: Target, *widths: int) -> Form:
-    """Pairs take whole vectors, which an operand of 8 columns or fewer would leave half empty."""
-    fills_pairs = min(widths) > target.lanes // 2
-    return Form.PAIRS if target.bfloat16 and fills_pairs else Form.COLUMNS
+def form_for(target: Target, width: int) -> Form:
+    return Form.PAIRS if target.takes_pairs(width) else Form.COLUMNS
 
 
 class Product:

@@ -19,8 +19,6 @@ from compiler.tir.vector import shuffle
 class Spread(Stage):
     """A pixel is [source channel of a group, result in one vector]. `fill` counts in results."""
 
-    converts = True
-
     def __init__(
         self,
         worker: Worker,
@@ -33,6 +31,9 @@ class Spread(Stage):
         self.terms, self.in_group = channels.inputs, channels.outputs // groups
         self.width = reading.channels // self.terms
         super().__init__(worker, name, source, reading)
+
+    def _converts(self, reading: Reading) -> bool:
+        return True
 
     def _fill_line(
         self, out: Pointer, image: Index, line: Index, channel: Index, channels: int
@@ -47,7 +48,9 @@ class Spread(Stage):
             sources = [lanes.widened(max(sources[0].width, 2)) for lanes in sources]
             for _ in when(len(starts) == 1 or equal(within, start)):
                 for pixel in between(*self._pixel_range(), "pixel"):
-                    loaded = [self.operand.row(row + pixel, lanes) for lanes in sources]
+                    loaded = [
+                        self.operand.row(row + pixel * self.skips[1], lanes) for lanes in sources
+                    ]
                     for term in range(self.terms):
                         spread = shuffle(loaded, [own * self.terms + term for own in groups])
                         (out + pixel * self.pixel).store(

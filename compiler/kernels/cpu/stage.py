@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 from compiler.kernels.cpu.team import Worker
@@ -11,6 +12,7 @@ from compiler.kernels.cpu.winograd import Matrix, Winograd, spread
 from compiler.kernels.geometry import Image, Images
 from compiler.kernels.point import Operand, ignores_rows
 from compiler.kernels.tiling import shares_cache_sets
+from compiler.primitives.base import BFLOAT16
 from compiler.primitives.window import Slide, Walk
 from compiler.sizes import is_ragged, largest, most_elements
 from compiler.tir import bfloat
@@ -20,7 +22,9 @@ from compiler.tir.builder import (
     between,
     both,
     branch,
+    ceil_divide,
     choose,
+    equal,
     let,
     loop,
     maximum,
@@ -51,7 +55,17 @@ class Reading(NamedTuple):
     walks: tuple[Walk, Walk] = (_STILL, _STILL)
     is_down: bool = False  # tiles run down many pixels for a few channels
     is_reread: bool = False  # by so many tiles that a compact copy costs next to nothing
+    is_scattered: bool = False  # they read a short piece of each of many long rows, many times
     multiple: int = 1  # they sum over channels up to a multiple of this, which must be zeros
+
+
+def skip_of(walk: Walk) -> int:
+    """A lone tap with a stride meets only every so many sources."""
+    return walk.stride if walk.sources(1) == 1 and not walk.leaves_source else 1
+
+
+def without_skip(walk: Walk) -> Walk:
+    return replace(walk, stride=walk.stride // skip_of(walk))
 
 
 class Stage:
@@ -61,31 +75,34 @@ class Stage:
     `image`, `line` and `pixel` are the strides either way.
     """
 
-    converts: ClassVar[bool] = False
     strip_vectors: ClassVar[int] = 4
     current: Image  # the one that is being filled in
+    skips = (1, 1)  # only every so many lines and pixels are staged
 
     def __init__(self, worker: Worker, name: str, source: Images, reading: Reading) -> None:
         self.worker, self.source, self.walks = worker, source, reading.walks
         self.operand = Operand(worker, source.value)
         self.channels = largest(source.value.type.columns)
         down, along = self.walks
-        self.pixels = along.sources(reading.block[2])
         has_zeros = along.leaves_source or reading.channels % reading.multiple
         self.is_direct = not (
-            self.converts
+            self._converts(reading)
             or source.value in worker.kernel.computed
             or down.leaves_source
             or has_zeros
+            or reading.is_scattered
             or is_ragged(*source.width)
             or (reading.is_down and shares_cache_sets(self.channels * (1 + reading.is_reread)))
         )
         if self.is_direct:
-            self.pixel, self.pixels = self.channels, most_elements(source.width)
+            self.pixel, self.pixels = self._words(self.channels), most_elements(source.width)
             self.line = worker.count(source.width) * self.pixel
             # A band of ragged images has only one.
             self.image = 0 if source.is_ragged else worker.count(source.height) * self.line
         else:
+            self.skips = (skip_of(down), skip_of(along))
+            down, along = self.walks = (without_skip(down), without_skip(along))
+            self.pixels = along.sources(reading.block[2])
             words = self._words(round_up(reading.channels, reading.multiple))
             self.pixel = words + worker.lanes * shares_cache_sets(words)
             self.line = self.pixels * self.pixel
@@ -94,17 +111,18 @@ class Stage:
             self.scratch = worker.scratch(name, size)
             if has_zeros:
                 self.scratch.clear(size, worker.lanes)
+        self.step_down, self.step_along = down.stride * self.line, along.stride * self.pixel
         lines, pixels, channels = reading.beyond
         beyond = (lines * self.pixels + pixels) * self.pixel + channels
         worker.team.may_overread(beyond, only_scratch=not self.is_direct)
 
-    def fill(self, band: Band, channel: Index, channels: int) -> Pointer:
+    def fill(self, band: Band, channel: Index, channels: Index) -> Pointer:
         """The result points at source line `step * stride`, pixel 0."""
         down, along = self.walks
         if self.is_direct:
             row = self.source.image(self.worker, band.image).row(band.step * down.stride)
             start = row * self.pixel + channel
-            return (self.worker.pointer(self.source.value) + start).shared()
+            return (self._in_place() + start).shared()
         first_line = self.scratch - along.reach[0] * self.pixel
         for sample in loop(band.images, "image"):
             out = first_line + sample * self.image
@@ -123,37 +141,46 @@ class Stage:
             ready = self.fill(band, start + block * size, channels)
         return ready
 
+    def _converts(self, reading: Reading) -> bool:
+        return False
+
+    def _in_place(self) -> Pointer:
+        return self.worker.pointer(self.source.value)
+
     def _words(self, channels: int) -> int:
         return channels
 
     def _pixel_range(self) -> tuple[Index, Index]:
         left = self.walks[1].reach[0]
-        return max(left, 0), minimum(self.current.width, left + self.pixels)
+        return max(left, 0), minimum(
+            ceil_divide(self.current.width, self.skips[1]), left + self.pixels
+        )
 
-    def _fill_image(self, out: Pointer, band: Band, channel: Index, channels: int) -> None:
+    def _fill_image(self, out: Pointer, band: Band, channel: Index, channels: Index) -> None:
         down, along = self.walks
         for number in loop(down.sources(band.steps), "line"):
             line = let(band.step * down.stride + down.reach[0] + number, "line")
             own = (out + number * self.line).shared()
             for is_inside in branch(self._has_line(line) if down.leaves_source else True):
                 if is_inside:
-                    self._fill_line(own, band.image, line, channel, channels)
+                    self._fill_line(own, band.image, line * self.skips[0], channel, channels)
                 else:
                     (own + along.reach[0] * self.pixel).clear(self.line, self.worker.lanes)
 
     def _has_line(self, line: Index) -> Condition:
         return both(line >= 0, line < self.current.height)
 
-    def _each(self, out: Pointer, channels: int) -> Iterator[tuple[Pointer, Index, list[Lanes]]]:
+    def _each(self, out: Pointer, channels: Index) -> Iterator[tuple[Pointer, Index, list[Lanes]]]:
         """Loop over a line's pixels and strips of channels, giving each pixel's place too."""
         for strip in strips(channels, self.worker.lanes, self.strip_vectors):
             for pixel in between(*self._pixel_range(), "pixel"):
-                yield out + pixel * self.pixel, pixel, strip
+                yield out + pixel * self.pixel, pixel * self.skips[1], strip
 
-    def _each_vector(self, out: Pointer, channels: int) -> Iterator[tuple[Pointer, Index, Lanes]]:
+    def _each_vector(self, out: Pointer, channels: Index) -> Iterator[tuple[Pointer, Index, Lanes]]:
         """The same, vector by vector. Where it can, it takes the line as one long pixel."""
-        value, is_whole = self.source.value, channels == self.channels == self.pixel
-        if is_whole and ignores_rows(self.worker.kernel, [value], value.shape):
+        value, is_whole = self.source.value, equal(channels, self.channels) is True
+        is_run = is_whole and self.channels == self.pixel and self.skips[1] == 1
+        if is_run and ignores_rows(self.worker.kernel, [value], value.shape):
             first, last = self._pixel_range()
             for lanes in vectors((last - first) * channels, self.worker.lanes, first * channels):
                 yield out, 0, lanes
@@ -162,7 +189,7 @@ class Stage:
             yield from ((place, pixel, lanes) for lanes in strip)
 
     def _fill_line(
-        self, out: Pointer, image: Index, line: Index, channel: Index, channels: int
+        self, out: Pointer, image: Index, line: Index, channel: Index, channels: Index
     ) -> None:
         row = self.current.row(line)
         for place, pixel, lanes in self._each_vector(out, channels):
@@ -192,7 +219,7 @@ class Transformed(Stage):
             worker, name, source, reading._replace(walks=(winograd.walk, reading.walks[1]))
         )
 
-    def _fill_image(self, out: Pointer, band: Band, channel: Index, channels: int) -> None:
+    def _fill_image(self, out: Pointer, band: Band, channel: Index, channels: Index) -> None:
         for step in loop(band.steps, "step"):
             top = (band.step + step) * self.advance + self.top
             lines = [let(top + number, "line") for number in range(len(self.matrix[0]))]
@@ -214,13 +241,17 @@ class Transformed(Stage):
 class ChannelPairs(Stage):
     """In bfloat16, with neighbouring channels in one word: for sums over channels."""
 
-    converts = True
+    def _converts(self, reading: Reading) -> bool:
+        return self.source.value.type.dtype != BFLOAT16 or reading.channels != self.channels
+
+    def _in_place(self) -> Pointer:
+        return self.worker.words_of(self.source.value)
 
     def _words(self, channels: int) -> int:
         return -(-channels // 2)
 
     def _fill_line(
-        self, out: Pointer, image: Index, line: Index, channel: Index, channels: int
+        self, out: Pointer, image: Index, line: Index, channel: Index, channels: Index
     ) -> None:
         row = self.current.row(line)
         for place, pixel, strip in self._each(out, channels):
@@ -242,10 +273,11 @@ class RowPairs(Stage):
     For sums over pixels. Bands count in those pairs, and an odd one out is paired with zeros.
     """
 
-    converts = True
+    def _converts(self, reading: Reading) -> bool:
+        return True
 
     def _fill_line(
-        self, out: Pointer, image: Index, line: Index, channel: Index, channels: int
+        self, out: Pointer, image: Index, line: Index, channel: Index, channels: Index
     ) -> None:
         count = self.worker.count(self.source.count or self.source.height)
         first = 2 * (image if self.source.count else line)
@@ -253,9 +285,10 @@ class RowPairs(Stage):
             self.source.image(self.worker, own).row(line if self.source.count else own)
             for own in (first, minimum(first + 1, count - 1))
         ]
+        is_exact = self.source.value.type.dtype == BFLOAT16
+        pair = bfloat.pair_exact_lanes if is_exact else bfloat.pair_lanes
         has_second = Vec.index(first + 1) < Vec.index(count)
         for place, pixel, strip in self._each(out, channels):
             for lanes in strip:
                 one, other = (self._whole_vector(row + pixel, lanes + channel) for row in rows)
-                pairs = bfloat.pair_lanes(one, has_second.select(other, 0))
-                place.store(pairs, lanes.widened(bfloat.WIDTH))
+                place.store(pair(one, has_second.select(other, 0)), lanes.widened(bfloat.WIDTH))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from math import inf
 
 from tvm import tirx
 
@@ -33,7 +34,6 @@ from compiler.tir.builder import (
     maximum,
     minimum,
     round_up,
-    when,
 )
 from compiler.tir.memory import Pointer, Variable
 from compiler.tir.vector import Vec
@@ -229,23 +229,27 @@ class Worker(Frame):
             own.first, let(choose(first < last, own.last, own.first))
         )
 
-    def threads_grid(self, major: Index, minor: Index) -> tuple[Interval, Interval]:
-        """The thread's units. The minor axis is cut only where the major one would cut unevenly."""
+    def threads_grid(
+        self, major: Index, minor: Index, setup: tuple[float, float] = (0, 0)
+    ) -> tuple[Interval, Interval]:
+        """The thread's units along two axes, cut so that the largest share costs least.
+
+        `setup` is what a thread pays for each of its units of either axis, where a pair costs 1.
+        """
         if self.is_solo or equal(minor, 1) is True:
             return part_of(Interval(0, major), self.thread, self.threads), Interval(0, minor)
         major, minor, threads = let(major), let(minor), self.threads
-        best = Variable(Vec.index(1), "minor_parts")
-        least = Variable(Vec.index(ceil_divide(major, threads) * minor), "largest_share")
-        for parts in between(2, minimum(threads, minor) + 1, "parts"):
+
+        def cost(parts: Index) -> Vec:
             others, spare = divide(threads, parts)
-            largest = let(ceil_divide(major, others) * ceil_divide(minor, parts))
-            # Cutting the minor axis repeats some work, so it has to gain an eighth.
-            for _ in when(
-                both(equal(spare, 0), largest + divide(largest, 8)[0] < least.current.expr)
-            ):
-                best.set(Vec.index(parts))
-                least.set(Vec.index(largest))
-        parts = let(best.current.expr)
+            sizes = ceil_divide(major, others), ceil_divide(minor, parts)
+            majors, minors = (Vec.index(size).astype("float32").shared() for size in sizes)
+            total = majors * minors + majors * setup[0] + minors * setup[1]
+            # Unless its cost is known, cutting the minor axis has to gain an eighth.
+            factor = 1 if any(setup) else Vec.index(choose(parts > 1, 9, 8)).astype("float32")
+            return Vec.index(spare).equals(0).select(total * factor, inf)
+
+        parts = cheapest(minimum(threads, minor), cost)
         major_part, minor_part = divide(self.thread, parts)
         majors = part_of(Interval(0, major), major_part, divide(threads, parts)[0])
         return majors, part_of(Interval(0, minor), minor_part, parts)

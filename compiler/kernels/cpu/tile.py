@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from itertools import product
-from math import isqrt, prod
+from math import prod
 from typing import NamedTuple
 
 from compiler.tir import bfloat
@@ -25,7 +25,7 @@ from compiler.tir.builder import (
     when,
 )
 from compiler.tir.memory import Lanes, Pointer, Variable, vector_width
-from compiler.tir.summation import LONGEST_UNCUT_PRODUCT
+from compiler.tir.summation import LONGEST_UNCUT_PRODUCT, run_length
 from compiler.tir.vector import Vec, sum_each
 
 _LEAST_RUN = 256  # so that ending a run costs under 1% of its products
@@ -111,8 +111,9 @@ def multiply(
         for *_, outs in () if continues else tiles([0] * len(depth)):
             for pointer, lanes in product(outs, _stored(columns, form)):
                 pointer.store(0, lanes)
+    length = max(run_length(terms), _LEAST_RUN) if is_long else terms
     # Were the runs inside the loop over tiles, LLVM would keep their totals in registers too.
-    for start, extents in _runs(depth, max(isqrt(terms), _LEAST_RUN) if is_long else terms):
+    for start, extents in _runs(depth, length):
         for left_corner, right_corner, outs in tiles(start):
             sums = [
                 [Variable(Vec.constant(0, width=c.width), "sum") for c in columns] for _ in outs

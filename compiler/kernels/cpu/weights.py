@@ -15,7 +15,18 @@ from compiler.kernels.tiling import panel_width
 from compiler.optimise.graph import Value
 from compiler.primitives.contraction import Filter
 from compiler.tir import bfloat
-from compiler.tir.builder import Index, between, blocks, divide, grid, let, loop, minimum, round_up
+from compiler.tir.builder import (
+    Index,
+    between,
+    blocks,
+    ceil_divide,
+    divide,
+    grid,
+    let,
+    loop,
+    minimum,
+    round_up,
+)
 from compiler.tir.memory import SCALAR, Lanes, Pointer, cover, vector_width, vectors
 from compiler.tir.vector import Vec, transpose
 
@@ -34,8 +45,11 @@ class Panels:
         form: Form,
         winograd: Winograd | None = None,
         beside: Panels | None = None,
+        chunk: int | None = None,
     ) -> None:
-        """With `beside`, it is cut into the same panels as that, and has its own scratch."""
+        """With `beside`, it is cut into the same panels as that, and has its own scratch. With
+        `chunk`, a transposed panel has only so many of its terms at a time.
+        """
         self.name = "shallow_weights" if beside else "weights"
         self.worker, self.value, self.filter, self.form = worker, value, filter, form
         self.winograd, self.stored = winograd, StoredWeights(worker, value, filter)
@@ -44,7 +58,7 @@ class Panels:
         lanes = worker.lanes
         # Of each panel, as they lie in the tile's result.
         self.outputs: int = beside.outputs if beside else filter.panel
-        self.depth = Depth(-(-channels.inputs // (2 if form is Form.PAIRS else 1)), 1, self.outputs)
+        self.depth = Depth(-(-(chunk or channels.inputs) // form.terms_in_word), 1, self.outputs)
         rows = self.depth.extent
         if form is Form.TERMS:
             self.outputs = vector_width(channels.outputs, lanes)
@@ -93,6 +107,12 @@ class Panels:
                 self._transform(self.winograd, plain, out)
         return packed
 
+    def prepare_chunk(self, panel: Index, term: Index, rows: Index) -> Pointer:
+        """Make so many rows of one panel ready, from that term on."""
+        out = self.worker.scratch(self.name, self.size)
+        self._swap(0, panel, 0, out, term, rows)
+        return out
+
     def _repacking(self) -> Callable[[Index, Index, Index, Pointer], None] | None:
         """What makes one tap of one panel, unless it is stored just so."""
         if self.form is Form.TERMS:
@@ -116,7 +136,15 @@ class Panels:
             for number, line in enumerate(lines):
                 (out + number * self.line_size).store(line, lanes)
 
-    def _swap(self, group: Index, panel: Index, tap: Index, out: Pointer) -> None:
+    def _swap(
+        self,
+        group: Index,
+        panel: Index,
+        tap: Index,
+        out: Pointer,
+        term: Index = 0,
+        rows: Index | None = None,
+    ) -> None:
         """Transpose in registers, a block at a time."""
         lanes, width = Lanes(0, min(self.filter.panel, self.worker.lanes)), self.columns[0].width
         last = round_up(self.filter.outputs, lanes.width) - lanes.width
@@ -126,13 +154,15 @@ class Panels:
             self._prefetch(self.stored.word(column, tap, input + width), width)
             return self.stored.load(column, tap, input, width, lanes)
 
-        for column, block in grid([len(self.columns), self.rows // lanes.width]):
+        count = ceil_divide(self.rows if rows is None else rows, lanes.width)
+        for column, block in grid([len(self.columns), count]):
             input, row = panel * self.outputs + column * width, block * lanes.width
+            first = term + row * self.form.terms_in_word
             if self.form is Form.PAIRS:
-                halves = load(2 * row, input), load(minimum(2 * row + lanes.width, last), input)
+                halves = load(first, input), load(minimum(first + lanes.width, last), input)
                 loaded = [bfloat.pair_neighbours(*pair) for pair in zip(*halves, strict=True)]
             else:
-                loaded = load(row, input)
+                loaded = load(first, input)
             corner = (out + row * self.outputs + column * width).shared()
             for lane, vector in enumerate(transpose([one.shared() for one in loaded])):
                 (corner + lane * self.outputs).store(vector, Lanes(0, width))
