@@ -1,6 +1,5 @@
 """What must not change a result: running again, threads, later tokens, checkpoints and budgets."""
 
-import json
 import re
 from functools import cache
 
@@ -10,6 +9,7 @@ import pytest
 import runtime
 from benchmarks.workload import draw_batch
 from compiler.elaborate import read_network
+from runtime.artifact import read_meta
 from runtime.errors import UserError
 from tests.parity.harness import assert_close, assert_matches_pytorch, built, loaded, spec
 from tests.parity.reference import SUMMATION_ERROR, Expected
@@ -50,9 +50,9 @@ def short_run(artifact, text, threads=None):
 
 
 @cache
-def chain_run(text):
+def chain_run(text, threads=None):
     with built(text) as artifact:
-        return short_run(artifact, text), json.loads((artifact / "meta.json").read_text())["memory"]
+        return short_run(artifact, text, threads), read_meta(artifact)["memory"]
 
 
 def within(share, results):
@@ -74,13 +74,14 @@ def test_segments_shrink_the_arena():
 
 @pytest.mark.parametrize("is_least", [False, True])
 def test_a_memory_budget_changes_no_result(is_least):
-    expected, plain = chain_run(chain_spec(CHAIN))
+    threads = 1 if is_least else None  # that has room for only one's scratch memory
+    expected, plain = chain_run(chain_spec(CHAIN), threads)
     budget = plain["total"] - plain["arena"] // 3
     if is_least:
         with pytest.raises(UserError) as refusal:
             chain_run(chain_spec(CHAIN, memory=1))
         budget = int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1])
-    actual, memory = chain_run(chain_spec(CHAIN, memory=budget))
+    actual, memory = chain_run(chain_spec(CHAIN, memory=budget), threads)
     assert memory["total"] <= budget
     assert_close(actual, within(0, expected), f"a budget of {budget} bytes")
 

@@ -37,7 +37,7 @@ model heads {
   input spare: f32[2]
   target label: i32[]
   target marks: f32[..3]
-  param w: f32[5, 70] = normal(0.3)
+  param w: f32[5, 100] = normal(0.3)
   param unused: f32[3] = 1
   param gain: f32[] = 0.9
 
@@ -238,7 +238,7 @@ def test_c_says_what_an_untrained_artifact_lacks(tmp_path):
         library.loss("step", batch, **lengths(batch))
     library.call("set_run_length", ctypes.c_uint32(10))
     assert np.isfinite(library.loss("step", batch, **lengths(batch)))
-    library.set("w", np.ones(350))
+    library.set("w", np.ones(500))
     assert (library.state()["average/w"] == 1).all()
 
 

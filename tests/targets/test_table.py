@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import shlex
 import signal
 
@@ -127,7 +128,8 @@ def test_an_unfinished_run_goes_on_on_another_target(spec, tmp_path, monkeypatch
 
     for directory in (begun, moved):
         assert main(["train", str(directory), *options]) == 0
-        assert "resuming at batch 10 of 32" in capsys.readouterr().err
+        # The clock decides how many batches the interrupted call had.
+        assert 8 < int(re.search(r"resuming at batch (\d+) of 32", capsys.readouterr().err)[1]) < 32
     curves = [[epoch["loss"] for epoch in read_learned(one).history] for one in (begun, moved)]
     assert curves[1] == pytest.approx(curves[0], rel=1e-4)
 
