@@ -13,7 +13,7 @@ from math import prod
 from compiler.kernels.cpu.epilogue import Epilogue
 from compiler.kernels.cpu.prefetch import Prefetch, next_band
 from compiler.kernels.cpu.row_product import multiply_row
-from compiler.kernels.cpu.spread import Spread
+from compiler.kernels.cpu.spread import Spread, spread_lines
 from compiler.kernels.cpu.stage import Band, ChannelPairs, Reading, Stage, Transformed
 from compiler.kernels.cpu.team import Team, Worker
 from compiler.kernels.cpu.tile import Depth, Form, Rows, block_sizes, lone_or_many, multiply
@@ -182,6 +182,8 @@ class _Convolution:
         overlap = down.sources(1) - down.stride
         wanted = max(target.l1 // 3 // out_step, _LINES_FOR_OVERLAP * overlap // down.stride)
         most = min(wanted, target.l2 // 4 // (out_step + staged_step))
+        if self.filter.is_spread:
+            most = min(most, spread_lines(target, staged_step, overlap // down.stride))
         self.band = even_block(lines, most, self.tile[0])
 
     def _open_stage(self) -> Stage:

@@ -11,9 +11,15 @@ from math import gcd
 from compiler.kernels.cpu.stage import Reading, Stage
 from compiler.kernels.cpu.team import Worker
 from compiler.kernels.geometry import Direction, Images
+from compiler.targets import Target
 from compiler.tir.builder import Index, between, divide, equal, when
 from compiler.tir.memory import Lanes, Pointer, cover
 from compiler.tir.vector import shuffle
+
+
+def spread_lines(target: Target, step_bytes: int, overlap: int) -> int:
+    """The most steps in a band. Stores bound the spreading, so it should stay in L1."""
+    return max(target.l1 // step_bytes - overlap, 2 * overlap, 1)
 
 
 class Spread(Stage):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from math import lcm, prod
 
+from compiler.kernels.cpu.spread import spread_lines
 from compiler.kernels.cpu.stage import skip_of, without_skip
 from compiler.kernels.cpu.team import Team
 from compiler.kernels.cpu.tile import Form
@@ -148,6 +149,8 @@ class WeightGradientPlan:
         wanted = (target.l1 // 2 if self.has_near_sums else target.l2 // 16) // y_line
         overlap = 0 if self.winograd else (self.down.taps - 1) * self.down.dilation
         most = max(min(max(wanted, 4 * overlap), target.l2 // 3 // (x_step + y_lines * y_line)), 1)
+        if filter.is_spread:
+            most = min(most, spread_lines(target, x_step, overlap // down.stride))
         self.steps = even_block(steps, most)
         self.images = 1 if self.is_ragged else even_block(images, min(most, wanted) // steps)
         self.is_one_band = self.steps == steps and self.images == images
