@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
+from compiler.targets.table import BFLOAT16
 from compiler.units import show_bytes, show_flops
 from runtime.executors.split import held_parameters
 from runtime.executors.words import Words
@@ -47,6 +48,7 @@ def cost_table(meta: Mapping[str, Any], flash: Mapping[int | None, int] | None =
             _parameter_summary(meta),
             *storage,
             f"target {meta['target']['name']}, batch {meta['batch']}: {show_flops(flops)}",
+            *_precision_summary(meta),
             f"memory {show_bytes(meta['memory']['total'])}: {', '.join(parts)}",
             *(_device_summary(meta) if homes else ()),
             *_generation_summary(meta),
@@ -66,6 +68,13 @@ def _ram_by_layer(meta: Mapping[str, Any]) -> Counter[int | None]:
     for tensor in meta["program"]["tensors"].values():
         sizes[tensor["layer"]] += tensor_bytes(tensor) * (tensor["home"] == "arena")
     return sizes
+
+
+def _precision_summary(meta: Mapping[str, Any]) -> Iterator[str]:
+    if BFLOAT16 in meta["target"]["features"]:
+        yield "precision bf16: products take bfloat16 operands"
+    elif meta.get("precision") == "bf16":
+        yield "precision f32: the spec asks for bf16, but this target has no bfloat16 instructions"
 
 
 def _device_summary(meta: Mapping[str, Any]) -> Iterator[str]:

@@ -12,6 +12,7 @@ import tvm
 import compiler
 import runtime
 from compiler.cli import build_main
+from compiler.cli import main as tvmnet_main
 from compiler.targets import TARGETS, resolve
 from compiler.targets.llvm import llvm_target
 from runtime.artifact import read_learned, read_meta
@@ -157,3 +158,15 @@ def test_ragged_kernels_compile_for_other_cpus(target, precision, instruction, s
     spec.write_text(f"model m {{ input x: f32[16, ..9]; {layers} }}\ntrain {{ {settings} }}")
     assert build_main([str(spec), "--target", target, "--emit", "asm"]) == 0
     assert instruction in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("cpu", "precision", "said"),
+    [("znver4", "bf16", ["bf16"]), ("znver3", "bf16", ["f32"]), ("znver4", "f32", [])],
+)
+def test_inspect_says_whether_bfloat16_took_effect(cpu, precision, said, spec, capsys):
+    spec.write_text(
+        f"model m {{ input x: f32[16]; dense(16) }}\ntrain {{ precision = {precision} }}"
+    )
+    assert tvmnet_main(["inspect", str(spec), "--target", llvm(cpu)]) == 0
+    assert re.findall(r"(?m)^precision (\w+):", capsys.readouterr().out) == said
