@@ -77,11 +77,25 @@ def _best(
     return fitting[-1] if fitting else min(tried, key=total)
 
 
+def _smaller_batch(least: Program, bound: str | None) -> list[str]:
+    """The advice about `batch`, where following it would lower the least budget."""
+    network, training = least.network, least.network.training
+    if network.batch == 1:
+        return []
+    if least.room:  # its pieces are one sample already, so only their summed gradients can go
+        can_go = bool(training and training.accumulate == 1 and not training.clip_norm)
+        return ["set `batch` to 1, which needs no summed gradients"] * can_go
+    # Where pieces were possible and lost, `accumulate` would cost the same summed gradients.
+    may_accumulate = bool(training and bound)
+    return [
+        f"lower `batch` from {network.batch}" + " (`accumulate` makes up for it)" * may_accumulate
+    ]
+
+
 def _refusal(budget: int, least: Program, bound: str | None) -> UserError:
     network, titles = least.network, dict(_PARTS)
-    remedies = [f"lower `batch` from {network.batch}"] * (network.batch > 1)
+    remedies = _smaller_batch(least, bound)
     if network.training:
-        remedies = [f"{one} (`accumulate` makes up for it)" for one in remedies]
         remedies.append("train fewer parameters with `update` or `adapter`")
     else:
         titles |= {"inputs": "inputs and outputs", "arena": "activations"}

@@ -6,9 +6,12 @@ from random import Random
 
 import pytest
 
+from compiler.elaborate import read_network
+from compiler.pipeline import Pipeline
 from compiler.plan.arena import pack
 from compiler.plan.launches import Buffer, live_bytes
 from compiler.primitives.base import TensorType
+from compiler.targets import resolve
 from runtime.errors import UserError
 from tests.backend.support import MIB, example, pipeline, step_kernels
 from tests.parity.harness import assert_matches_pytorch, spec
@@ -179,3 +182,21 @@ def test_a_model_that_only_predicts_is_held_to_its_budget():
 def test_averages_count_as_the_optimizers_memory():
     plain, averaged = (example("mlp", **more).program.memory for more in ({}, {"ema": 0.9}))
     assert averaged["optimizer"] - plain["optimizer"] == plain["params"] == averaged["params"]
+
+
+@pytest.mark.parametrize(
+    ("layers", "settings", "advice"),
+    [
+        ("dense(8)", "", "set `batch` to 1, which needs no summed gradients, or "),
+        ("dense(8)", "clip_norm = 1", ""),
+        ("dense(8)", "accumulate = 2", ""),
+        ("dense(8); batch_norm", "", "lower `batch` from 64 (`accumulate` makes up for it), or "),
+        ("dense(512); dense(8)", "", "lower `batch` from 64, or "),
+    ],
+)
+def test_a_refusal_advises_only_a_batch_that_would_help(layers, settings, advice):
+    inputs = 4096 if "512" in layers else 8
+    text = f"""model m {{ input x: f32[{inputs}]; {layers} }}
+        train {{ batch = 64; loss = mse; optimizer = sgd; memory = 1; {settings} }}"""
+    with pytest.raises(UserError, match=re.escape(f"or more, or {advice}train fewer")):
+        _ = Pipeline(read_network(text), resolve("native")).program
