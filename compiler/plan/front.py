@@ -33,29 +33,36 @@ def with_fronts(program: Program, fused: Schedules, plan: PlanEntry) -> Program:
     fixed = {name for name in program.stored if not (name in changed or name.startswith(given))}
     fixed -= {input_name(one.name) for one in fed(network)}
     inputs = {input_name(one.name) for one in network.inputs}
-    for name in _ENTRIES:
-        # An entry of several plans would need the frontier in several places.
-        if [one for one in program.entries if one.startswith(name)] != [name]:
-            continue
-        if program.entries[name].parts:  # its halves would have whole tensors
-            continue
-        whole, front = program.entries[name], Front.of(fused[name], inputs, fixed, network.samples)
-        first, second = front.first_half(fused[name]), front.second_half(whole.kernels)
-        saved = _flops(first[:-1])
+    for name in filter(program.entries.__contains__, _ENTRIES):
+        front = Front.of(fused[name], inputs, fixed, network.samples)
+        first = front.first_half(fused[name])
         costs = (
             _LEAST_SHARE * _flops(fused[name]),
-            _FLOPS_FOR_BYTE_IN_MEMORY * _bytes(program, second),
+            _FLOPS_FOR_BYTE_IN_MEMORY * _bytes(program, front.second_half(fused[name])),
         )
-        if saved < max(costs):
-            continue
-        halves = {
-            front_name(name): _without_boundary(plan(first, whole.room), len(first) - 1),
-            rest_name(name): _without_boundary(plan(second, whole.room), 0),
-        }
-        cut = program.with_entries(halves)
-        if not network.memory or cut.memory["total"] <= network.memory:
-            program = cut
+        if _flops(first[:-1]) >= max(costs):
+            cut = _halved(program, name, front, first, plan)
+            program = cut or replace(program, crowded_fronts=(*program.crowded_fronts, name))
     return program
+
+
+def _halved(
+    program: Program, name: str, front: Front, first: list[Kernel], plan: PlanEntry
+) -> Program | None:
+    """With both halves of an entry, unless the budget stands in their way."""
+    # An entry of several plans would need the frontier in several places.
+    if [one for one in program.entries if one.startswith(name)] != [name]:
+        return None
+    whole, budget = program.entries[name], program.network.memory
+    if whole.parts:  # its halves would have whole tensors
+        return None
+    second = front.second_half(whole.kernels)
+    halves = {
+        front_name(name): _without_boundary(plan(first, whole.room), len(first) - 1),
+        rest_name(name): _without_boundary(plan(second, whole.room), 0),
+    }
+    cut = program.with_entries(halves)
+    return None if budget and cut.memory["total"] > budget else cut
 
 
 def describe_fronts(program: Program, described: dict[str, Any]) -> None:
@@ -83,6 +90,8 @@ def describe_fronts(program: Program, described: dict[str, Any]) -> None:
             "rest_reads": _feeds(program, rest.kernels),
             "suits_disk": _flops(front.kernels) >= _FLOPS_FOR_BYTE_ON_DISK * size,
         }
+    if program.crowded_fronts:
+        described["crowded_fronts"] = list(program.crowded_fronts)
     if budget := program.network.memory:  # what it leaves for the threads' scratch and the results
         described["spare"] = budget - program.memory["total"] + program.memory["scratch"]
 

@@ -113,6 +113,7 @@ class Program:
     guard: int = 0  # bytes after each tensor that the debug executor watches
     room: Room | None = None  # of the feeds and results, unless it is for whole batches
     threads: int | None = None  # whose scratch memory is counted, unless it is the target's
+    crowded_fronts: tuple[str, ...] = ()  # entries whose frozen front only the budget left uncut
 
     @classmethod
     def of(

@@ -18,6 +18,7 @@ from runtime.training.kept import KeptSource
 from runtime.training.shelves import Shelf, shelves
 
 _MIB = 2**20
+_CROWDED = "the memory budget is too tight to run it apart from the trained layers"
 _STATES_ON_DISK = 3  # that a run may add: a save in the making, the earlier one, the best weights
 
 
@@ -55,7 +56,10 @@ class Keeping:
 
     def _choose(self, entry: Entry, given: Dataset) -> Dataset:
         engine, is_training = self._engine, entry != "evaluate"
-        if entry not in engine.meta["program"].get("fronts", ()):
+        program = engine.meta["program"]
+        if is_training and entry in program.get("crowded_fronts", ()):
+            self._obstacle = self._obstacle_to_training(given) or _CROWDED
+        if entry not in program.get("fronts", ()):
             return converted_once(given)
         if is_training and (obstacle := self._obstacle_to_training(given)):
             self._obstacle = obstacle

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 from collections import Counter
 from functools import cache
@@ -18,7 +19,7 @@ from compiler.pipeline import Pipeline
 from compiler.targets import resolve
 from runtime.data.readers import image_sets
 from runtime.data.readers.decoding import Decoder
-from runtime.errors import NonFiniteError
+from runtime.errors import NonFiniteError, UserError
 from runtime.executors.planned import PlannedExecutor
 from tests.runtime.support import saved_state, signal_at_call
 
@@ -251,3 +252,14 @@ def test_a_kept_image_is_not_decoded_again(fresh, monkeypatch, tmp_path):
         model.fit(paths, y, epochs=3, callbacks=[lambda _: so_far.append(len(decoded))])
     assert so_far == [so_far[0]] * 3
     assert so_far[0] >= 20  # to check them, and in the first epoch
+
+
+def test_a_budget_that_keeps_the_front_from_being_kept_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("compiler.plan.front._FLOPS_FOR_BYTE_IN_MEMORY", 0)
+    spec = SPECS["pictures"].replace("conv2d(8, 3)", "{ conv2d(256, 3, padding=5); max_pool2d(7) }")
+    with pytest.raises(UserError) as refusal:
+        compiler.build(spec, out=tmp_path / "model", memory=1)
+    least = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
+    trained(compiler.build(spec, out=tmp_path / "model", memory=least), "pictures")
+    note = "note: the frozen front runs in every epoch, since the memory budget is too tight"
+    assert capsys.readouterr().err.count(note) == 1
