@@ -167,7 +167,13 @@ class Model:
                 for line in lines:
                     shown.say(line)
                 Supervisor(run, shown, write).train(interrupts, [*logging, *listeners])
-            interrupts.deliver()
+            try:
+                interrupts.deliver()
+            except KeyboardInterrupt as interrupt:
+                # The caller's program must still stop, but must not take the run for unfinished.
+                if run.is_finished:
+                    interrupt.add_note("the run had finished: the same call would start another")
+                raise
             return [dict(record) for record in run.history]
 
     def get_params(self, *, averaged: bool = False) -> dict[str, Array]:

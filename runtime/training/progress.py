@@ -30,7 +30,9 @@ class Progress:
 
     def __enter__(self) -> Self:
         run, position = self._run, self._run.position
-        if run.is_resumed:
+        if run.is_resumed and position.done == position.batches:  # only its scoring is left
+            self.say(f"resuming after the last of {position.batches} batches")
+        elif run.is_resumed:
             self.say(f"resuming at batch {position.done + 1} of {position.batches}")
         elif run.replaces_unfinished:
             self.say("the unfinished run had other data or settings: starting a new one from there")

@@ -17,7 +17,7 @@ import runtime
 from runtime.artifact import read_learned
 from runtime.cli import main
 from runtime.training import Interrupts
-from tests.runtime.support import clusters, saved_state, write_npz
+from tests.runtime.support import clusters, saved_state, signal_at_call, write_npz
 
 KILLS = int(os.environ.get("TVMNET_KILLS", "6"))
 
@@ -116,3 +116,27 @@ def test_a_run_that_cannot_write_stops_and_the_same_command_finishes_it(job, fre
         assert process.stderr.read().splitlines()[-1].startswith("error: cannot save to")
     assert process.returncode == 2
     assert job.finish(directory) == job.expected
+
+
+def test_ctrl_c_that_is_too_late_to_stop_fit_says_so(fresh):
+    with runtime.load(fresh("classifier")) as model:
+        with pytest.raises(KeyboardInterrupt, match="the run had finished"):
+            model.fit(
+                *clusters(24),
+                callbacks=[lambda _: signal.raise_signal(signal.SIGINT)],
+                epochs=1,
+                save=True,
+            )
+        model.fit(*clusters(24), epochs=1, save=True)
+        assert len(model.history) == 2
+
+
+def test_a_run_that_was_stopped_in_its_last_batch_resumes_after_it(fresh, monkeypatch, capsys):
+    with runtime.load(fresh("classifier")) as model:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as interrupt:
+            signal_at_call(patch, "learn", 3)
+            model.fit(*clusters(24), epochs=1, save=True)
+        assert not hasattr(interrupt.value, "__notes__")
+        model.fit(*clusters(24), epochs=1, save=True)
+        assert len(model.history) == 1
+    assert "resuming after the last of 3 batches" in capsys.readouterr().err
