@@ -77,24 +77,20 @@ def _best(
     return fitting[-1] if fitting else min(tried, key=total)
 
 
-def _smaller_batch(least: Program, bound: str | None) -> list[str]:
-    """The advice about `batch`, where following it would lower the least budget."""
-    network, training = least.network, least.network.training
-    if network.batch == 1:
-        return []
-    if least.room:  # its pieces are one sample already, so only their summed gradients can go
-        can_go = bool(training and training.accumulate == 1 and not training.clip_norm)
-        return ["set `batch` to 1, which needs no summed gradients"] * can_go
+def _smaller_batch(least: Program, bound: str | None) -> str:
+    """The advice to lower `batch`, with what to expect of it."""
+    advice, training = f"lower `batch` from {least.network.batch}", least.network.training
+    if least.room:  # its pieces are one sample already, but its kernels are cut for the whole batch
+        sums_can_go = bool(training and training.accumulate == 1 and not training.clip_norm)
+        sums = " and, at 1, the summed gradients" * sums_can_go
+        return f"{advice} (that saves only scratch{sums})"
     # Where pieces were possible and lost, `accumulate` would cost the same summed gradients.
-    may_accumulate = bool(training and bound)
-    return [
-        f"lower `batch` from {network.batch}" + " (`accumulate` makes up for it)" * may_accumulate
-    ]
+    return advice + " (`accumulate` makes up for it)" * bool(training and bound)
 
 
 def _refusal(budget: int, least: Program, bound: str | None) -> UserError:
     network, titles = least.network, dict(_PARTS)
-    remedies = _smaller_batch(least, bound)
+    remedies = [_smaller_batch(least, bound)] * (network.batch > 1)
     if network.training:
         remedies.append("train fewer parameters with `update` or `adapter`")
     else:

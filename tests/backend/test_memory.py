@@ -6,12 +6,9 @@ from random import Random
 
 import pytest
 
-from compiler.elaborate import read_network
-from compiler.pipeline import Pipeline
 from compiler.plan.arena import pack
 from compiler.plan.launches import Buffer, live_bytes
 from compiler.primitives.base import TensorType
-from compiler.targets import resolve
 from runtime.errors import UserError
 from tests.backend.support import MIB, example, pipeline, step_kernels
 from tests.parity.harness import assert_matches_pytorch, spec
@@ -185,18 +182,17 @@ def test_averages_count_as_the_optimizers_memory():
 
 
 @pytest.mark.parametrize(
-    ("layers", "settings", "advice"),
+    ("inputs", "layers", "settings", "remark"),
     [
-        ("dense(8)", "", "set `batch` to 1, which needs no summed gradients, or "),
-        ("dense(8)", "clip_norm = 1", ""),
-        ("dense(8)", "accumulate = 2", ""),
-        ("dense(8); batch_norm", "", "lower `batch` from 64 (`accumulate` makes up for it), or "),
-        ("dense(512); dense(8)", "", "lower `batch` from 64, or "),
+        (8, "dense(8)", "", " (that saves only scratch and, at 1, the summed gradients)"),
+        (8, "dense(8)", "clip_norm = 1", " (that saves only scratch)"),
+        (8, "dense(8)", "accumulate = 2", " (that saves only scratch)"),
+        (8, "dense(8); batch_norm", "", " (`accumulate` makes up for it)"),
+        (4096, "dense(512); dense(8)", "", ""),
     ],
 )
-def test_a_refusal_advises_only_a_batch_that_would_help(layers, settings, advice):
-    inputs = 4096 if "512" in layers else 8
+def test_a_refusal_says_what_a_smaller_batch_would_save(inputs, layers, settings, remark):
     text = f"""model m {{ input x: f32[{inputs}]; {layers} }}
-        train {{ batch = 64; loss = mse; optimizer = sgd; memory = 1; {settings} }}"""
-    with pytest.raises(UserError, match=re.escape(f"or more, or {advice}train fewer")):
-        _ = Pipeline(read_network(text), resolve("native")).program
+        train {{ batch = 64; loss = mse; optimizer = sgd; {settings} }}"""
+    with pytest.raises(UserError, match=re.escape(f"lower `batch` from 64{remark}, or train")):
+        _ = pipeline(text, memory=1).program
