@@ -33,7 +33,8 @@ _AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    # YNNPACK, which has XLA's products, takes no notice of the limit.
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2 --xla_cpu_experimental_ynn_fusion_type=",
 }
 _SPIN_DOWN_SECONDS = 0.05  # lets the last contender's idle threads stop spinning
 
