@@ -8,7 +8,7 @@ from dataclasses import replace
 from compiler.optimise.graph import Op, Value
 from compiler.optimise.kernel import Kernel, Schedules
 from compiler.primitives.base import TensorType
-from compiler.primitives.contraction import ConvolveTransposed
+from compiler.primitives.contraction import Convolve, ConvolveTransposed, WeightGradient
 from compiler.primitives.elementwise import Count
 from compiler.primitives.movement import Place, Slice
 from compiler.primitives.starts import Starts
@@ -46,6 +46,8 @@ def _products(kernel: Kernel) -> Iterator[Shape]:
     shapes = [value.shape for op in kernel.ops for value in (*op.operands, *op.results)]
     shapes += [shape[:-1] for shape in shapes]
     for op in kernel.ops:
+        if isinstance(op.primitive, Convolve | ConvolveTransposed | WeightGradient):
+            shapes += [value.shape[:2] for value in (*op.operands, *op.results)]  # images' lines
         match op.primitive:
             case Count(shape=counted):
                 shapes.append(counted)

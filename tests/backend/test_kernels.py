@@ -26,6 +26,7 @@ PRODUCTS = {
     "lone_taps": spec("x: f32[20, 15, 14]", "tanh; conv2d(40, 1, stride=2); tanh; conv2d(40, 1, stride=[1, 2], groups=40); tanh; conv2d(16, [3, 1], stride=[1, 2], groups=8)"),  # noqa: E501
     "wide_dense": spec("x: f32[300]", "dense(256); relu; dense(200); relu; dense(65)", batch=150, clip_norm=0.1),  # noqa: E501
     "deep_sums": spec("x: f32[..30, 5]", "dense(70); tanh; dense(9001); tanh; dense(3)", batch=2),
+    "ragged_both_ways": spec("x: f32[..9, 2]", 'dense(2); y = einsum("tc,sc->cts", it, x); conv2d(3, 3, stride=[3, 2], padding=2); tanh; conv2d(2, 2, stride=2)'),  # noqa: E501
     "long_attention": spec("x: f32[..100, 24]", "attention(2, causal=true); attention(1)", batch=2),
 }
 # fmt: on
