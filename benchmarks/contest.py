@@ -43,10 +43,12 @@ class Contender(NamedTuple):
     runner: str
     options: Mapping[str, bool] = {}
     compiles: bool = False  # in its first call
+    overrides: Mapping[str, str] | None = None  # of the spec, if it is a build of ours
 
 
 CONTENDERS = {
-    OURS: Contender("with_tvmnet"),
+    OURS: Contender("with_tvmnet", overrides={}),
+    "tvmnet-f32": Contender("with_tvmnet", overrides={"precision": "f32"}),
     "eager": Contender("with_pytorch"),
     "eager-nhwc": Contender("with_pytorch", {"channels_last": True}),
     "eager-checkpoint": Contender("with_pytorch", {"recompute": True}),
@@ -191,12 +193,18 @@ def hold(
     task: Task = "step",
     samples: int | None = None,
 ) -> dict[str, Result]:
-    builds = {OURS: entry.build(conditions)} if OURS in names else {}
+    variants = {
+        name: Entry(entry.spec, {**entry.overrides, **overrides})
+        for name in names
+        if (overrides := CONTENDERS[name].overrides) is not None
+    }
+    builds = {name: variant.build(conditions) for name, variant in variants.items()}
     with prepared(entry, conditions, task, samples) as job, ExitStack() as stack:
         workers, starts = [], {}
         for name in names:
             began = monotonic()
-            worker = stack.enter_context(started(name, job, conditions))
+            own = job._replace(artifact=variants.get(name, entry).artifact(conditions))
+            worker = stack.enter_context(started(name, own, conditions))
             starts[name] = worker.first["done"] - began
             if CONTENDERS[name].compiles:
                 builds[name] = worker.first["seconds"]

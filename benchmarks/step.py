@@ -15,6 +15,8 @@ def measure(options: Namespace, conditions: Conditions) -> command.Report:
 if __name__ == "__main__":
     parser = command.parser_for(__doc__)
     add_arguments(
-        parser, ["eager", "eager-nhwc", "compile", "jax"], ["compile-nchw", "eager-checkpoint"]
+        parser,
+        ["eager", "eager-nhwc", "compile", "jax"],
+        ["compile-nchw", "eager-checkpoint", "tvmnet-f32"],
     )
     command.run(parser, measure)
