@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
-from compiler.targets.table import BFLOAT16
 from compiler.units import show_bytes, show_flops
 from runtime.executors.split import held_parameters
 from runtime.executors.words import Words
@@ -71,7 +70,7 @@ def _ram_by_layer(meta: Mapping[str, Any]) -> Counter[int | None]:
 
 
 def _precision_summary(meta: Mapping[str, Any]) -> Iterator[str]:
-    if BFLOAT16 in meta["target"]["features"]:
+    if "avx512_bf16" in meta["target"]["features"]:
         yield "precision bf16: products take bfloat16 operands"
     elif meta.get("precision") == "bf16":
         yield "precision f32: the spec asks for bf16, but this target has no bfloat16 instructions"

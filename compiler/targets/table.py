@@ -30,7 +30,7 @@ class Target:
     @property
     def bfloat16(self) -> bool:
         """Whether products are taken in bfloat16."""
-        return BFLOAT16 in self.features
+        return _BFLOAT16 in self.features
 
     def takes_pairs(self, *widths: int) -> bool:
         """Whether a product of so many channels is in bfloat16, whose pairs take whole vectors."""
@@ -38,10 +38,10 @@ class Target:
 
     def with_bfloat16(self) -> Target | None:
         """None if its CPU has no instructions for that."""
-        is_here = self.name == "native" and self.lanes == 16 and BFLOAT16 in cpu_features()
+        is_here = self.name == "native" and self.lanes == 16 and _BFLOAT16 in cpu_features()
         if not (is_here or self.bfloat16 or "+avx512bf16" in self.attributes):
             return None
-        features, attributes = {*self.features, BFLOAT16}, {*self.attributes, "+avx512bf16"}
+        features, attributes = {*self.features, _BFLOAT16}, {*self.attributes, "+avx512bf16"}
         return replace(self, features=tuple(sorted(features)), attributes=tuple(sorted(attributes)))
 
     @property
@@ -62,7 +62,7 @@ class Target:
         return json.loads(json.dumps(asdict(self)))  # type: ignore[no-any-return]
 
 
-BFLOAT16 = "avx512_bf16"
+_BFLOAT16 = "avx512_bf16"
 _X86 = "x86_64-unknown-linux-gnu"
 _CUDA = "nvptx64-nvidia-cuda"
 _V2 = ("cx16", "popcnt", "sse4_1", "sse4_2", "ssse3")
