@@ -90,8 +90,8 @@ class TorchTwin(nn.Module):
         self.output_slots = {name: self._slots[one] for name, one in network.outputs.items()}
         self.loss_slots = [self._slots[one] for one in scored]
         self.predicting = self._plan(outputs)
-        self.learning = self._plan([*scored, *with_statistics])
-        self.everything = self._plan([*outputs, *scored, *with_statistics])
+        self.learning = self._plan(scored, with_statistics)
+        self.everything = self._plan([*outputs, *scored], with_statistics)
         for number, (node, layer) in enumerate(zip(nodes, self.layers, strict=True)):
             if isinstance(layer, nn.ReLU):
                 layer.inplace = self._may_overwrite_source(number, node)
@@ -170,10 +170,11 @@ class TorchTwin(nn.Module):
             owner = owner._modules.setdefault(scope, nn.Module())
         (owner._modules if isinstance(thing, nn.Module) else owner._parameters)[name] = thing
 
-    def _plan(self, results: Sequence[Source]) -> Plan:
+    def _plan(self, results: Sequence[Source], effects: Sequence[Node] = ()) -> Plan:
+        """`effects` run even if nothing reads them, but their values are not kept."""
         needed, plan = set(results), {}
         for node, sources in reversed(self._sources.items()):
-            if node in needed:
+            if node in needed or node in effects:
                 slots = [self._slots[source] for source in sources]
                 shared = [place for place, source in enumerate(sources) if not source.is_batched]
                 plan[self._slots[node] - self.first_slot] = Step(

@@ -14,6 +14,7 @@ from benchmarks.twins.torch_model import TorchTwin
 from benchmarks.workload import draw_batch, forward_flops, step_flops
 from compiler.elaborate import read_network
 from tests.parity import cases
+from tests.parity.harness import spec
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -50,3 +51,9 @@ def test_every_benchmark_spec_is_valid():
     assert paths
     for path in paths:
         assert read_network(path.read_text(), path.name).name == path.stem
+
+
+def test_pytorch_keeps_no_batch_norms_result_and_rectifies_it_in_place():
+    twin = TorchTwin(read_network(spec("x: f32[4]", "dense(3); batch_norm; relu; dense(2)")))
+    assert twin.layers[2].inplace
+    assert twin.learning[2].dropped == [twin.first_slot + 1]
