@@ -6,6 +6,8 @@ small tensors, never the normalised values.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from compiler.primitives.base import Partials, Tensor
 from compiler.primitives.elementwise import (
     Fill,
@@ -17,7 +19,7 @@ from compiler.primitives.elementwise import (
 )
 from compiler.primitives.movement import reshape
 from compiler.primitives.reduction import Moments, RowMax, RowSum, exp_below, mean_to, sum_to
-from compiler.scalar.expression import Scalar
+from compiler.scalar.expression import Scalar, where
 from compiler.scalar.functions import bounded_exp, detach, log, rsqrt
 from compiler.sizes import Shape
 
@@ -30,6 +32,31 @@ def inverse_deviation(variance: Scalar, *, eps: float) -> Scalar:
 @Formula
 def _squared_distance(x: Scalar, mean: Scalar) -> Scalar:
     return (x - mean) * (x - mean)
+
+
+@Formula
+def _distance(x: Scalar, mean: Scalar) -> Scalar:
+    return x - mean
+
+
+@Formula
+def _corrected_mean(rough: Scalar, error: Scalar) -> Scalar:
+    return rough + error
+
+
+@Formula
+def _corrected_variance(rough: Scalar, error: Scalar) -> Scalar:
+    return where(error * error < rough, rough - error * error, 0)
+
+
+def _mean_and_variance(x: Tensor, average: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """The corrected two-pass algorithm, which is exact where all values are equal.
+
+    There, whatever the mean had lost to rounding would be divided by the root of eps alone.
+    """
+    rough = average(x)
+    error, squares = average(_distance(x, rough)), average(_squared_distance(x, rough))
+    return _corrected_mean(rough, error), _corrected_variance(squares, error)
 
 
 @Formula
@@ -111,8 +138,7 @@ def moving_variance(running: Scalar, biased: Scalar, count: Scalar, *, momentum:
 
 def group_norm(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
     per_channel = (x.shape[0], *(1 for _ in x.shape[1:-1]), x.shape[-1])
-    mean = _group_mean(mean_to(x, per_channel), groups)
-    variance = _group_mean(mean_to(_squared_distance(x, mean), per_channel), groups)
+    mean, variance = _mean_and_variance(x, lambda it: _group_mean(mean_to(it, per_channel), groups))
     inverse = inverse_deviation(variance, eps=eps)
     return _standardise(x, mean, multiply(weight, inverse), bias, inverse, groups=groups)
 
@@ -159,8 +185,11 @@ def _row_mean(x: Tensor) -> Tensor:
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float) -> Tensor:
     """Without a bias it does not centre either, which makes it RMS normalisation."""
     zero = x.beside(Fill((), 0))
-    mean = _row_mean(x) if bias else zero
-    inverse = inverse_deviation(_row_mean(_squared_distance(x, mean)), eps=eps)
+    if bias:
+        mean, variance = _mean_and_variance(x, _row_mean)
+    else:
+        mean, variance = zero, _row_mean(_squared_distance(x, zero))
+    inverse = inverse_deviation(variance, eps=eps)
     return _standardise_row(x, mean, inverse, weight, bias or zero, centred=bool(bias))
 
 

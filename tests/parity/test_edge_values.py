@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+import runtime
 from benchmarks.workload import Batch
 from compiler.kernels.cpu.epilogue import SMALL_MOMENTS
-from tests.parity.harness import assert_matches_pytorch, spec
+from tests.parity.harness import assert_matches_pytorch, built, spec
 
 
 def with_inputs(change):
@@ -31,6 +32,30 @@ def test_variance_at_mean_1000(sums):
     )
     text = spec("x: f32[3, 9, 40]", norms, batch=batch_for(sums, 3 * 9 * 40))
     assert_matches_pytorch(text, edit=with_inputs(lambda x: x + 1000))
+
+
+@pytest.mark.parametrize("eps", [1e-5, 1e-12])
+@pytest.mark.parametrize(
+    ("norm", "axes"),
+    [
+        ("layer_norm(eps={})", 2),
+        ("group_norm(1, eps={})", (1, 2)),
+        ("group_norm(3, eps={})", 2),
+    ],
+)
+def test_equal_values_normalise_to_zero(norm, axes, eps):
+    """As in silence or a blank picture. Only eps then scales the gradient."""
+    shape, rng = (5, 3, 770), np.random.default_rng(0)
+    x = np.broadcast_to(rng.uniform(-20, 20, (5, 1, 1)), shape).astype(np.float32)
+    target = rng.standard_normal(shape, np.float32)
+    case = exposed(list(shape[1:]), norm.format(eps))
+    with built(case["spec_text"]) as artifact, runtime.load(artifact) as model:
+        model.set_params(case["parameters"])
+        assert not model.predict(x).any()
+        gradient = model.gradients(x, target)["zero.weight"]
+    adjoint = -2 * target.astype(np.float64) / target.size
+    expected = (adjoint - adjoint.mean(axes, keepdims=True)).sum(0) / eps**0.5
+    np.testing.assert_allclose(gradient, expected, atol=1e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("sums", ["float64", "float32"])
