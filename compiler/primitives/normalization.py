@@ -12,6 +12,7 @@ from compiler.primitives.base import Partials, Tensor
 from compiler.primitives.elementwise import (
     Fill,
     Formula,
+    add,
     broadcast_to,
     count_between,
     divide,
@@ -40,11 +41,6 @@ def _distance(x: Scalar, mean: Scalar) -> Scalar:
 
 
 @Formula
-def _corrected_mean(rough: Scalar, error: Scalar) -> Scalar:
-    return rough + error
-
-
-@Formula
 def _corrected_variance(rough: Scalar, error: Scalar) -> Scalar:
     return where(error * error < rough, rough - error * error, 0)
 
@@ -56,7 +52,7 @@ def _mean_and_variance(x: Tensor, average: Callable[[Tensor], Tensor]) -> tuple[
     """
     rough = average(x)
     error, squares = average(_distance(x, rough)), average(_squared_distance(x, rough))
-    return _corrected_mean(rough, error), _corrected_variance(squares, error)
+    return add(rough, error), _corrected_variance(squares, error)
 
 
 @Formula
